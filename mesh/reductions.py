@@ -1,0 +1,37 @@
+"""The kinds of partial value, and how their parts combine."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+DType = np.dtype[Any]
+
+REDUCTIONS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply}
+
+
+def dtype_named(name: Any) -> DType:
+    if isinstance(name, str) and name == "bfloat16":
+        # Importing it teaches NumPy the name, and takes over a second.
+        import ml_dtypes  # noqa: F401
+    return np.dtype(name)
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype.kind == "f" or (dtype.kind == "V" and dtype.name == "bfloat16")
+
+
+def accumulator(dtype: DType) -> DType:
+    """Half precision is combined in float32 and rounded once."""
+    return np.dtype(np.float32) if is_float(dtype) and dtype.itemsize == 2 else dtype
+
+
+def identity(reduction: str, dtype: DType) -> Any:
+    """The part that changes nothing."""
+    if reduction in ("sum", "prod"):
+        return dtype.type(reduction == "prod")
+    if dtype.kind == "b":
+        return np.bool_(reduction == "min")
+    low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-np.inf, np.inf)
+    return dtype.type(low if reduction == "max" else high)

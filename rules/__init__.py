@@ -1,0 +1,1 @@
+"""What ops mean: one declaration each, and the engine that derives shapes and strategies from it."""

@@ -1,0 +1,240 @@
+"""The functions of `spmd.nn`: they check and promote their operands, then call or compose ops."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from spmd.errors import Error
+from spmd.mesh.reductions import accumulator
+from spmd.rules import ops
+from spmd.rules.numpy_api.reductions import logsumexp
+from spmd.rules.numpy_api.shapes import as_shape
+from spmd.rules.ops.creation import arange
+from spmd.rules.ops.elementwise import cast
+from spmd.rules.ops.window import Sliding, unfold
+from spmd.rules.value import RECORDER, Tensor
+
+
+def _tensor(x: Any) -> Tensor:
+    return current.lift(x) if (current := RECORDER.get()) else np.asarray(x)
+
+
+def _floats(*operands: Any) -> list[Tensor]:
+    """The operands in their common floating dtype."""
+    tensors = [_tensor(x) for x in operands]
+    dtype = np.result_type(*(x.dtype for x in tensors))
+    return [cast(x, np.float64 if dtype.kind in "biu" else dtype) for x in tensors]
+
+
+def _integers(x: Any, what: str) -> Tensor:
+    if (x := _tensor(x)).dtype.kind not in "iu":
+        raise Error(f"{what} must be integers, not {x.dtype}. Convert them with astype(int).")
+    return x
+
+
+class Random:
+    """Random numbers that depend on the seed, the step and the order of the calls, and never on a layout.
+
+    Inside a planned function, pass `step` as an argument (a NumPy integer) to get new numbers on each call.
+    """
+
+    def __init__(self, seed: Any, step: Any = 0) -> None:
+        self._seed = np.stack([cast(_integers(x, "A seed and a step").reshape(()), np.uint64) for x in (seed, step)])
+        self._calls = 0
+
+    def _key(self) -> int:
+        self._calls += 1
+        return self._calls
+
+    def uniform(self, shape: Any, dtype: Any = np.float32) -> Tensor:
+        return ops.random.random_uniform(self._seed, shape=as_shape(shape), key=self._key(), dtype=np.dtype(dtype))
+
+    def normal(self, shape: Any, dtype: Any = np.float32) -> Tensor:
+        return ops.random.random_normal(self._seed, shape=as_shape(shape), key=self._key(), dtype=np.dtype(dtype))
+
+    def dropout(self, x: Tensor, rate: float) -> Tensor:
+        return ops.random.dropout(*_floats(x), self._seed, rate=rate, key=self._key()) if _is_on(rate) else x
+
+
+def _is_on(rate: float) -> bool:
+    if not 0 <= rate < 1:
+        raise Error(f"A dropout rate of {rate} is out of range. Give at least 0 and less than 1.")
+    return rate > 0
+
+
+def relu(x: Tensor) -> Tensor:
+    """Its gradient at zero is zero."""
+    return np.where(x <= 0, 0, x)
+
+
+def gelu(x: Tensor) -> Tensor:
+    """The tanh form."""
+    return ops.activation.gelu(*_floats(x))
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return ops.activation.sigmoid(*_floats(x))
+
+
+def silu(x: Tensor) -> Tensor:
+    return x * sigmoid(x)
+
+
+def swiglu(gate: Tensor, value: Tensor | None = None) -> Tensor:
+    """`silu(gate) * value`. One operand holds both, as the halves of its last dim."""
+    if value is None:
+        gate, value = np.split(gate, 2, -1)
+    return silu(gate) * value
+
+
+def softmax(x: Tensor, axis: int = -1) -> Tensor:
+    return ops.activation.softmax(*_floats(x), axis=normalize_axis_index(axis, np.ndim(x)))
+
+
+def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
+    return x - logsumexp(x, axis, keepdims=True)
+
+
+def squared_l2_norm(x: Tensor) -> Tensor:
+    """The sum of all squares, as shape [1]."""
+    return ops.reduction.squared_l2_norm(*_floats(x))
+
+
+def layer_norm(x: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
+    """Over the last dim."""
+    (x,) = _floats(x)
+    scale = np.ones_like(x, shape=x.shape[-1:]) if scale is None else scale
+    bias = np.zeros_like(x, shape=x.shape[-1:]) if bias is None else bias
+    return ops.normalization.layer_norm(*_floats(x, scale, bias), eps=eps)[0]
+
+
+def rms_norm(x: Tensor, scale: Tensor | None = None, eps: float = 1e-6) -> Tensor:
+    """Over the last dim."""
+    (x,) = _floats(x)
+    wide = cast(x, accumulator(x.dtype))
+    normal = cast(wide / np.sqrt(np.square(wide).mean(-1, keepdims=True) + eps), x.dtype)
+    return normal if scale is None else normal * scale
+
+
+def group_norm(
+    x: Tensor, groups: int, scale: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """`x` is `[batch, channels, ...]`; `scale` and `bias` have one entry per channel."""
+    if x.ndim < 2 or groups < 1 or x.shape[1] % groups != 0:
+        raise Error(f"Cannot cut the channels of shape {x.shape} into {groups} groups. Pick a divisor of dim 1.")
+    grouped = x.reshape(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
+    within, per_channel = tuple(range(2, grouped.ndim)), (x.shape[1], *[1] * (x.ndim - 2))
+    centred = grouped - grouped.mean(within, keepdims=True)
+    y = (centred / np.sqrt(np.square(centred).mean(within, keepdims=True) + eps)).reshape(x.shape)
+    y = y if scale is None else y * scale.reshape(per_channel)
+    return y if bias is None else y + bias.reshape(per_channel)
+
+
+def embedding(table: Tensor, ids: Tensor) -> Tensor:
+    return ops.indexing.gather(table, _integers(ids, "Token ids"))
+
+
+def one_hot(ids: Tensor, classes: int, dtype: Any = np.float32) -> Tensor:
+    return cast(_integers(ids, "Class ids")[..., None] == arange(count=classes), dtype)
+
+
+def top_k(x: Tensor, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
+    """The `k` best values in order, and their indices. Of equal values the first comes first."""
+    axis = normalize_axis_index(axis, x.ndim)
+    if not 0 <= k <= x.shape[axis]:
+        raise Error(f"Cannot take the top {k} of {x.shape[axis]} values. Give k from 0 to {x.shape[axis]}.")
+    indices = ops.ordering.argsort(x, axis=axis, descending=largest)[(*[slice(None)] * axis, slice(k))]
+    return np.take_along_axis(x, indices, axis), indices
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, *, label_smoothing: float = 0.0, ignore_index: int = -100) -> Tensor:
+    """The mean loss over the labels that are not `ignore_index`, or 0 if there are none."""
+    labels = _integers(labels, "Labels")
+    if labels.shape != np.shape(logits)[:-1]:
+        raise Error(f"Labels of shape {labels.shape} do not fit logits of {np.shape(logits)}. Give one per row.")
+    if not 0 <= label_smoothing <= 1:
+        raise Error(f"A label smoothing of {label_smoothing} is out of range. Give 0 to 1.")
+    losses, _ = ops.loss.cross_entropy(*_floats(logits), labels, smoothing=label_smoothing, ignore_index=ignore_index)
+    return losses.sum() / np.maximum((labels != ignore_index).sum(dtype=losses.dtype), 1)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    dropout: float = 0.0,
+    random: Random | None = None,
+) -> Tensor:
+    """Scaled dot-product attention on `[batch, seq, heads, dim]`. `k` and `v` may have fewer heads.
+
+    `mask` broadcasts to `[batch, heads, seq, keys]`. It is added to the scores, or, if boolean, True where
+    a query may look.
+    """
+    q, k, v = _floats(q, k, v)
+    masks = []
+    if mask is not None:
+        mask = _tensor(mask)
+        mask = cast(np.where(mask, 0, -np.inf) if mask.dtype == bool else mask, q.dtype)
+        masks.append(mask.reshape((1,) * (4 - mask.ndim) + mask.shape))
+    seed, key = np.zeros(2, np.uint64), 0
+    if _is_on(dropout):
+        if random is None:
+            raise Error("Dropout needs random numbers. Pass random=spmd.nn.Random(seed, step).")
+        seed, key = random._seed, random._key()
+    scale = 1 / math.sqrt(q.shape[-1]) if scale is None else float(scale)
+    return ops.attention.attention(q, k, v, seed, *masks, causal=causal, scale=scale, rate=dropout, key=key)[0]
+
+
+def rotary(x: Tensor, positions: Tensor | None = None, *, base: float = 10000.0, interleaved: bool = False) -> Tensor:
+    """Rotary position embedding of `[batch, seq, heads, dim]`. `positions` is `[seq]` or `[batch, seq]`.
+
+    Element i is paired with i + dim/2, as in Llama, or with its neighbour if `interleaved`.
+    """
+    half = x.shape[-1] // 2
+    positions = arange(count=x.shape[1]) if positions is None else _tensor(positions)
+    angles = positions[..., None, None] * base ** (arange(count=half) / -half)
+    return rotate(x, cast(np.cos(angles), x.dtype), cast(np.sin(angles), x.dtype), interleaved)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Turns each pair of the last dim by the angle whose cosine and sine are given."""
+    half, axis = x.shape[-1] // 2, -1 if interleaved else -2
+    first, second = np.unstack(x.reshape(*x.shape[:-1], *((half, 2) if interleaved else (2, half))), axis=axis)
+    return np.stack([first * cos - second * sin, second * cos + first * sin], axis).reshape(x.shape)
+
+
+def conv2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`x` is `[batch, channels, height, width]` and `weight` is `[filters, channels / groups, height, width]`."""
+    x, weight = _floats(x, weight)
+    if x.ndim != 4 or weight.ndim != 4 or x.shape[1] != weight.shape[1] * groups or weight.shape[0] % groups:
+        raise Error(f"conv2d cannot apply filters {weight.shape} in {groups} group(s) to shape {x.shape}.")
+    for axis in (2, 3):
+        step, pad, gap = (operator.index(np.broadcast_to(n, 2)[axis - 2]) for n in (stride, padding, dilation))
+        reach = x.shape[axis] + 2 * pad - gap * (weight.shape[axis] - 1)
+        if min(step, gap, pad + 1) < 1 or reach < 1:
+            raise Error("conv2d needs a positive stride and dilation, and filters that fit the padded input.")
+        x = unfold(x, sliding=Sliding(axis, (reach - 1) // step + 1, weight.shape[axis], -pad, step, gap))
+    x = x.reshape(x.shape[0], groups, weight.shape[1], *x.shape[2:])
+    filters = weight.reshape(groups, weight.shape[0] // groups, *weight.shape[1:])
+    y = ops.contraction.einsum(x, filters, equation="bgchwij,gfcij->bgfhw")
+    y = y.reshape(y.shape[0], weight.shape[0], *y.shape[3:])
+    return y if bias is None else y + bias.reshape(-1, 1, 1)

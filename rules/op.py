@@ -1,0 +1,237 @@
+"""An op's declaration: signature, kernel, gradient and linearity in one place."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from spmd.errors import Error, suggest
+from spmd.mesh.block import Array, Block
+from spmd.mesh.reductions import REDUCTIONS, DType, accumulator, is_float
+from spmd.rules.draw import Draw, Example
+from spmd.rules.signature import Rule, Signature, bind
+from spmd.rules.symbols import is_symbolic
+from spmd.rules.value import RECORDER, Tensor, TensorType, Value, recorder
+
+Attrs = tuple[tuple[str, Any], ...]
+Function = Callable[..., Any]
+# Takes the operands, then C-ordered arrays to write the results into.
+Writer = Callable[..., object]
+
+OPS: dict[str, Op] = {}
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a kernel runs: the blocks of its operands and results. A kernel asks for it as `at`."""
+
+    inputs: tuple[Block, ...]
+    outputs: tuple[Block, ...]
+    input_dtypes: tuple[DType, ...]
+    output_dtypes: tuple[DType, ...]
+
+
+class Linearity(NamedTuple):
+    """The op may run on parts of these operands together, and leaves parts of its results."""
+
+    reduction: str
+    operands: tuple[int, ...]
+
+
+@dataclass(eq=False)
+class Op:
+    """Calling an op runs its kernel on arrays, or records it on traced values.
+
+    rule: a `Rule`, or a function of the shapes that returns one, or several that the kernel all serves.
+    linear: `"x, y"` is linear in one operand at a time, `"x + y"` jointly; a dict gives this per reduction.
+    dtypes: the results' dtypes from the operands'. By default all have the first operand's.
+    flops: arithmetic per point of the factors' grid, for ops that are not bound by memory.
+    view: a result may share memory with the first operand.
+    precise: half precision is computed in float32.
+    tuned: makes a faster `Writer` for a site, or returns None to leave it to the kernel. For a view it is
+        given only the operands, and returns the results.
+    overwrites: (result, operand) pairs that the `Writer` lets share a buffer.
+    saved: how many of the last results exist only to serve the gradient.
+    example: draws operands and attributes for the op's tests.
+
+    Each function here is passed the attributes that it names.
+    """
+
+    name: str
+    kernel: Function
+    rule: Rule | Function
+    linear: str | Mapping[str, str] = ""
+    dtypes: Function | None = None
+    flops: float | Function = 0
+    view: bool = False
+    precise: bool = False
+    tuned: Callable[..., Writer | None] | None = None
+    overwrites: tuple[tuple[int, int], ...] = ()
+    saved: int = 0
+    example: Callable[[Draw], Example] | None = None
+    backward: Function | None = field(default=None, init=False)
+    stages: Function | None = field(default=None, init=False)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def gradient(self, function: Function) -> Function:
+        """Declares `function(dy, *operands)`, which returns a gradient, or None, for each operand.
+
+        It may ask for the result as `out`. For several results, both are tuples, and `dy` holds None
+        for an unused one. Broadcasting and dtypes are undone for it.
+        """
+        self.backward = function
+        return function
+
+    def decomposition(self, function: Function) -> Function:
+        """Declares the op in terms of others, for when a staged factor is split. By default the kernel is traced."""
+        self.stages = function
+        return function
+
+    def __call__(self, *operands: Tensor, **attrs: Any) -> Tensor:
+        attrs = self.with_defaults(attrs)
+        results: tuple[Tensor, ...]
+        if any(isinstance(x, Value) for x in operands) or (RECORDER.get() and not operands):
+            results = recorder().apply(self, operands, attrs)
+        else:
+            results = self.evaluate([np.asarray(x) for x in operands], freeze(attrs))
+        return results[0] if len(results) == 1 else results
+
+    def with_defaults(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
+        if unknown := attrs.keys() - self.attributes.keys():
+            raise Error(f"{self} has no attribute {min(unknown)!r}. {suggest(min(unknown), self.attributes)}")
+        attrs = self.attributes | dict(attrs)
+        if missing := [name for name, value in attrs.items() if value is inspect.Parameter.empty]:
+            raise Error(f"{self} needs a value for its attribute {missing[0]!r}.")
+        return attrs
+
+    @cached_property
+    def attributes(self) -> dict[str, Any]:
+        """The kernel's keyword-only parameters, with their defaults."""
+        return {p.name: p.default for p in _parameters(self.kernel) if p.kind is p.KEYWORD_ONLY and p.name != "at"}
+
+    def signatures(self, types: tuple[TensorType, ...], attrs: Attrs) -> tuple[Signature, ...]:
+        symbolic = any(is_symbolic(t.shape) for t in types)
+        # A cached answer would skip the guards that symbols note.
+        return (_signatures.__wrapped__ if symbolic else _signatures)(self, types, attrs)
+
+    def result_types(self, types: tuple[TensorType, ...], attrs: Attrs) -> tuple[TensorType, ...]:
+        signature = self.signatures(types, attrs)[0]
+        given = [t.dtype for t in types]
+        dtypes = call(self.dtypes, given, dict(attrs)) if self.dtypes else given[0]
+        dtypes = dtypes if isinstance(dtypes, tuple) else (dtypes,) * len(signature.outputs)
+        return tuple(TensorType(signature.shape(d), np.dtype(t)) for d, t in zip(signature.outputs, dtypes))
+
+    def linearities(self, types: tuple[TensorType, ...], attrs: Attrs) -> tuple[Linearity, ...]:
+        results = self.result_types(types, attrs)
+        operands = [p.name for p in _parameters(self.kernel) if p.kind is not p.KEYWORD_ONLY]
+        operands += operands[-1:] * (len(types) - len(operands))
+        found = []
+        for reduction, text in ({"sum": self.linear} if isinstance(self.linear, str) else self.linear).items():
+            for group in filter(None, ("".join(part.split()) for part in text.split(","))):
+                if reduction not in REDUCTIONS or not {*group.split("+")} <= {*operands}:
+                    raise Error(f"{self} is declared linear in {reduction} of {group!r}; it has {operands}.")
+                members = tuple(i for i in range(len(types)) if operands[i] in group.split("+"))
+                if all(_keeps_parts(types[i].dtype, t.dtype) for i in members for t in results):
+                    found.append(Linearity(reduction, members))
+        return tuple(found)
+
+    def evaluate(self, arrays: Sequence[Array], attrs: Attrs) -> tuple[Array, ...]:
+        """The plain kernel on whole arrays."""
+        types = tuple(TensorType(x.shape, x.dtype) for x in arrays)
+        sides = types, self.result_types(types, attrs)
+        inputs, outputs = (tuple(Block.whole(t.shape) for t in side) for side in sides)
+        return self.run(arrays, attrs, Site(inputs, outputs, *(tuple(t.dtype for t in side) for side in sides)))
+
+    def run(self, arrays: Sequence[Array], attrs: Attrs, site: Site) -> tuple[Array, ...]:
+        """The plain kernel on blocks. A result that the declaration did not promise is refused."""
+        if self.precise:
+            arrays = [x.astype(accumulator(x.dtype), copy=False) for x in arrays]
+        returned = call(self.kernel, arrays, {"at": site, **dict(attrs)})
+        results = [np.asarray(x) for x in (returned if isinstance(returned, tuple) else (returned,))]
+        if self.precise and len(results) == len(site.outputs):
+            results = [x.astype(dtype, copy=False) for x, dtype in zip(results, site.output_dtypes)]
+        got = [TensorType(x.shape, x.dtype) for x in results]
+        promised = [TensorType(block.shape, dtype) for block, dtype in zip(site.outputs, site.output_dtypes)]
+        if got != promised:
+            raise Error(
+                f"The kernel of {self} returned {', '.join(map(str, got))} where its declaration promises "
+                f"{', '.join(map(str, promised))}. Correct its signature or its dtypes."
+            )
+        return tuple(results)
+
+    def writer(self, attrs: Attrs, site: Site) -> Writer | None:
+        return call(self.tuned, [site], dict(attrs)) if self.tuned else None
+
+
+def _keeps_parts(operand: DType, result: DType) -> bool:
+    """Whether parts still add up after this change of dtype: wrapping, rounding and truth do not."""
+    return operand == result or (is_float(operand) and is_float(result) and operand.itemsize < result.itemsize)
+
+
+@lru_cache(maxsize=1 << 14)
+def _signatures(op: Op, types: tuple[TensorType, ...], attrs: Attrs) -> tuple[Signature, ...]:
+    shapes = [t.shape for t in types]
+    try:
+        rules = op.rule if isinstance(op.rule, Rule) else call(op.rule, shapes, dict(attrs))
+        return tuple(bind(rule, shapes) for rule in ([rules] if isinstance(rules, Rule) else rules))
+    except Error as error:
+        raise Error(f"{op}: {error.message}") from None
+
+
+@cache
+def _parameters(function: Function) -> tuple[inspect.Parameter, ...]:
+    return tuple(inspect.signature(function).parameters.values())
+
+
+def call(function: Function, args: Sequence[Any], offered: Mapping[str, Any]) -> Any:
+    """Calls `function` with the keywords on offer that it names after a `*`, or with all if it takes `**`."""
+    parameters = _parameters(function)
+    if not (parameters and parameters[-1].kind is inspect.Parameter.VAR_KEYWORD):
+        offered = {p.name: offered[p.name] for p in parameters if p.kind is p.KEYWORD_ONLY and p.name in offered}
+    return function(*args, **offered)
+
+
+def freeze(attrs: Mapping[str, Any]) -> Attrs:
+    def frozen(value: Any) -> Any:
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+    return tuple((name, frozen(value)) for name, value in sorted(attrs.items()))
+
+
+def op(rule: Rule | Function | str, name: str = "", **facts: Any) -> Callable[[Function], Op]:
+    """Declares a built-in op around its NumPy kernel. `facts` are the fields of `Op`."""
+
+    def declare(kernel: Function) -> Op:
+        declared = Op(name or kernel.__name__, kernel, Rule(rule) if isinstance(rule, str) else rule, **facts)
+        assert declared.name not in OPS, declared.name
+        OPS[declared.name] = declared
+        return declared
+
+    return declare
+
+
+def tuned_in(module: str, name: str) -> Callable[..., Writer | None]:
+    """A kernel of `spmd.rules.kernels`, imported when it first runs so that planning never loads numba."""
+
+    def make(site: Site, **attrs: Any) -> Writer | None:
+        floats = {dtype for dtype in site.input_dtypes + site.output_dtypes if is_float(dtype)}
+        if floats not in ({np.dtype(np.float32)}, {np.dtype(np.float64)}):
+            return None
+        if not all(all(block.shape) for block in site.inputs) or not is_float(site.output_dtypes[0]):
+            return None
+        return call(getattr(importlib.import_module(f"spmd.rules.kernels.{module}"), name), [site], attrs)
+
+    return make
+
+
+def moves(operands: str) -> dict[str, str]:
+    """The linearity of an op that only moves elements: every kind of partial passes."""
+    return dict.fromkeys(REDUCTIONS, operands)

@@ -1,0 +1,23 @@
+"""The built-in ops, by family. Importing this package declares them all."""
+
+from spmd.rules.ops import (
+    activation,
+    attention,
+    contraction,
+    creation,
+    elementwise,
+    indexing,
+    loss,
+    normalization,
+    optimizer,
+    ordering,
+    random,
+    reduction,
+    shape,
+    window,
+)
+
+__all__ = [
+    "activation", "attention", "contraction", "creation", "elementwise", "indexing", "loss", "normalization",
+    "optimizer", "ordering", "random", "reduction", "shape", "window",
+]  # fmt: skip

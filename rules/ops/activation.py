@@ -1,0 +1,51 @@
+"""Activation functions."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from spmd.mesh.block import Array
+from spmd.rules.op import op, tuned_in
+from spmd.rules.ops.reduction import staged_along
+from spmd.rules.value import Tensor
+
+GELU_SCALE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+@op("... -> ...", precise=True, tuned=tuned_in("activation", "gelu"))
+def gelu(x: Array) -> Array:
+    """The tanh form, as in GPT-2."""
+    return 0.5 * x * (1 + np.tanh(GELU_SCALE * (x + GELU_CUBIC * x * x * x)))
+
+
+@gelu.gradient
+def _(dy: Tensor, x: Tensor) -> Tensor:
+    return gelu_grad(dy, x)
+
+
+@op("..., ... -> ...", linear="dy", precise=True, tuned=tuned_in("activation", "gelu_grad"))
+def gelu_grad(dy: Array, x: Array) -> Array:
+    tanh = np.tanh(GELU_SCALE * (x + GELU_CUBIC * x * x * x))
+    return dy * 0.5 * (1 + tanh + x * (1 - tanh * tanh) * GELU_SCALE * (1 + 3 * GELU_CUBIC * x * x))
+
+
+@op("... -> ...", precise=True)
+def sigmoid(x: Array) -> Array:
+    small = np.exp(-np.abs(x))
+    return np.where(x >= 0, 1, small) / (1 + small)
+
+
+sigmoid.gradient(lambda dy, x, *, out: dy * out * (1 - out))
+
+
+@op(staged_along, precise=True, tuned=tuned_in("activation", "softmax"), example=lambda d: d.along_an_axis())
+def softmax(x: Array, *, axis: int) -> Array:
+    weights = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+@softmax.gradient
+def _(dy: Tensor, x: Tensor, *, out: Tensor, axis: int) -> Tensor:
+    return out * (dy - (dy * out).sum(axis, keepdims=True))

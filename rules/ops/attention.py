@@ -1,0 +1,154 @@
+"""Attention on `[batch, seq, heads, dim]`, in which groups of query heads may share a key head."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from spmd.mesh.block import Array, Block, Shape
+from spmd.mesh.reductions import accumulator
+from spmd.rules.counter import bits, drop_below
+from spmd.rules.draw import Draw, Example, example
+from spmd.rules.op import Site, op, tuned_in
+from spmd.rules.signature import Rule
+from spmd.rules.symbols import same
+from spmd.rules.value import Tensor
+
+QUERY, KEY, VALUE, OUT, LOG_TOTAL = "b s (h g) d", "b t h d", "b t h e", "b s (h g) e", "b (h g) s"
+
+
+def _extras(masks: tuple[Shape, ...]) -> str:
+    """The seed, and an additive mask that may be broadcast along any dim."""
+    dims = ([("1" if same(n, 1) else d) for d, n in zip(("b", "(h g)", "s", "t"), mask)] for mask in masks)
+    return ", ".join(["2", *map(" ".join, dims)])
+
+
+def _rule(q: Shape, k: Shape, v: Shape, seed: Shape, *mask: Shape) -> Rule:
+    return Rule(f"{QUERY}, {KEY}, {VALUE}, {_extras(mask)} -> {OUT}, {LOG_TOTAL}", whole="e")
+
+
+def _example(d: Draw) -> Example:
+    batch, seq, heads, groups = d.integer(1, 3), d.size(), d.integer(1, 3), d.integer(1, 3)
+    keys = seq + d.choice((0, 0, 2))
+    q, k, v = (d.floats((batch, *shape, 3)) for shape in ((seq, heads * groups), (keys, heads), (keys, heads)))
+    mask = d.floats(tuple(d.choice((1, n)) for n in (batch, heads * groups, seq, keys)))
+    attrs = {"causal": d.choice((True, False)), "rate": d.choice((0.0, 0.3)), "scale": 0.6}
+    return example(q, k, v, d.seed(), *[mask][: d.integer(0, 1)], **attrs)
+
+
+def visible_keys(query: Block, keys: int, causal: bool) -> Array:
+    """How many keys each local query sees. Under a causal mask the last query sees them all."""
+    if not causal:
+        return np.full(query.shape[1], keys)
+    return np.clip(query.indices(1) + 1 + keys - query.global_shape[1], 0, keys)
+
+
+def score_grid(query: Block, keys: int) -> tuple[list[Array], Shape]:
+    """The global indices and shape of the scores `[batch, heads, seq, keys]` that dropout draws for."""
+    batch, seq, heads, _ = query.global_shape
+    return [query.indices(0), query.indices(2), query.indices(1), np.arange(keys)], (batch, heads, seq, keys)
+
+
+def _per_query_head(x: Array, q: Array) -> Array:
+    """`[batch, heads, seq, dim]`, with each key head repeated for its queries."""
+    return x.repeat(q.shape[2] // max(x.shape[2], 1), 2).swapaxes(1, 2)
+
+
+def _scores(q: Array, k: Array, mask: tuple[Array, ...], query: Block, causal: bool, scale: float) -> Array:
+    scores = sum(mask, scale * (q.swapaxes(1, 2) @ _per_query_head(k, q).mT))
+    return np.where(np.arange(k.shape[1]) < visible_keys(query, k.shape[1], causal)[:, None], scores, -np.inf)
+
+
+def _dropped(weights: Array, seed: Array, query: Block, rate: float, key: int) -> Array:
+    if not rate:
+        return weights
+    kept = bits(seed, key, *score_grid(query, weights.shape[-1])) >= drop_below(rate)
+    return np.where(kept, weights / (1 - rate), 0)
+
+
+@op(
+    _rule,
+    dtypes=lambda q, *others: (q, accumulator(q)),
+    flops=lambda *, causal: 2 if causal else 4,
+    precise=True,
+    saved=1,
+    tuned=tuned_in("attention", "attention"),
+    example=_example,
+)
+def attention(
+    q: Array, k: Array, v: Array, seed: Array, *mask: Array,
+    causal: bool, scale: float, rate: float = 0.0, key: int = 0, at: Site,
+) -> tuple[Array, Array]:  # fmt: skip
+    scores = _scores(q, k, mask, at.inputs[0], causal, scale)
+    top = scores.max(-1, keepdims=True, initial=-np.inf)
+    weights = np.exp(scores - top)
+    total = weights.sum(-1, keepdims=True)
+    out = _dropped(weights / total, seed, at.inputs[0], rate, key) @ _per_query_head(v, q)
+    return out.swapaxes(1, 2), (top + np.log(total))[..., 0]
+
+
+@attention.gradient
+def _(dy: Tensor, q: Tensor, k: Tensor, v: Tensor, seed: Tensor, *mask: Tensor, out: Tensor, **attrs: Any) -> Any:
+    operands = (dy[0], *out, q, k, v, seed, *mask)
+    d_mask = [attention_score_grad(*operands, **attrs) for _ in mask]
+    return *attention_grad(*operands, **attrs), None, *d_mask
+
+
+def _grad_operands(masks: tuple[Shape, ...]) -> str:
+    return f"{OUT}, {OUT}, {LOG_TOTAL}, {QUERY}, {KEY}, {VALUE}, {_extras(masks)}"
+
+
+def _grad_example(d: Draw) -> Example:
+    operands, attrs = _example(d)
+    out, log_total = attention(*operands, **attrs)
+    return example(d.floats(out.shape), out, log_total, *operands, **attrs)
+
+
+def _weights_and_score_grad(
+    dy: Array, out: Array, log_total: Array, q: Array, k: Array, v: Array, seed: Array, *mask: Array,
+    causal: bool, scale: float, rate: float, key: int, at: Site,
+) -> tuple[Array, Array]:  # fmt: skip
+    query = at.inputs[3]
+    weights = np.exp(_scores(q, k, mask, query, causal, scale) - log_total[..., None])
+    d_weights = _dropped(dy.swapaxes(1, 2) @ _per_query_head(v, q).mT, seed, query, rate, key)
+    d_scores = weights * (d_weights - (dy * out).sum(-1).swapaxes(1, 2)[..., None])
+    return _dropped(weights, seed, query, rate, key), d_scores
+
+
+@op(
+    lambda *shapes: Rule(f"{_grad_operands(shapes[7:])} -> {QUERY}, {KEY}, {VALUE}", reduced="s g"),
+    flops=lambda *, causal: 5 if causal else 10,
+    precise=True,
+    tuned=tuned_in("attention", "attention_grad"),
+    example=_grad_example,
+)
+def attention_grad(
+    *operands: Array, causal: bool, scale: float, rate: float = 0.0, key: int = 0, at: Site
+) -> tuple[Array, Array, Array]:
+    """The gradients of q, k and v, from dy, the op's results and its operands."""
+    dy, _, _, q, k = operands[:5]
+    weights, d_scores = _weights_and_score_grad(*operands, causal=causal, scale=scale, rate=rate, key=key, at=at)
+
+    def per_key_head(x: Array) -> Array:
+        groups = q.shape[2] // max(k.shape[2], 1)
+        return x.reshape(x.shape[0], k.shape[2], groups, *x.shape[2:]).sum(2).swapaxes(1, 2)
+
+    dq = scale * (d_scores @ _per_query_head(k, q)).swapaxes(1, 2)
+    return (
+        dq,
+        scale * per_key_head(d_scores.mT @ q.swapaxes(1, 2)),
+        per_key_head(weights.mT @ dy.swapaxes(1, 2)),
+    )
+
+
+@op(
+    lambda *shapes: Rule(f"{_grad_operands(shapes[7:])} -> b (h g) s t", whole="t"),
+    precise=True,
+    example=_grad_example,
+)
+def attention_score_grad(
+    *operands: Array, causal: bool, scale: float, rate: float = 0.0, key: int = 0, at: Site
+) -> Array:
+    """The gradient of the scores. It is computed only for a mask that is itself trained."""
+    return _weights_and_score_grad(*operands, causal=causal, scale=scale, rate=rate, key=key, at=at)[1]

@@ -1,0 +1,87 @@
+"""Matrix products. Splitting a contracted factor leaves a partial sum."""
+
+from __future__ import annotations
+
+import string
+
+import numpy as np
+
+from spmd.errors import Error
+from spmd.mesh.block import Array, Shape
+from spmd.rules.draw import Draw, Example, example
+from spmd.rules.kernels.blas import contraction
+from spmd.rules.op import Site, Writer, op
+from spmd.rules.signature import Rule, spell
+from spmd.rules.value import Tensor
+
+
+def _terms(equation: str) -> list[str]:
+    return equation.replace("->", ",").split(",")
+
+
+def _einsum_rule(x: Shape, y: Shape, *, equation: str) -> Rule:
+    left, right, result = _terms(equation)
+    return Rule(spell([left, right], result), reduced=sorted({*left} - {*result}))
+
+
+def _einsum_example(d: Draw) -> Example:
+    equation = d.choice(("ij,jk->ik", "bij,bkj->kbi", "i,j->ij", "ab,ab->", "sbm,sbn->mn", "ij,ij->i"))
+    sizes = {letter: d.size() for letter in sorted({*equation})}
+    return example(*(d.floats(tuple(sizes[c] for c in term)) for term in _terms(equation)[:2]), equation=equation)
+
+
+def _einsum_into(site: Site, *, equation: str) -> Writer | None:
+    left, right, result = _terms(equation)
+    return contraction(left, right, result, site)
+
+
+@op(_einsum_rule, linear="x, y", flops=2, precise=True, tuned=_einsum_into, example=_einsum_example)
+def einsum(x: Array, y: Array, *, equation: str) -> Array:
+    """Two operands, in which each letter stands once. A letter that the result lacks is in both."""
+    return np.einsum(equation, x, y, optimize=x.size > 0 and y.size > 0)
+
+
+@einsum.gradient
+def _einsum_gradient(dy: Tensor, x: Tensor, y: Tensor, *, equation: str) -> tuple[Tensor, Tensor]:
+    left, right, result = _terms(equation)
+    return einsum(dy, y, equation=f"{result},{right}->{left}"), einsum(x, dy, equation=f"{left},{result}->{right}")
+
+
+def _matmul_terms(x: Shape, y: Shape, batch: Shape) -> tuple[list[str], tuple[Shape, ...]]:
+    """The einsum that a matmul is, and the operands' shapes without the dims that they broadcast."""
+    letters = string.ascii_uppercase[: len(batch)]
+    kept = [
+        [(c, n) for c, n, full in zip(letters[::-1], shape[-3::-1], batch[::-1]) if n == full][::-1] for shape in (x, y)
+    ]
+    terms = ["".join(c for c, _ in dims) + core for dims, core in zip(kept, ("mk", "kn"))]
+    return [*terms, f"{letters}mn"], tuple((*(n for _, n in dims), *s[-2:]) for dims, s in zip(kept, (x, y)))
+
+
+def _matmul_rule(x: Shape, y: Shape) -> Rule:
+    if min(len(x), len(y)) < 2:
+        raise Error(f"The op takes matrices or stacks of them, not shapes {x} and {y}.")
+    return Rule("... m k, ... k n -> ... m n", reduced="k")
+
+
+def _matmul_example(d: Draw) -> Example:
+    batch, (m, k, n) = d.shape(0, 2), d.shape(3, 3)
+    return example(d.floats((*d.broadcastable(batch), m, k)), d.floats((*d.broadcastable(batch), k, n)))
+
+
+def _matmul_into(site: Site) -> Writer | None:
+    x, y = site.inputs
+    (left, right, result), shapes = _matmul_terms(x.shape, y.shape, site.outputs[0].shape[:-2])
+    return contraction(left, right, result, site, shapes)
+
+
+@op(_matmul_rule, linear="x, y", flops=2, precise=True, tuned=_matmul_into, example=_matmul_example)
+def matmul(x: Array, y: Array) -> Array:
+    return x @ y
+
+
+@matmul.gradient
+def _(dy: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    # As an einsum, the sum over a shared operand's batch is part of the product.
+    (left, right, result), shapes = _matmul_terms(x.shape, y.shape, dy.shape[:-2])
+    dx, dw = _einsum_gradient(dy, x.reshape(shapes[0]), y.reshape(shapes[1]), equation=f"{left},{right}->{result}")
+    return dx.reshape(x.shape), dw.reshape(y.shape)

@@ -1,0 +1,192 @@
+"""NumPy's ufuncs, casts and selection. Operands broadcast, and have been cast to the loop's dtypes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from spmd.mesh.block import Array
+from spmd.mesh.reductions import DType
+from spmd.rules.draw import Draw, Example, example
+from spmd.rules.op import Function, Op, Site, Writer, moves, op
+from spmd.rules.signature import spell
+from spmd.rules.value import Tensor
+
+UFUNCS: dict[np.ufunc, Op] = {}
+LN2, LN10 = math.log(2), math.log(10)
+POSITIVE, UNIT, SMALL_INTEGERS = (0.2, 3.0), (-0.9, 0.9), (1, 5)
+
+
+def ufunc(
+    function: np.ufunc,
+    gradient: Function | None = None,
+    linear: str | Mapping[str, str] = "",
+    domain: tuple[float, float] = (-2.0, 2.0),
+) -> None:
+    """Declares a ufunc with operands `x` and `y`. Examples are drawn from `domain`, as integers if it is."""
+
+    def draw(d: Draw) -> Example:
+        values: Function = d.ints if isinstance(domain[0], int) else d.floats
+        shape = d.shape()
+        return example(*(values(d.broadcastable(shape), *domain) for _ in range(function.nin)))
+
+    UFUNCS[function] = op(
+        spell([["..."]] * function.nin, *[["..."]] * function.nout),
+        name=function.__name__,
+        linear=linear,
+        dtypes=lambda *given: function.resolve_dtypes((*given, *[None] * function.nout))[function.nin :],
+        tuned=lambda site: lambda *arrays: function(*arrays[: function.nin], out=arrays[function.nin :]),
+        overwrites=tuple((0, operand) for operand in range(function.nin)),
+        example=draw,
+    )((lambda x: function(x)) if function.nin == 1 else (lambda x, y: function(x, y)))
+    UFUNCS[function].backward = gradient
+
+
+def _flat(dy: Tensor, *operands: Tensor) -> tuple[None, ...]:
+    return (None,) * len(operands)
+
+
+def _chosen(dy: Tensor, x: Tensor, y: Tensor, *, out: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradient goes to the operand that was chosen, and in halves where they tie."""
+    share = np.where(x == y, 0.5 * dy, dy)
+    return np.where(x == out, share, 0), np.where(y == out, share, 0)
+
+
+def _power(dy: Tensor, x: Tensor, y: Tensor, *, out: Tensor) -> tuple[Tensor, Tensor]:
+    # The substitutes keep 0 * inf out of x**0 and 0**y.
+    return dy * y * x ** np.where(y == 0, 1, y - 1), dy * out * np.log(np.where(x == 0, 1, x))
+
+
+ufunc(np.add, lambda dy, x, y: (dy, dy), linear="x + y")
+ufunc(np.subtract, lambda dy, x, y: (dy, -dy), linear="x + y")
+ufunc(np.multiply, lambda dy, x, y: (dy * y, dy * x), linear={"sum": "x, y", "prod": "x + y"})
+ufunc(np.divide, lambda dy, x, y, *, out: (dy / y, -dy * out / y), linear="x", domain=POSITIVE)
+ufunc(np.negative, lambda dy, x: -dy, linear="x")
+ufunc(np.positive, lambda dy, x: dy, linear=moves("x"))
+ufunc(np.conjugate, lambda dy, x: dy, linear="x")
+ufunc(np.maximum, _chosen, linear={"max": "x + y"})
+ufunc(np.minimum, _chosen, linear={"min": "x + y"})
+ufunc(np.fmax, _chosen)
+ufunc(np.fmin, _chosen)
+ufunc(np.power, _power, domain=POSITIVE)
+ufunc(np.float_power, _power, domain=POSITIVE)
+ufunc(np.remainder, lambda dy, x, y: (dy, -dy * (x // y)), domain=POSITIVE)
+ufunc(np.fmod, lambda dy, x, y, *, out: (dy, -dy * np.rint((x - out) / y)), domain=POSITIVE)
+ufunc(np.hypot, lambda dy, x, y, *, out: (dy * x / out, dy * y / out))
+ufunc(np.arctan2, lambda dy, x, y: (dy * y / (x * x + y * y), -dy * x / (x * x + y * y)))
+ufunc(np.logaddexp, lambda dy, x, y, *, out: (dy * np.exp(x - out), dy * np.exp(y - out)))
+ufunc(np.logaddexp2, lambda dy, x, y, *, out: (dy * np.exp2(x - out), dy * np.exp2(y - out)))
+ufunc(np.copysign, lambda dy, x, y, *, out: (dy * np.sign(x) * np.sign(out), None))
+ufunc(np.nextafter, lambda dy, x, y: (dy, None))
+ufunc(np.heaviside, lambda dy, x, y: (None, np.where(x == 0, dy, 0)))
+ufunc(np.ldexp, lambda dy, x, y: (np.ldexp(dy, y), None), linear="x", domain=SMALL_INTEGERS)
+ufunc(np.absolute, lambda dy, x: dy * np.sign(x))
+ufunc(np.fabs, lambda dy, x: dy * np.sign(x))
+ufunc(np.square, lambda dy, x: 2 * dy * x)
+ufunc(np.reciprocal, lambda dy, x, *, out: -dy * out * out, domain=POSITIVE)
+ufunc(np.sqrt, lambda dy, x, *, out: dy / (2 * out), domain=POSITIVE)
+ufunc(np.cbrt, lambda dy, x, *, out: dy / (3 * out * out), domain=POSITIVE)
+ufunc(np.exp, lambda dy, x, *, out: dy * out)
+ufunc(np.exp2, lambda dy, x, *, out: dy * out * LN2)
+ufunc(np.expm1, lambda dy, x: dy * np.exp(x))
+ufunc(np.log, lambda dy, x: dy / x, domain=POSITIVE)
+ufunc(np.log2, lambda dy, x: dy / (x * LN2), domain=POSITIVE)
+ufunc(np.log10, lambda dy, x: dy / (x * LN10), domain=POSITIVE)
+ufunc(np.log1p, lambda dy, x: dy / (1 + x), domain=POSITIVE)
+ufunc(np.sin, lambda dy, x: dy * np.cos(x))
+ufunc(np.cos, lambda dy, x: -dy * np.sin(x))
+ufunc(np.tan, lambda dy, x, *, out: dy * (1 + out * out), domain=UNIT)
+ufunc(np.arcsin, lambda dy, x: dy / np.sqrt(1 - x * x), domain=UNIT)
+ufunc(np.arccos, lambda dy, x: -dy / np.sqrt(1 - x * x), domain=UNIT)
+ufunc(np.arctan, lambda dy, x: dy / (1 + x * x))
+ufunc(np.sinh, lambda dy, x: dy * np.cosh(x))
+ufunc(np.cosh, lambda dy, x: dy * np.sinh(x))
+ufunc(np.tanh, lambda dy, x, *, out: dy * (1 - out * out))
+ufunc(np.arcsinh, lambda dy, x: dy / np.sqrt(x * x + 1))
+ufunc(np.arccosh, lambda dy, x: dy / np.sqrt(x * x - 1), domain=(1.2, 3.0))
+ufunc(np.arctanh, lambda dy, x: dy / (1 - x * x), domain=UNIT)
+ufunc(np.deg2rad, lambda dy, x: np.deg2rad(dy), linear="x")
+ufunc(np.radians, lambda dy, x: np.radians(dy), linear="x")
+ufunc(np.rad2deg, lambda dy, x: np.rad2deg(dy), linear="x")
+ufunc(np.degrees, lambda dy, x: np.degrees(dy), linear="x")
+ufunc(np.modf, lambda dy, x: dy[0])
+ufunc(np.frexp, lambda dy, x, *, out: np.ldexp(dy[0], -out[1]))
+ufunc(np.divmod, lambda dy, x, y, *, out: (dy[1], dy[1] if dy[1] is None else -dy[1] * out[0]), domain=POSITIVE)
+
+for _steps in (np.sign, np.floor, np.ceil, np.trunc, np.rint, np.spacing):
+    ufunc(_steps, _flat)
+ufunc(np.floor_divide, _flat, domain=POSITIVE)
+for _test in (
+    np.less,
+    np.less_equal,
+    np.greater,
+    np.greater_equal,
+    np.isnan,
+    np.isinf,
+    np.isfinite,
+    np.signbit,
+):
+    ufunc(_test)
+for _logic in (np.equal, np.not_equal, np.logical_and, np.logical_or, np.logical_xor, np.logical_not):
+    ufunc(_logic, domain=(0, 1))
+for _bits in (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.bitwise_count):
+    ufunc(_bits, domain=SMALL_INTEGERS)
+for _whole in (np.left_shift, np.right_shift, np.gcd, np.lcm):
+    ufunc(_whole, domain=SMALL_INTEGERS)
+
+
+def _cast_into(site: Site) -> Writer:
+    return lambda x, out: np.copyto(out, x, casting="unsafe")
+
+
+@op(
+    "... -> ...",
+    linear=moves("x"),
+    dtypes=lambda x, *, dtype: dtype,
+    tuned=_cast_into,
+    example=lambda d: example(
+        d.floats(d.shape()).astype(d.choice(["float32", "float64"])),
+        dtype=np.dtype(d.choice(["float64", "int32", "bool"])),
+    ),
+)
+def astype(x: Array, *, dtype: DType) -> Array:
+    return x.astype(dtype)
+
+
+astype.gradient(lambda dy, x: dy)
+
+
+def cast(x: Tensor, dtype: Any) -> Tensor:
+    return x if x.dtype == dtype else astype(x, dtype=np.dtype(dtype))
+
+
+def _where_example(d: Draw) -> Example:
+    shape = d.shape()
+    return example(d.floats(d.broadcastable(shape)) > 0, d.floats(shape), d.floats(d.broadcastable(shape)))
+
+
+@op("..., ..., ... -> ...", linear=moves("x + y"), dtypes=lambda condition, x, y: x, example=_where_example)
+def where(condition: Array, x: Array, y: Array) -> Array:
+    return np.where(condition, x, y)
+
+
+where.gradient(lambda dy, condition, x, y: (None, np.where(condition, dy, 0), np.where(condition, 0, dy)))
+
+
+@op("... -> ...", linear=moves("x"), view=True)
+def identity(x: Array) -> Array:
+    return x
+
+
+identity.gradient(lambda dy, x: dy)
+
+
+@op("... -> ...", linear=moves("x"), tuned=_cast_into, overwrites=((0, 0),))
+def copy(x: Array) -> Array:
+    return x.copy()
+
+
+copy.gradient(lambda dy, x: dy)

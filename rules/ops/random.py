@@ -1,0 +1,55 @@
+"""Random numbers and dropout. The same seed gives the same bits in any layout."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from spmd.mesh.block import Array, Shape
+from spmd.mesh.reductions import DType
+from spmd.rules.counter import bits, block_indices, drop_below
+from spmd.rules.draw import Draw, Example, example
+from spmd.rules.op import Site, op, tuned_in
+from spmd.rules.ops.creation import of_shape
+from spmd.rules.signature import Rule
+
+
+def _rule(seed: Shape, *, shape: Shape) -> Rule:
+    return of_shape(shape, "2")
+
+
+def _example(d: Draw) -> Example:
+    return example(d.seed(), shape=d.shape(), key=d.size(), dtype=np.dtype(np.float64))
+
+
+@op(_rule, dtypes=lambda seed, *, dtype: dtype, example=_example)
+def random_uniform(seed: Array, *, shape: Shape, key: int, dtype: DType, at: Site) -> Array:
+    """On [0, 1), with no more bits than the dtype holds, so that rounding never gives 1."""
+    digits = {8: 53, 4: 24}.get(dtype.itemsize, 8)
+    drawn = bits(seed, key, block_indices(at.outputs[0]), shape) >> np.uint64(64 - digits)
+    return (drawn * 2.0**-digits).astype(dtype)
+
+
+@op(_rule, dtypes=lambda seed, *, dtype: dtype, example=_example)
+def random_normal(seed: Array, *, shape: Shape, key: int, dtype: DType, at: Site) -> Array:
+    """Box and Muller's transform of the two halves of one draw."""
+    drawn = bits(seed, key, block_indices(at.outputs[0]), shape)
+    radius = np.sqrt(-2 * np.log(((drawn >> np.uint64(32)) + 0.5) * 2.0**-32))
+    return (radius * np.cos(drawn.astype(np.uint32) * (2 * math.pi * 2.0**-32))).astype(dtype)
+
+
+@op(
+    "..., 2 -> ...",
+    linear="x",
+    precise=True,
+    tuned=tuned_in("dropout", "dropout"),
+    example=lambda d: example(d.floats(d.shape()), d.seed(), rate=0.4, key=d.size()),
+)
+def dropout(x: Array, seed: Array, *, rate: float, key: int, at: Site) -> Array:
+    block = at.inputs[0]
+    kept = bits(seed, key, block_indices(block), block.global_shape) >= drop_below(rate)
+    return np.where(kept, x * (1 / (1 - rate)), 0)
+
+
+dropout.gradient(lambda dy, x, seed, *, rate, key: (dropout(dy, seed, rate=rate, key=key), None))

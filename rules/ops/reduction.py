@@ -1,0 +1,168 @@
+"""Reductions and running sums. Along a split dim, ranks exchange summaries and never the dim."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from spmd.mesh.block import Array, Block, Shape
+from spmd.mesh.dist_attr import DistAttr
+from spmd.mesh.reductions import REDUCTIONS, accumulator, identity
+from spmd.rules.draw import Draw, Example, example
+from spmd.rules.op import Op, Site, op, tuned_in
+from spmd.rules.ops.creation import positions
+from spmd.rules.signature import Rule, names, replaced, spell
+from spmd.rules.strategies import run_edges
+from spmd.rules.value import Tensor
+
+Axis = tuple[int, ...]
+
+
+def _reduce_example(d: Draw) -> Example:
+    x = d.floats(d.shape())
+    return example(x, axis=d.axes(x.ndim), keepdims=d.choice((False, True)))
+
+
+def _reduction(kind: str) -> Op:
+    def rule(x: Shape, *, axis: Axis, keepdims: bool) -> Rule:
+        dims = names(len(x))
+        kept = ["1" if dim in axis else name for dim, name in enumerate(dims) if keepdims or dim not in axis]
+        return Rule(spell([dims], kept), reduced=[dims[dim] for dim in axis], reduction=kind)
+
+    def kernel(x: Array, *, axis: Axis, keepdims: bool = False) -> Array:
+        return REDUCTIONS[kind].reduce(x, axis, x.dtype, keepdims=keepdims, initial=identity(kind, x.dtype))
+
+    return op(rule, name=kind, linear={kind: "x"}, precise=True, example=_reduce_example)(kernel)
+
+
+REDUCE = {kind: _reduction(kind) for kind in REDUCTIONS}
+
+
+def _spread(y: Tensor, x: Tensor, axis: Axis) -> Tensor:
+    """A reduction's result, shaped to broadcast against its operand."""
+    return y.reshape([1 if dim in axis else size for dim, size in enumerate(x.shape)])
+
+
+REDUCE["sum"].gradient(lambda dy, x, *, axis: np.broadcast_to(_spread(dy, x, axis), x.shape))
+
+
+@REDUCE["max"].gradient
+@REDUCE["min"].gradient
+def _shared_by_ties(dy: Tensor, x: Tensor, *, out: Tensor, axis: Axis) -> Tensor:
+    chosen = (x == _spread(out, x, axis)).astype(x.dtype)
+    return chosen * (_spread(dy, x, axis) / chosen.sum(axis, keepdims=True))
+
+
+@REDUCE["prod"].gradient
+def _product_of_the_others(dy: Tensor, x: Tensor, *, axis: Axis) -> Tensor:
+    zero = x == 0
+    safe = np.where(zero, 1, x)
+    others_are_nonzero = zero.sum(axis, keepdims=True) == zero
+    return np.where(others_are_nonzero, _spread(dy, x, axis) * safe.prod(axis, keepdims=True) / safe, 0)
+
+
+@op(
+    Rule("... -> 1", reduced="..."),
+    dtypes=accumulator,
+    precise=True,
+    tuned=tuned_in("optimizer", "squared_l2_norm"),
+)
+def squared_l2_norm(x: Array) -> Array:
+    """The sum of all squares, as shape [1]."""
+    return np.square(x).sum().reshape(1)
+
+
+squared_l2_norm.gradient(lambda dy, x: 2 * dy.reshape(()) * x)
+
+
+def _arg_extreme(name: str, find: Any, extreme: Any) -> Op:
+    def rule(x: Shape, *, axis: int) -> Rule:
+        return Rule(spell([names(len(x))], replaced(names(len(x)), axis)), staged=[names(len(x))[axis]])
+
+    def with_ties(d: Draw) -> Example:
+        (x,), attrs = d.along_an_axis()
+        return example(x.round(), **attrs)
+
+    def stages(x: Tensor, *, axis: int) -> Tensor:
+        found = (x == extreme(x, axis, keepdims=True)) | (x != x)
+        return np.where(found, positions(x.shape, axis), x.shape[axis]).min(axis)
+
+    declared = op(rule, name=name, dtypes=lambda x: np.intp, example=with_ties)(lambda x, *, axis: find(x, axis))
+    declared.decomposition(stages)
+    return declared
+
+
+argmax, argmin = _arg_extreme("argmax", np.argmax, np.max), _arg_extreme("argmin", np.argmin, np.min)
+
+
+def staged_along(x: Shape, *more: Shape, axis: int) -> Rule:
+    """The rule of an op that keeps its operands' shape and works along `axis`."""
+    dims = names(len(x))
+    return Rule(spell([dims] * (1 + len(more)), dims), staged=[dims[axis]])
+
+
+def _running_sum(x: Array, axis: int, reverse: bool) -> Array:
+    return np.flip(np.flip(x, axis).cumsum(axis, x.dtype), axis) if reverse else x.cumsum(axis, x.dtype)
+
+
+@op(staged_along, linear="x", precise=True, example=lambda d: d.along_an_axis(reverse=d.choice((False, True))))
+def cumsum(x: Array, *, axis: int, reverse: bool = False) -> Array:
+    return _running_sum(x, axis, reverse)
+
+
+cumsum.gradient(lambda dy, x, *, axis, reverse: cumsum(dy, axis=axis, reverse=not reverse))
+
+
+@cumsum.decomposition
+def _(x: Tensor, *, axis: int, reverse: bool, layouts: tuple[DistAttr, ...]) -> Tensor:
+    edges = run_edges(layouts[0].dims[axis], layouts[0].mesh) or (0,)
+    return segment_cumsum(x, segment_totals(x, axis=axis, edges=edges), axis=axis, edges=edges, reverse=reverse)
+
+
+def _segments(block: Block, axis: int, edges: tuple[int, ...]) -> list[tuple[int, Any]]:
+    """The number of each segment that the block touches, and the local index of its elements."""
+    cuts = np.searchsorted(block.indices(axis), [*edges, block.global_shape[axis]]).tolist()
+    pairs = enumerate(itertools.pairwise(cuts))
+    return [(number, (*[slice(None)] * axis, slice(a, b))) for number, (a, b) in pairs if b > a]
+
+
+def _totals_rule(x: Shape, *, axis: int, edges: tuple[int, ...]) -> Rule:
+    dims = names(len(x))
+    return Rule(spell([dims], replaced(dims, axis, str(len(edges)))), reduced=[dims[axis]])
+
+
+def _totals_example(d: Draw) -> Example:
+    (x,), attrs = d.along_an_axis()
+    return example(x, edges=tuple(range(0, x.shape[attrs["axis"]], d.integer(1, 3))), **attrs)
+
+
+@op(_totals_rule, linear="x", precise=True, example=_totals_example)
+def segment_totals(x: Array, *, axis: int, edges: tuple[int, ...], at: Site) -> Array:
+    """The sum of each segment along `axis`. Segments start at `edges`."""
+    out = np.zeros(at.outputs[0].shape, x.dtype)
+    for number, index in _segments(at.inputs[0], axis, edges):
+        out[(*index[:-1], number)] = x[index].sum(axis, x.dtype)
+    return out
+
+
+def _segment_cumsum_rule(x: Shape, totals: Shape, *, axis: int, edges: tuple[int, ...]) -> Rule:
+    dims = names(len(x))
+    return Rule(spell([dims, replaced(dims, axis, str(len(edges)))], dims), aligned={dims[axis]: edges})
+
+
+def _segment_cumsum_example(d: Draw) -> Example:
+    (x,), attrs = _totals_example(d)
+    return example(x, segment_totals(x, **attrs), reverse=d.choice((False, True)), **attrs)
+
+
+@op(_segment_cumsum_rule, linear="x + totals", precise=True, example=_segment_cumsum_example)
+def segment_cumsum(x: Array, totals: Array, *, axis: int, edges: tuple[int, ...], reverse: bool, at: Site) -> Array:
+    """A running sum within each segment, on top of the totals of the segments before it."""
+    out, running = np.empty_like(x), _running_sum(totals, axis, reverse)
+    for number, index in _segments(at.inputs[0], axis, edges):
+        out[index] = _running_sum(x[index], axis, reverse)
+        if 0 <= (previous := number + (1 if reverse else -1)) < len(edges):
+            out[index] += running.take([previous], axis)
+    return out

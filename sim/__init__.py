@@ -1,0 +1,1 @@
+"""A plan without MPI: virtual ranks in one process."""

@@ -1,0 +1,62 @@
+"""A transport whose ranks all live in this process. It counts what it delivers."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+
+import numpy as np
+
+from spmd.errors import Error
+from spmd.mesh.block import Array
+from spmd.mesh.reductions import REDUCTIONS, accumulator
+from spmd.planner.transport import Blocks, Message
+
+MAX_VIRTUAL_RANKS = 1024
+
+
+class VirtualTransport:
+    def __init__(self, ranks: Sequence[int]) -> None:
+        if len(ranks) > MAX_VIRTUAL_RANKS:
+            raise Error(
+                f"{len(ranks)} ranks are past the limit of {MAX_VIRTUAL_RANKS} in one process. "
+                "The plan can be printed; to run it, use mpirun or a smaller mesh."
+            )
+        self.ranks = ranks
+        self.bytes_received: Counter[int] = Counter()
+        self.bytes_sent: Counter[int] = Counter()
+
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
+        in_flight: defaultdict[tuple[int, int], deque[Array]] = defaultdict(deque)
+        for sender, receiver, array in sends:
+            in_flight[sender, receiver].append(array)
+        for sender, receiver, place in receives:
+            array = in_flight[sender, receiver].popleft()
+            assert array.shape == place.shape, "a message does not fit its place"
+            np.copyto(place, array)
+            self._count(sender, receiver, place.nbytes)
+        assert not any(in_flight.values()), "a message has no receiver"
+
+    def all_reduce(self, group: tuple[int, ...], parts: Blocks, totals: Blocks, reduction: str) -> None:
+        """A ring: each chunk goes round once to be combined, and once more to be handed out."""
+        flat, count = {rank: parts[rank].reshape(-1) for rank in group}, len(group)
+        size, dtype = flat[group[0]].size, flat[group[0]].dtype
+        for number in range(count):
+            chunk, ring = (
+                slice(size * number // count, size * (number + 1) // count),
+                group[number:] + group * 2,
+            )
+            total = flat[ring[0]][chunk].astype(accumulator(dtype))
+            for hop in range(1, 2 * count - 1):
+                if hop < count:
+                    REDUCTIONS[reduction](total, flat[ring[hop]][chunk], out=total)
+                self._count(ring[hop - 1], ring[hop], total.size * dtype.itemsize)
+            for rank in group:
+                totals[rank].reshape(-1)[chunk] = total
+
+    def announce(self, sender: int, text: str) -> str:
+        return text
+
+    def _count(self, sender: int, receiver: int, size: int) -> None:
+        self.bytes_sent[sender] += size
+        self.bytes_received[receiver] += size

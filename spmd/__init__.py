@@ -1,0 +1,58 @@
+"""Plans the sharding of a NumPy function over a process mesh, runs it, and checks it against one process."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from spmd.errors import CheckError, Error, NoRuleWarning
+from spmd.launch.environment import launched_rank
+
+if TYPE_CHECKING:
+    from spmd import nn
+    from spmd.api.arrays import from_local, rank
+    from spmd.api.custom_ops import op, verify
+    from spmd.api.planning import Plan, plan
+    from spmd.graph.function import ArraySpec
+    from spmd.graph.gradients import grad, value_and_grad
+    from spmd.graph.marks import constrain
+    from spmd.mesh.dist_attr import DistAttr
+    from spmd.mesh.process_mesh import ProcessMesh
+    from spmd.planner.sharded import ShardedArray
+
+__all__ = [
+    "ArraySpec", "CheckError", "DistAttr", "Error", "NoRuleWarning", "Plan", "ProcessMesh", "ShardedArray",
+    "constrain", "from_local", "grad", "nn", "op", "plan", "rank", "value_and_grad", "verify",
+]  # fmt: skip
+
+# Imported on first use, so that the command line answers before NumPy has loaded.
+_HOMES = {
+    "api.arrays": ("from_local", "rank"),
+    "api.custom_ops": ("op", "verify"),
+    "api.planning": ("Plan", "plan"),
+    "graph.function": ("ArraySpec",),
+    "graph.gradients": ("grad", "value_and_grad"),
+    "graph.marks": ("constrain",),
+    "mesh.dist_attr": ("DistAttr",),
+    "mesh.process_mesh": ("ProcessMesh",),
+    "planner.sharded": ("ShardedArray",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return importlib.import_module("spmd.nn")
+    for module, names in _HOMES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(importlib.import_module(f"spmd.{module}"), name))
+    raise AttributeError(f"module 'spmd' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if (_rank := launched_rank()) is not None:
+    from spmd.launch.failures import end_job_on_exception
+
+    end_job_on_exception(_rank)

@@ -1,0 +1,3 @@
+from spmd.cli.main import main
+
+main()

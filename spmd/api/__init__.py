@@ -1,0 +1,1 @@
+"""`spmd.plan` and its kin: they join the rooms, and pick MPI or virtual ranks."""

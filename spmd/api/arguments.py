@@ -1,0 +1,75 @@
+"""Fits the arguments of a call to the plan that was made for them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from spmd.errors import Error, suggest
+from spmd.graph.function import TracedFunction, type_of
+from spmd.mesh.dist_attr import DistAttr
+from spmd.planner.sharded import ShardedArray, blocks_of, moved
+from spmd.planner.transport import Blocks, Transport
+from spmd.rules.symbols import Symbolic
+
+
+def sizes_of(traced: TracedFunction, given: Mapping[str, Any]) -> dict[str, int]:
+    """Checks the arguments against the trace, and returns the size of each symbol."""
+    graph, sizes = traced.graph, dict[str, int]()
+    known = [*graph.inputs, *traced.fixed]
+    if odd := given.keys() ^ known:
+        name = min(odd)
+        problem = f"has no argument {name!r}. {suggest(name, known)}" if name in given else f"needs {name!r} too."
+        raise Error(f"The plan {problem} Call it with the structure that it was planned with.")
+    for name, value in traced.fixed.items():
+        if given[name] is not value and (type(given[name]) is not type(value) or given[name] != value):
+            raise Error(
+                f"{name} was {value!r} when the function was traced, and is part of the plan; now it is "
+                f"{given[name]!r}. Plan again, or plan with a NumPy number such as np.int64(3) to let it vary."
+            )
+    for name, var in graph.inputs.items():
+        planned, value = graph.types[var], given[name]
+        kind = type_of(float(value) if type(value) is int and planned.dtype == np.float64 else value)
+        if kind and len(kind.shape) == len(planned.shape) and kind.dtype == planned.dtype:
+            expected = [
+                sizes.setdefault(str(old), new) if isinstance(old, Symbolic) else old
+                for old, new in zip(planned.shape, kind.shape)
+            ]
+            if tuple(expected) == kind.shape:
+                continue
+        bound = "".join(f" with {symbol}={size}" for symbol, size in sizes.items())
+        raise Error(
+            f"{name} is {kind or type(value).__name__}, but the plan was made for {planned}{bound}. "
+            "Plan again, or plan with named sizes such as ArraySpec(('batch', 4)) to let a size vary."
+        )
+    return sizes
+
+
+def blocks_for(name: str, value: Any, layout: DistAttr, dtype: Any, transport: Transport, owned: bool) -> Blocks:
+    """An argument's blocks. If `owned`, the plan may write to them."""
+    if isinstance(value, ShardedArray):
+        if value._transport.ranks != transport.ranks:
+            raise Error(f"{name} lives on other ranks than this plan. Gather it with np.asarray first.")
+        blocks = value.blocks if value.layout == layout else moved(value, layout)
+        if owned:
+            return {r: x if x.flags.c_contiguous and x.flags.writeable else x.copy() for r, x in blocks.items()}
+        return blocks
+    if not hasattr(value, "__array__") and not isinstance(value, int | float):
+        raise Error(f"{name} has a shape but no data. Call the plan with arrays.")
+    blocks = blocks_of(np.asarray(value, dtype), layout, transport)
+    return {rank: block.copy() for rank, block in blocks.items()} if owned else blocks
+
+
+def refuse_aliases(given: Mapping[str, Any], changed: Collection[str]) -> None:
+    """The trace treats arguments as separate arrays, which a write to shared memory would belie."""
+    seen: dict[int, str] = {}
+    for name, value in given.items():
+        other = seen.setdefault(id(value), name) if isinstance(value, ShardedArray) else name
+        clashes = [other] if other != name and (name in changed or other in changed) else []
+        if name in changed and isinstance(value, np.ndarray):
+            arrays = ((n, x) for n, x in given.items() if n != name and isinstance(x, np.ndarray))
+            clashes = [n for n, x in arrays if np.may_share_memory(x, value) and np.shares_memory(x, value)]
+        if clashes:
+            raise Error(f"{name} and {clashes[0]} share memory, and the plan writes to it. Pass a copy as one.")

@@ -1,0 +1,102 @@
+"""The choice between MPI and virtual ranks, and arrays made from each rank's own data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from spmd.errors import Error
+from spmd.graph.tracer import check_dtype
+from spmd.launch.environment import launched_rank
+from spmd.launch.world import transport_for
+from spmd.mesh.block import Array, Shape
+from spmd.mesh.notation import LayoutSpec, parse_layout, split_axes
+from spmd.mesh.process_mesh import ProcessMesh, parse_mesh
+from spmd.planner.sharded import ShardedArray
+from spmd.planner.transport import Transport
+from spmd.sim.virtual import VirtualTransport
+
+MAX_DIMS = 64
+
+
+def rank() -> int:
+    """This process's rank in the job; 0 without mpirun."""
+    return launched_rank() or 0
+
+
+def as_mesh(mesh: ProcessMesh | str) -> ProcessMesh:
+    if not isinstance(mesh, ProcessMesh | str):
+        raise Error(f"{mesh!r} is no mesh. Give spmd.ProcessMesh(dp=2, tp=2), or the text 'dp=2,tp=2'.")
+    return parse_mesh(mesh) if isinstance(mesh, str) else mesh
+
+
+def pick_transport(mesh: ProcessMesh, comm: Any = None) -> Transport:
+    if comm is None and launched_rank() is None:
+        return VirtualTransport(mesh.ranks)
+    return transport_for(mesh, comm)
+
+
+def from_local(
+    local: Array | Sequence[Array] | Callable[[int], Array],
+    mesh: ProcessMesh | str,
+    layout: LayoutSpec,
+    shape: Sequence[int] | None = None,
+    *,
+    comm: Any = None,
+) -> ShardedArray:
+    """An array of which each rank already has its block. Every rank must call this.
+
+    `local` is this rank's block. A list with every rank's block, or a function from a rank to its block,
+    works on virtual ranks too. The global `shape` is found from the blocks unless it is given.
+    """
+    mesh = as_mesh(mesh)
+    transport = pick_transport(mesh, comm)
+    if callable(local):
+        blocks = {rank: np.asarray(local(rank)) for rank in transport.ranks}
+    elif isinstance(local, list | tuple) and len(local) == mesh.size:
+        blocks = {rank: np.asarray(local[mesh.ranks.index(rank)]) for rank in transport.ranks}
+    elif isinstance(local, np.ndarray | np.generic) and len(transport.ranks) == 1:
+        blocks = {transport.ranks[0]: np.asarray(local)}
+    else:
+        raise Error(
+            f"from_local needs a block for each of {mesh.size} ranks. Give this rank's array under mpirun, "
+            "or else a list of all the blocks or a function from a rank to its block."
+        )
+    dtype = next(iter(blocks.values())).dtype
+    check_dtype(dtype, "The block")
+    shapes = _all_shapes(blocks, mesh, transport)
+    whole = _global_shape(shapes, mesh, layout) if shape is None else tuple(shape)
+    parsed = parse_layout(layout, mesh, whole, "the array")
+    for rank, found in shapes.items():
+        if found != (expected := parsed.block(rank).shape):
+            raise Error(
+                f"Rank {rank} has a block of shape {found}, but of {whole} as {str(parsed)!r} it holds "
+                f"{expected}. A dim is cut into chunks of ceil(size / ranks), so only the last ranks hold less."
+            )
+    return ShardedArray(parsed, dtype, blocks, transport, mesh)
+
+
+def _all_shapes(blocks: dict[int, Array], mesh: ProcessMesh, transport: Transport) -> dict[int, Shape]:
+    """Every rank's shape, known to all, so that all refuse a bad block together."""
+    tables = {rank: np.zeros((mesh.size, 2 + MAX_DIMS), np.int64) for rank in blocks}
+    for rank, block in blocks.items():
+        tables[rank][mesh.ranks.index(rank), : 2 + block.ndim] = (
+            ord(block.dtype.kind) * 256 + block.itemsize,
+            block.ndim,
+            *block.shape,
+        )
+    totals = {rank: table.copy() for rank, table in tables.items()}
+    if mesh.size > 1:
+        transport.all_reduce(tuple(mesh.ranks), tables, totals, "sum")
+    rows = next(iter(totals.values())).tolist()
+    if len({tuple(row[:2]) for row in rows}) > 1:
+        raise Error("The ranks' blocks differ in dtype or in their number of dimensions. Make them agree.")
+    return {rank: tuple(row[2 : 2 + row[1]]) for rank, row in zip(mesh.ranks, rows)}
+
+
+def _global_shape(shapes: dict[int, Shape], mesh: ProcessMesh, layout: LayoutSpec) -> Shape:
+    first = mesh.ranks[0]
+    axes = split_axes(layout, mesh, len(shapes[first]))
+    return tuple(sum(shapes[rank][dim] for rank in mesh.group(first, along)) for dim, along in enumerate(axes))

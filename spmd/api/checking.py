@@ -1,0 +1,123 @@
+"""Compares a sharded run with one process, and on a difference finds the first tensor that has it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from spmd.errors import CheckError
+from spmd.graph.function import RESULT, WRITTEN
+from spmd.graph.ir import Graph, evaluate
+from spmd.graph.tree import leaves, map_leaves
+from spmd.mesh.block import Array
+from spmd.mesh.dist_attr import DistAttr
+from spmd.mesh.process_mesh import ProcessMesh
+from spmd.planner.compare import mismatch, relative_error, tolerance
+from spmd.planner.interpreter import Interpreter
+from spmd.planner.plan import Compute, Move
+from spmd.planner.sharded import ShardedArray, gathered_on, scattered_from
+from spmd.planner.transport import Blocks
+
+UNTRACEABLE = (
+    "Every op agrees with its plain kernel, so look for what tracing cannot see: random numbers, "
+    "state outside the arguments, or arguments that differ between ranks."
+)
+
+
+class Referee:
+    """The mesh's first rank gathers, computes the expected values and judges. All ranks make each call."""
+
+    def __init__(self, graph: Graph, interpreter: Interpreter) -> None:
+        self.graph, self.interpreter = graph, interpreter
+        self.plan, self.transport = interpreter.plan, interpreter.transport
+        self.rank = self.plan.mesh.ranks[0]
+        self.is_here = self.rank in self.transport.ranks
+        self._worst, self._fault = 0.0, ""
+
+    def gather(self, tree: Any) -> Any:
+        def whole(_: str, x: Any) -> Any:
+            if isinstance(x, ShardedArray):
+                return gathered_on(self.rank, x)
+            return x.copy("K") if isinstance(x, np.ndarray) and self.is_here else x
+
+        return map_leaves(whole, tree)
+
+    def alone(self, work: Callable[[], Any]) -> Any:
+        """`work()` on the judging rank, while the others sleep."""
+        result = work() if self.is_here else None
+        self.transport.announce(self.rank, "")
+        return result
+
+    def compare(self, name: str, actual: ShardedArray, expected: Array | None, floor: float = 0.0) -> None:
+        # Replicas that have drifted apart must not hide behind the copy that the first rank happens to hold.
+        for whole in _every_replica(self.rank, actual):
+            if whole is not None:
+                wanted = np.asarray(expected)
+                self._worst = max(self._worst, error := relative_error(whole, wanted, floor))
+                if error > tolerance(wanted.dtype) and not self._fault:
+                    self._fault = mismatch(name, whole, wanted, floor)
+
+    def conclude(self, inputs: Mapping[str, Any]) -> float:
+        """Returns the largest relative difference, or raises. `inputs` are whole, on the judging rank."""
+        worst, fault = self._verdict()
+        if not fault:
+            return worst
+        first = self._first_difference(inputs)
+        cause = f"The first tensor that differs: {first}." if first else UNTRACEABLE
+        raise CheckError(f"The sharded run differs: {fault}. {cause}")
+
+    def _verdict(self) -> tuple[float, str]:
+        """The largest relative difference and the first mismatch since the last verdict."""
+        worst, fault = json.loads(self.transport.announce(self.rank, json.dumps([self._worst, self._fault])))
+        self._worst, self._fault = 0.0, ""
+        return worst, fault
+
+    def _first_difference(self, inputs: Mapping[str, Any]) -> str:
+        """Runs both sides again, and compares every value as the plan makes it."""
+        slots = {name: self.plan.slots[index] for name, index in self.plan.inputs.items()}
+        wholes = {name: np.asarray(inputs[name], slot.dtype) for name, slot in slots.items() if self.is_here}
+        values = self.alone(lambda: evaluate(self.graph, wholes, keep=True)) or {}
+
+        def watch(step: Compute | Move, index: int, blocks: Blocks) -> None:
+            slot = self.plan.slots[index]
+            if slot.var is not None and not slot.layout.has_halo:
+                maker = step.op if isinstance(step, Compute) else step.hop.kind
+                name = f"{slot.name} (from {maker}{f' at {step.source}' if step.source else ''})"
+                actual = ShardedArray(slot.layout, slot.dtype, blocks, self.transport, self.plan.mesh)
+                self.compare(name, actual, values.get(slot.var))
+
+        blocks = {
+            n: scattered_from(self.rank, wholes.get(n), x.layout, x.dtype, self.transport) for n, x in slots.items()
+        }
+        self.interpreter.run(blocks, watch)
+        return self._verdict()[1]
+
+    def check_call(
+        self, function: Callable[..., Any], arguments: dict[str, Any], results: Mapping[str, ShardedArray]
+    ) -> float:
+        """`results` are what the plan gave for these arguments."""
+        wholes = self.gather(arguments)
+
+        def reference() -> dict[str, Any]:
+            own = self.gather(wholes)
+            return leaves(function(*own.values()), RESULT) | {WRITTEN + name: x for name, x in leaves(own).items()}
+
+        expected = self.alone(reference) or {}
+        for name, actual in results.items():
+            self.compare(name, actual, expected.get(name))
+        return self.conclude(leaves(wholes))
+
+
+def _every_replica(root: int, x: ShardedArray) -> Iterator[Array | None]:
+    """The whole array, gathered on `root` from each set of ranks that holds a copy of it."""
+    layout, mesh = x.layout, x.layout.mesh
+    used = mesh.ordered(layout.split_axes + layout.partial)
+    for first in mesh.group(mesh.ranks[0], tuple(axis for axis in mesh.names if axis not in used)):
+        ranks = mesh.group(first, used)
+        part = ProcessMesh(ranks, **{axis: mesh[axis] if axis in used else 1 for axis in mesh.names})
+        own = DistAttr(part, layout.dims, layout.partial, layout.reduction)
+        blocks = {rank: block for rank, block in x.blocks.items() if rank in ranks}
+        yield gathered_on(root, ShardedArray(own, x.dtype, blocks, x._transport, mesh))

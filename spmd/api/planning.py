@@ -1,0 +1,210 @@
+"""`spmd.plan`, and the callable that it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from spmd.api.arguments import blocks_for, refuse_aliases, sizes_of
+from spmd.api.arrays import as_mesh, pick_transport
+from spmd.api.checking import Referee
+from spmd.errors import Error
+from spmd.graph.function import WRITTEN, ArraySpec, TracedFunction, argument_names, name_of, trace, type_of
+from spmd.graph.ir import Graph
+from spmd.graph.tree import leaves, map_leaves
+from spmd.mesh.dist_attr import DistAttr
+from spmd.mesh.process_mesh import ProcessMesh
+from spmd.planner import plan as data
+from spmd.planner.given import matched, pose
+from spmd.planner.interpreter import Interpreter
+from spmd.planner.lower import lower
+from spmd.planner.propagate import propagate
+from spmd.planner.sharded import ShardedArray, give_up, moved
+from spmd.planner.transport import Transport
+from spmd.report.listing import listing
+from spmd.rules.symbols import Symbolic, bound
+
+# Symbols are shown and priced at this size times the number of ranks, and the last few sizes stay lowered.
+NOMINAL_SIZE = 16
+KEPT_SIZES = 8
+
+
+@dataclass
+class Lowered:
+    """A plan for fixed sizes, which is bound to its transport when it first runs."""
+
+    graph: Graph
+    program: data.Plan
+    connect: Callable[[], Transport]
+
+    @cached_property
+    def interpreter(self) -> Interpreter:
+        return Interpreter(self.program, self.connect())
+
+
+def plan(
+    function: Callable[..., Any],
+    *args: Any,
+    mesh: ProcessMesh | str,
+    layouts: Mapping[str, Any] | None = None,
+    out_layouts: Any = None,
+    donate: str | Iterable[str] = (),
+    comm: Any = None,
+    strict: bool = False,
+) -> Plan:
+    """Traces `function(*args)` and chooses a layout for every value.
+
+    args: arrays or `ArraySpec`s, nested in dicts, lists or tuples. Only their shapes and dtypes are read.
+    layouts: layouts by argument path or glob. The rest is propagated from them.
+    out_layouts: a layout for the result, or layouts nested like the results.
+    donate: the arguments whose memory a call may reuse. Their successors among the results keep their layouts.
+    comm: the mpi4py communicator to run on, by default the whole job's.
+    strict: refuse a NumPy function with no rule, instead of gathering its operands.
+    """
+    if not callable(function):
+        raise Error(f"spmd.plan needs a function first, not a {type(function).__name__}.")
+    return Plan(function, args, as_mesh(mesh), layouts, out_layouts, donate, comm, strict)
+
+
+class Plan:
+    """What `spmd.plan` returns. Print it, call it like the function, or `check` it."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        mesh: ProcessMesh,
+        layouts: Mapping[str, Any] | None,
+        out_layouts: Any,
+        donate: str | Iterable[str],
+        comm: Any,
+        strict: bool,
+    ) -> None:
+        self.mesh, self._function, self._comm, self._strict = mesh, function, comm, strict
+        self._names, self._layouts = argument_names(function, len(args)), (layouts, out_layouts)
+        self._traced = trace(function, dict(zip(self._names, args)), strict)
+        graph, given = self._traced.graph, self._leaves(args)
+        # The arguments without their data, to trace again for sizes at which the function takes another path.
+        self._structure = map_leaves(lambda path, _: path, dict(zip(self._names, args)))
+        self._numbers = {name: x for name, x in given.items() if not (kind := type_of(x)) or not kind.shape}
+        self._held = {name: x.layout for name, x in given.items() if isinstance(x, ShardedArray)}
+        self._written = [name.removeprefix(WRITTEN) for name in graph.outputs if name.startswith(WRITTEN)]
+        patterns = dict.fromkeys([donate] if isinstance(donate, str) else map(str, donate))
+        self._donated = frozenset(matched(patterns, graph.inputs, "donate"))
+        sizes = (size for var in graph.inputs.values() for size in graph.types[var].shape)
+        self._nominal = {str(size): NOMINAL_SIZE * mesh.size for size in sizes if isinstance(size, Symbolic)}
+        self._lowered = lru_cache(KEPT_SIZES)(self._lower)
+        self._shown = self._lowered(tuple(self._nominal.items()))
+
+    @property
+    def collectives(self) -> list[data.Collective]:
+        """Each has a `kind`, its mesh `axes`, and `why` it is there."""
+        return list(self._shown.program.collectives)
+
+    @property
+    def bytes_received(self) -> int:
+        """The most that any rank receives in one run."""
+        return self._shown.program.bytes_received
+
+    @property
+    def layouts(self) -> dict[str, DistAttr]:
+        """The layout of each argument, by path."""
+        program = self._shown.program
+        return {name: program.slots[slot].layout for name, slot in program.inputs.items()}
+
+    @property
+    def out_layouts(self) -> Any:
+        """The layouts of the results, nested like them."""
+        program = self._shown.program
+        return map_leaves(lambda _, name: program.slots[program.outputs[name]].layout, self._traced.results)
+
+    def __str__(self) -> str:
+        return self._report(listing)
+
+    def _report(self, render: Callable[..., str]) -> str:
+        symbolic = self._traced.graph if self._holds(self._nominal) else self._shown.graph
+        return render(name_of(self._function), self._shown.program, symbolic.types, self._nominal)
+
+    def __repr__(self) -> str:
+        return f"<plan of {name_of(self._function)} on {self.mesh!r}: {len(self.collectives)} collectives>"
+
+    def __call__(self, *args: Any) -> Any:
+        """Runs on MPI ranks under mpirun, else on virtual ranks. The results are `ShardedArray`s."""
+        given = self._leaves(args)
+        results = self._run(given, consume=True)
+        for name in self._written:
+            target, new = given[name], results[WRITTEN + name]
+            if isinstance(target, ShardedArray):
+                target._held = moved(new, target.layout)
+            else:
+                target[...] = np.asarray(new)
+        return map_leaves(lambda _, name: results[name], self._traced.results)
+
+    def check(self, *args: Any) -> float:
+        """Runs the plan, and the function itself in one process, and raises `CheckError` if they differ.
+
+        It returns the largest relative difference, and leaves the arguments as they are.
+        """
+        given = self._leaves(args)
+        results = self._run(given, consume=False)
+        referee = self._referee(sizes_of(self._traced, given))
+        return referee.check_call(self._function, dict(zip(self._names, args)), results)
+
+    def _referee(self, sizes: Mapping[str, int]) -> Referee:
+        return Referee(self._at(sizes).graph, self._at(sizes).interpreter)
+
+    @cached_property
+    def _transport(self) -> Transport:
+        return pick_transport(self.mesh, self._comm)
+
+    def _leaves(self, args: tuple[Any, ...]) -> dict[str, Any]:
+        if len(args) != len(self._names):
+            raise Error(f"The plan takes {len(self._names)} arguments ({', '.join(self._names)}), not {len(args)}.")
+        return leaves(dict(zip(self._names, args)))
+
+    def _holds(self, sizes: Mapping[str, int]) -> bool:
+        return all(guard.holds(sizes) for guard in self._traced.graph.guards)
+
+    def _lower(self, named_sizes: tuple[tuple[str, int], ...]) -> Lowered:
+        sizes, traced = dict(named_sizes), self._traced
+        if not self._holds(sizes):
+            traced = self._trace_again(sizes)
+        graph = traced.graph.with_sizes(sizes) if sizes else traced.graph
+        problem = pose(graph, self.mesh, *self._layouts, self._donated, self._held)
+        return Lowered(problem.graph, lower(propagate(problem), donated=self._donated), lambda: self._transport)
+
+    def _trace_again(self, sizes: Mapping[str, int]) -> TracedFunction:
+        graph = self._traced.graph
+        specs = {name: ArraySpec(*bound(graph.types[var], sizes)) for name, var in graph.inputs.items()}
+        arguments = map_leaves(lambda _, name: (specs | self._numbers)[name], self._structure)
+        traced = trace(self._function, arguments, self._strict)
+        if traced.graph.outputs.keys() != graph.outputs.keys():
+            raise Error(f"With {dict(sizes)} the function returns or writes other arrays. Plan it for these sizes.")
+        return traced
+
+    def _at(self, sizes: Mapping[str, int]) -> Lowered:
+        return self._lowered(tuple((name, sizes[name]) for name in self._nominal)) if sizes else self._shown
+
+    def _run(self, given: Mapping[str, Any], consume: bool) -> dict[str, ShardedArray]:
+        lowered, transport = self._at(sizes_of(self._traced, given)), self._transport
+        program = lowered.program
+        spent = [name for name in self._donated if consume and isinstance(given[name], ShardedArray)]
+        refuse_aliases(given, {*spent, *self._written})
+        inputs = {}
+        for name, index in program.inputs.items():
+            slot, owned = program.slots[index], name in self._donated
+            inputs[name] = blocks_for(name, given[name], slot.layout, slot.dtype, transport, owned)
+            if owned and not consume:
+                inputs[name] = {rank: block.copy() for rank, block in inputs[name].items()}
+        interpreter = lowered.interpreter
+        for name in spent:
+            give_up(given[name])
+        slots = {name: program.slots[index] for name, index in program.outputs.items()}
+        return {
+            name: ShardedArray(slots[name].layout, slots[name].dtype, blocks, transport, self.mesh)
+            for name, blocks in interpreter.run(inputs).items()
+        }

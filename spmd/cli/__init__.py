@@ -1,0 +1,1 @@
+"""The `spmd` command. Heavy imports wait until a command runs."""

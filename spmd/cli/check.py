@@ -1,0 +1,52 @@
+"""`spmd check`."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+import typer
+
+from spmd.cli import options
+from spmd.cli.output import become_ranks, ranks_text, say, say_json
+from spmd.errors import CheckError, Error
+
+
+def check(
+    target: Annotated[str, typer.Argument(help="FILE.py:FUNCTION")],
+    mesh: options.Mesh,
+    arg: options.Args = None,
+    layout: options.Layouts = None,
+    out_layout: options.OutLayouts = None,
+    strict: options.Strict = False,
+    seed: Annotated[int, typer.Option(min=0, help="For the random data of arguments given as shapes.")] = 0,
+    virtual: options.Virtual = False,
+    json: options.Json = False,
+) -> None:
+    """Run a function sharded and in one process, and compare the results."""
+    from spmd.cli import targets
+    from spmd.mesh.process_mesh import parse_mesh
+
+    if not targets.is_function(target):
+        raise Error(f"spmd check takes FILE.py:FUNCTION. To check a model, run: spmd train {target} --check.")
+    grid = parse_mesh(mesh)
+    become_ranks(grid.size, virtual)
+    made, arguments = targets.plan_function(target, grid, arg, layout, out_layout, strict)
+    try:
+        with targets.users_code():
+            verdict = passed(made.check(*targets.with_data(arguments, seed)), grid.size)
+    except CheckError as error:
+        verdict = failed(error)
+    if json:
+        say_json({**verdict, "ranks": grid.size, "bytes_received": made.bytes_received})
+    raise typer.Exit(0 if verdict["ok"] else 1)
+
+
+def passed(error: float, ranks: int, what: str = "the results") -> dict[str, Any]:
+    say(f"Check passed: on {ranks_text(ranks)}, {what} match one process")
+    say(f"(largest relative difference {error:.1e}).")
+    return {"ok": True, "max_error": error}
+
+
+def failed(error: CheckError) -> dict[str, Any]:
+    say(f"Check failed. {error.message}")
+    return {"ok": False, "message": error.message}

@@ -1,0 +1,52 @@
+"""The entry point: it gathers the commands, and turns errors into a message and an exit status."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+
+import typer
+
+from spmd.cli import check, plan, rule, train
+from spmd.errors import CheckError, Error
+from spmd.launch.environment import launched_rank
+from spmd.launch.failures import abort
+
+app = typer.Typer(
+    help="Plan the sharding of a NumPy function or a model, run it under mpirun, and check it.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (plan.plan, check.check, train.train, rule.rule):
+    app.command()(command)
+
+# How long another rank waits for rank 0 to report an error that they probably share.
+GRACE_SECONDS = 2
+
+
+def main() -> None:
+    try:
+        app(prog_name="spmd")
+    except Error as error:
+        _fail(str(error), 1 if isinstance(error, CheckError) else 2)
+    except MemoryError:
+        _fail("Out of memory. Use a smaller model or batch, or shard it over more hosts.", 2)
+    except BrokenPipeError:
+        os._exit(1)
+
+
+def _fail(message: str, status: int) -> None:
+    rank = launched_rank()
+    if rank:
+        time.sleep(GRACE_SECONDS)
+    print(f"spmd{f' (rank {rank})' if rank else ''}: error: {message}", file=sys.stderr)
+    if "--json" in sys.argv:
+        print(json.dumps({"error": message}))
+    if rank is not None:
+        abort(status)
+    sys.exit(status)

@@ -1,0 +1,63 @@
+"""The options that several commands share, and how their text is read."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated
+
+import typer
+
+from spmd.errors import Error
+
+Mesh = Annotated[str, typer.Option(metavar="AXES", help="The process mesh, such as dp=2,tp=4.")]
+Json = Annotated[bool, typer.Option("--json", help="End with one line of JSON.")]
+Virtual = Annotated[bool, typer.Option("--virtual", help="Run on virtual ranks in this process, without MPI.")]
+Strategy = Annotated[
+    str | None,
+    typer.Option(metavar="NAMES", help="dp, tp, sp or fsdp, joined by +. By default, what the axes' names say."),
+]
+Batch = Annotated[int, typer.Option(min=1, max=2**24, help="Sequences per step, over all ranks.")]
+Seq = Annotated[int | None, typer.Option(min=1, help="Tokens per sequence. By default 128, or all the model has.")]
+Dtype = Annotated[str, typer.Option(metavar="NAME", help="float32 or float64.")]
+Dropout = Annotated[float, typer.Option(help="The dropout rate, in place of the config's.")]
+Args = Annotated[
+    list[str] | None,
+    typer.Option("--arg", metavar="NAME=SHAPE[:DTYPE]", help="A function's argument, such as x=batch,16:float64."),
+]
+Layouts = Annotated[
+    list[str] | None,
+    typer.Option("--layout", metavar="NAME=LAYOUT", help="An argument's layout, such as x=dp,_."),
+]
+OutLayouts = Annotated[
+    list[str] | None, typer.Option("--out-layout", metavar="[NAME=]LAYOUT", help="A result's layout.")
+]
+Strict = Annotated[bool, typer.Option("--strict", help="Refuse a NumPy function that has no rule.")]
+
+
+def pairs(entries: list[str] | None, flag: str, example: str) -> dict[str, str]:
+    found = {}
+    for entry in entries or ():
+        name, equals, value = entry.partition("=")
+        if not equals or not name.strip():
+            raise Error(f"Cannot read {flag} {entry!r}. Write it like {flag} {example}.")
+        found[name.strip()] = value.strip()
+    return found
+
+
+def shape_and_dtype(text: str, default: str = "float32") -> tuple[tuple[int | str, ...], str]:
+    """Reads `8,16`, `8x16` or `batch,16:int32`."""
+    sizes, _, dtype = text.partition(":")
+    sizes = sizes.strip().strip("()[]")
+    entries = (
+        [entry.strip() for entry in re.split(r",|(?<=[0-9])\s*x\s*(?=[0-9])", sizes.rstrip(", "))] if sizes else []
+    )
+    if not all(re.fullmatch(r"[0-9]{1,15}|[A-Za-z]\w*", entry, re.ASCII) for entry in entries):
+        raise Error(f"Cannot read the shape {text!r}. Write it like 8,16 or 8,16:float64.")
+    return tuple(int(entry) if entry.isdigit() else entry for entry in entries), dtype.strip() or default
+
+
+def fixed_shape(text: str) -> tuple[tuple[int, ...], str]:
+    shape, dtype = shape_and_dtype(text)
+    if not all(isinstance(size, int) for size in shape):
+        raise Error(f"The shape {text!r} has a name in it. Give numbers here, such as 8,16.")
+    return tuple(map(int, shape)), dtype

@@ -1,0 +1,46 @@
+"""What the commands print, from rank 0 only, and how they get onto their ranks."""
+
+from __future__ import annotations
+
+import json
+import math
+import shutil
+import sys
+from typing import Any
+
+from spmd.launch.environment import launched_rank
+
+# Tells the ranks that their output ends in a terminal this wide, which mpirun's pipes hide from them.
+TERMINAL_WIDTH = "SPMD_TERMINAL_WIDTH"
+
+
+def say(text: str) -> None:
+    if not launched_rank():
+        print(text, flush=True)
+
+
+def say_json(content: dict[str, Any]) -> None:
+    def finite(x: Any) -> Any:
+        if isinstance(x, dict):
+            return {key: finite(value) for key, value in x.items()}
+        if isinstance(x, list | tuple):
+            return [finite(value) for value in x]
+        return None if isinstance(x, float) and not math.isfinite(x) else x
+
+    say(json.dumps(finite(content)))
+
+
+def become_ranks(count: int, virtual: bool) -> None:
+    """Unless this is already a rank, runs the same command under mpirun and exits with its status."""
+    from spmd.launch.mpirun import mpirun
+
+    if count > 1 and not virtual and launched_rank() is None:
+        width = {TERMINAL_WIDTH: str(shutil.get_terminal_size().columns)} if sys.stderr.isatty() else {}
+        # -P keeps the user's own files, such as a random.py, off the ranks' import path.
+        sys.exit(mpirun(count, ["-P", "-m", "spmd", *sys.argv[1:]], width))
+
+
+def ranks_text(count: int) -> str:
+    if count == 1:
+        return "one process"
+    return f"{count} {'virtual' if launched_rank() is None else 'MPI'} ranks"

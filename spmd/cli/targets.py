@@ -1,0 +1,111 @@
+"""What a command works on: a function in a file, or a model."""
+
+from __future__ import annotations
+
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from spmd.api.planning import Plan, plan
+from spmd.cli.options import pairs, shape_and_dtype
+from spmd.errors import Error, suggest
+from spmd.graph.function import ArraySpec, located, type_of
+from spmd.graph.tree import map_leaves
+from spmd.mesh.process_mesh import ProcessMesh
+from spmd.rules.symbols import is_symbolic
+from spmd.train.model import Model
+from spmd.train.step import TrainStep
+
+DEFAULT_SEQ = 128
+DTYPES = ("float32", "float64")
+
+
+def is_function(target: str) -> bool:
+    return target.endswith(".py") or target.rpartition(":")[0].endswith(".py")
+
+
+@contextmanager
+def users_code() -> Iterator[None]:
+    try:
+        yield
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        raise located(error) from error
+
+
+def plan_function(
+    target: str,
+    mesh: ProcessMesh,
+    args: list[str] | None,
+    layouts: list[str] | None,
+    outs: list[str] | None,
+    strict: bool,
+) -> tuple[Plan, list[Any]]:
+    """Plans `file.py:name`. Beside the function, `name_args()` and `name_layouts` give defaults."""
+    file, _, name = target.rpartition(":") if not target.endswith(".py") else (target, "", "")
+    names = _run_file(Path(file))
+    if not callable(function := names.get(name)):
+        own = [key for key, x in names.items() if inspect.isfunction(x) and x.__module__ == names["__name__"]]
+        raise Error(f"{file} has no function {name!r}; write {file}:NAME. {suggest(name, own)}")
+    given = pairs(layouts, "--layout", "x=dp,_") or names.get(f"{name}_layouts")
+    wanted = pairs([x if "=" in x else f"out={x}" for x in outs or ()], "--out-layout", "0=dp,_")
+    with users_code():
+        arguments = _arguments(function, name, names.get(f"{name}_args"), pairs(args, "--arg", "x=8,16"))
+        return plan(function, *arguments, mesh=mesh, layouts=given, out_layouts=wanted, strict=strict), arguments
+
+
+def _run_file(path: Path) -> dict[str, Any]:
+    spec = importlib.util.spec_from_file_location(f"_spmd_target_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise Error(f"There is no file {path}. Give a Python file and a function, as in model.py:step.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.resolve().parent))
+    with users_code():
+        spec.loader.exec_module(module)
+    return vars(module)
+
+
+def _arguments(function: Callable[..., Any], name: str, defaults: Any, shapes: dict[str, str]) -> list[Any]:
+    parameters = inspect.signature(function).parameters
+    values = dict(inspect.signature(function).bind(*defaults()).arguments) if defaults else {}
+    for key, text in shapes.items():
+        if key not in parameters:
+            raise Error(f"{name} has no argument {key!r}. {suggest(key, parameters)}")
+        values[key] = ArraySpec(*shape_and_dtype(text, getattr(values.get(key), "dtype", "float32")))
+    positional = [p for p in parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    while positional and positional[-1].name not in values and positional[-1].default is not inspect.Parameter.empty:
+        positional.pop()
+    if missing := [p.name for p in positional if p.name not in values]:
+        raise Error(
+            f"The shape of {missing[0]} is unknown. Give --arg {missing[0]}=8,16, or define {name}_args() "
+            "beside the function to return example arguments."
+        )
+    return [values[p.name] for p in positional]
+
+
+def with_data(arguments: list[Any], seed: int) -> list[Any]:
+    """Random arrays in place of shapes: normal floats, and integers that are 0 or 1."""
+    rng = np.random.default_rng(seed)
+
+    def filled(_: str, leaf: Any) -> Any:
+        if (kind := type_of(leaf)) is None or isinstance(leaf, np.ndarray | np.generic | float):
+            return leaf
+        if is_symbolic(kind.shape):
+            raise Error(f"A check needs real sizes, not {kind}. Give numbers in --arg.")
+        drawn = rng.integers(2, size=kind.shape) if kind.dtype.kind in "biu" else rng.normal(size=kind.shape)
+        return np.asarray(drawn).astype(kind.dtype)
+
+    return map_leaves(filled, arguments)
+
+
+def train_step(model: Model, batch: int, seq: int | None, dtype: str, **settings: Any) -> TrainStep:
+    if dtype not in DTYPES:
+        raise Error(f"Cannot train in {dtype!r}. {suggest(dtype, DTYPES)}")
+    return TrainStep(model, batch, seq or min(DEFAULT_SEQ, model.max_seq), dtype=dtype, **settings)

@@ -1,0 +1,75 @@
+"""The errors that spmd raises, and the user's line that they point at."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable
+from functools import cache
+from typing import NamedTuple
+
+
+class Source(NamedTuple):
+    """A line of the program being planned."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+
+class Error(Exception):
+    """Bad input. The message names the cause and the way out, after the user's line if there is one."""
+
+    def __init__(self, message: str, source: Source | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.source = source or user_line()
+
+    def __str__(self) -> str:
+        return f"{self.source}: {self.message}" if self.source else self.message
+
+
+class CheckError(Error):
+    """A sharded run differs from the single-process run."""
+
+
+class NoRuleWarning(UserWarning):
+    """A NumPy function has no sharding rule, so it runs on gathered operands."""
+
+
+_PACKAGE = os.path.dirname(os.path.abspath(__file__))
+_MODELS = os.path.join(_PACKAGE, "train", "models")
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")})
+
+
+@cache
+def is_user_file(file: str) -> bool:
+    """The built-in models count as user code: a plan should point at their lines."""
+    path = os.path.abspath(file)
+    if path.startswith(_MODELS):
+        return True
+    return not (file.startswith("<frozen") or path.startswith((_PACKAGE + os.sep, *_INSTALLED)))
+
+
+def user_line() -> Source | None:
+    """The innermost frame that belongs neither to spmd nor to an installed library."""
+    frame = sys._getframe(1)
+    while not is_user_file(frame.f_code.co_filename):
+        if frame.f_back is None:
+            return None
+        frame = frame.f_back
+    return Source(frame.f_code.co_filename, frame.f_lineno)
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else lists some."""
+    names = list(known)
+    if nearest := difflib.get_close_matches(word, names, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    if not names:
+        return "There are none to choose from."
+    return f"Choose from: {', '.join(names[:12])}{', ...' * (len(names) > 12)}."

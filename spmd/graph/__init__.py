@@ -1,0 +1,1 @@
+"""The program: tracing, gradients, repeated regions and symbolic shapes."""

@@ -1,0 +1,92 @@
+"""Traced values. Variables never change, so a write moves a handle to a new one, and its views follow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from spmd.errors import Error
+from spmd.graph.ir import Var
+from spmd.rules.value import Tensor, TensorType, Value, Write
+
+if TYPE_CHECKING:
+    from spmd.graph.tracer import Tracer
+
+_AMBIGUOUS = (
+    "NumPy reshapes a transposed or sliced array into a view or a copy, depending on its strides, "
+    "and a write has made the difference visible. Call .copy() on the reshaped array."
+)
+
+
+class Traced(Value):
+    def __init__(self, tracer: Tracer, var: Var) -> None:
+        self.tracer, self._var, self._in_doubt = tracer, var, False
+        self.shape, self.dtype = tracer.types[var]
+        self.is_scalar = not self.shape
+
+    def __repr__(self) -> str:
+        return f"<traced {TensorType(self.shape, self.dtype)}>"
+
+    @property
+    def variable(self) -> Var:
+        if self._in_doubt:
+            raise Error(_AMBIGUOUS)
+        return self._var
+
+    def assign(self, new: Tensor) -> None:
+        if self.tracer.scopes[self._var] != self.tracer.loops:
+            raise Error("A repeated region cannot write to an array from outside it. Carry that array instead.")
+        self._var = self.tracer.lift(new).variable
+
+    def doubt(self) -> None:
+        """A write may or may not have reached these elements, so reading them is an error."""
+        self._in_doubt = True
+
+    def viewed(self, read: Callable[[Value], Tensor], write: Write) -> Value:
+        return View(self, read, write)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.variable in self.tracer.constants
+
+    def concrete(self, purpose: str) -> Any:
+        if not self.is_constant:
+            raise Error(
+                f"A value that depends on the function's arguments cannot {purpose}: it is not known while "
+                "planning. Compute both cases and choose with np.where, use NumPy's functions on it "
+                "(np.take(table, ids, 0) for table[ids]), or fix the argument with functools.partial."
+            )
+        return self.tracer.fold(self.variable)
+
+
+class View(Traced):
+    def __init__(self, base: Traced, read: Callable[[Value], Tensor], write: Write) -> None:
+        super().__init__(base.tracer, read(base).variable)
+        self._base: Traced | None = base
+        self._read, self._write, self._seen = read, write, base.variable
+        self.is_scalar = False
+
+    @property
+    def variable(self) -> Var:
+        if self._base is not None and (self._seen != self._base.variable or not self.tracer.can_see(self._var)):
+            self._in_doubt = self._write is None and self._seen != self._base.variable
+            self._var, self._seen = self._read(self._base).variable, self._base.variable
+        return super().variable
+
+    def assign(self, new: Tensor) -> None:
+        if isinstance(self._write, str):
+            raise Error(self._write)
+        if self._base is not None and self._write is not None:
+            self._base.assign(self._write(self._base, new))
+            self._var, self._seen = self.tracer.lift(new).variable, self._base.variable
+            return
+        if self._base is not None:
+            self._base.doubt()
+            self._base = None
+        super().assign(new)
+
+    def doubt(self) -> None:
+        if self._base is None:
+            super().doubt()
+        else:
+            self._base.doubt()

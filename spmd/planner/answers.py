@@ -1,0 +1,53 @@
+"""What the planner infers for one op or one small function: the question that `spmd rule` asks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from spmd.graph.function import ArraySpec, trace
+from spmd.mesh.dist_attr import DistAttr
+from spmd.mesh.notation import LayoutSpec, parse_layout
+from spmd.mesh.process_mesh import ProcessMesh
+from spmd.planner.lower import lower
+from spmd.planner.plan import Plan
+from spmd.planner.problem import Given, Problem
+from spmd.planner.propagate import Solution, propagate
+
+
+class Answer(NamedTuple):
+    """The layouts in which the operands are first read and the results are left, and the plan between."""
+
+    inputs: list[DistAttr]
+    outputs: list[DistAttr]
+    plan: Plan
+    solution: Solution
+
+
+def infer(
+    function: Callable[..., Any],
+    specs: Sequence[ArraySpec],
+    mesh: ProcessMesh,
+    inputs: Sequence[LayoutSpec | None] = (),
+    outputs: Sequence[LayoutSpec | None] = (),
+) -> Answer:
+    """Forward inference from the `inputs` given, reverse from the `outputs`. Results may stay partial."""
+    graph = trace(function, {f"x{index}": spec for index, spec in enumerate(specs)}, strict=True).graph
+    known = [
+        {
+            name: parse_layout(x, mesh, graph.types[var].shape, name)
+            for (name, var), x in zip(ends.items(), xs)
+            if x is not None
+        }
+        for ends, xs in ((graph.inputs, inputs), (graph.outputs, outputs))
+    ]
+    problem = Problem(graph, mesh, Given(known[0], known[1], allow_partial_results=True))
+    solution = propagate(problem)
+    plan = lower(solution)
+
+    def first_read(name: str, var: int) -> DistAttr:
+        reads = (solution.strategies[index].inputs[operand] for index, operand in problem.readers[var])
+        return next(reads, plan.slots[plan.inputs[name]].layout)
+
+    read = [first_read(name, var) for name, var in graph.inputs.items()]
+    return Answer(read, [plan.slots[slot].layout for slot in plan.outputs.values()], plan, solution)

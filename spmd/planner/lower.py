@@ -1,0 +1,189 @@
+"""Turns chosen strategies into a `Plan`: ops in order, and between them the reshards, each with its reason."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from spmd.graph.ir import Node, Var
+from spmd.graph.marks import mark_of
+from spmd.mesh.cluster import ONE_HOST, Cluster
+from spmd.mesh.dist_attr import DistAttr
+from spmd.mesh.reshard import plan_reshard
+from spmd.planner.plan import Compute, Move, Plan, Repeat, Slot, Step
+from spmd.planner.propagate import Solution, stages_of
+from spmd.planner.supply import supply
+from spmd.rules.ops.elementwise import copy
+
+
+def lower(solution: Solution, cluster: Cluster = ONE_HOST, donated: Collection[str] = ()) -> Plan:
+    problem, builder = solution.problem, _Builder(cluster)
+    graph, lowering = problem.graph, _Lowering(solution, builder)
+    inputs = {
+        name: builder.slot(Slot(name, graph.types[var].dtype, lowering.made(var), var))
+        for name, var in graph.inputs.items()
+    }
+    outputs, spent = {}, {inputs[name] for name in donated}
+    # A result owns its memory, so that a later call cannot change it. A donated argument can hand over its own.
+    taken = set(inputs.values()) - spent
+    for name, slot in zip(graph.outputs, lowering.run(list(inputs.values()))):
+        if slot in taken or slot in builder.views:
+            original, slot = slot, builder.slot(builder.slots[slot])
+            builder.emit(Compute(copy, (), (original,), (slot,)))
+        taken.add(slot)
+        outputs[name] = slot
+    return Plan(
+        problem.mesh,
+        cluster,
+        tuple(builder.slots),
+        inputs,
+        outputs,
+        tuple(builder.open[0]),
+        frozenset(donated),
+    )
+
+
+class _Builder:
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.slots: list[Slot] = []
+        self.views: set[int] = set()
+        # The steps of the plan, then those of each loop that is being lowered.
+        self.open: list[list[Step]] = [[]]
+
+    def slot(self, slot: Slot) -> int:
+        self.slots.append(slot)
+        return len(self.slots) - 1
+
+    def emit(self, step: Compute | Move, depth: int = -1) -> None:
+        self.open[depth].append(step)
+        if step.is_view:
+            self.views.update(step.writes)
+
+
+class _Lowering:
+    """Lowers one graph: the user's, or, `within` one of its nodes, that op's decomposition."""
+
+    def __init__(self, solution: Solution, builder: _Builder, within: Node | None = None, name: str = "") -> None:
+        self.problem, self.strategies, self.builder = solution.problem, solution.strategies, builder
+        self.graph, self.within, self.name = solution.problem.graph, within, name
+        self.copies: dict[Var, dict[DistAttr, int]] = {}
+        self.depths: dict[Var, int] = {}
+        self.loops: tuple[int, ...] = ()
+
+    def made(self, var: Var) -> DistAttr:
+        index, result = self.problem.makers[var]
+        return self.strategies[index].outputs[result]
+
+    def run(self, inputs: Sequence[int]) -> list[int]:
+        for var, slot in zip(self.graph.inputs.values(), inputs):
+            self._define(var, slot)
+        outputs = []
+        for index, choice in enumerate(self.problem.choices):
+            self._enter(choice.node.loops if choice.node else ())
+            if choice.node:
+                self._lower(index, choice.node)
+            elif choice.reads:
+                outputs.append(self._obtain(choice.reads[0], self.strategies[index].inputs[0], index))
+        return outputs
+
+    def _define(self, var: Var, slot: int) -> None:
+        self.copies[var], self.depths[var] = {self.made(var): slot}, len(self.builder.open) - 1
+
+    def _enter(self, loops: tuple[int, ...]) -> None:
+        while self.loops != loops[: len(self.loops)]:
+            loop, self.loops = self.graph.loops[self.loops[-1]], self.loops[:-1]
+            carried = tuple((self._own(carry.start), self._own(carry.next)) for carry in loop.carries)
+            steps = tuple(self.builder.open.pop())
+            self.builder.open[-1].append(Repeat(loop.rounds, steps, carried))
+            for carry in loop.carries:
+                self._define(carry.next, self._own(carry.start))
+        for _ in loops[len(self.loops) :]:
+            self.builder.open.append([])
+        self.loops = loops
+
+    def _own(self, var: Var) -> int:
+        return self.copies[var][self.made(var)]
+
+    def _lower(self, index: int, node: Node) -> None:
+        strategy, mark = self.strategies[index], mark_of(node)
+        if mark and mark.weight:
+            # Its gathered copy is not shared, so that it is dropped after use.
+            reads = [self._reshard(self._own(node.inputs[0]), strategy.inputs[0], node.inputs[0], index)]
+        else:
+            reads = [self._obtain(var, layout, index) for var, layout in zip(node.inputs, strategy.inputs)]
+        names = [self._name(var, node) for var in node.outputs]
+        origin, variables = self.within or node, [None if self.within else var for var in node.outputs]
+        if mark:
+            writes = reads
+        elif strategy.staged:
+            stages = stages_of(self.problem.choices[index].call, strategy)
+            writes = _Lowering(stages, self.builder, origin, names[0]).run(reads)
+            for slot, name, var in zip(writes, names, variables):
+                if slot not in reads:
+                    self.builder.slots[slot] = self.builder.slots[slot]._replace(name=name, var=var)
+        else:
+            kinds = zip(names, node.outputs, strategy.outputs, variables)
+            writes = [self.builder.slot(Slot(n, self.graph.types[v].dtype, x, var)) for n, v, x, var in kinds]
+            self.builder.emit(Compute(node.op, node.attrs, tuple(reads), tuple(writes), origin.source, origin.backward))
+        for var, slot in zip(node.outputs, writes):
+            self._define(var, slot)
+            self._reduce_early(var)
+
+    def _name(self, var: Var, node: Node) -> str:
+        if self.within:
+            return f"{self.name}.{node.op}"
+        return self.graph.labels.get(var) or f"{node.op}#{var}"
+
+    def _reduce_early(self, var: Var) -> None:
+        """If nothing reads a partial value as it is, it is reduced at once and its parts are freed."""
+        made, needs = self.made(var), self._needs(var)
+        if made.partial and made not in needs:
+            for need, index in needs.items():
+                if need.largest_block <= made.largest_block:
+                    self._obtain(var, need, index)
+
+    def _needs(self, var: Var) -> dict[DistAttr, int]:
+        """The layouts in which a value is read, each with its first reader."""
+        needs: dict[DistAttr, int] = {}
+        for index, operand in self.problem.readers[var]:
+            needs.setdefault(self.strategies[index].inputs[operand], index)
+        return needs
+
+    def _obtain(self, var: Var, layout: DistAttr, reader: int) -> int:
+        if layout not in self.copies[var]:
+            needs = self._needs(var)
+            source = supply(self.made(var), frozenset(needs), self.graph.types[var].dtype.itemsize).sources[layout]
+            start = self._obtain(var, source, needs.get(source, reader))
+            # It goes where the value was made, so a loop does not repeat it for a value from outside.
+            self.copies[var][layout] = self._reshard(start, layout, var, reader, self.depths[var])
+        return self.copies[var][layout]
+
+    def _reshard(self, slot: int, layout: DistAttr, var: Var, reader: int, depth: int = -1) -> int:
+        start = self.builder.slots[slot]
+        maker, user = (self.problem.choices[i].node for i in (self.problem.makers[var][0], reader))
+        # A reduction belongs to the op that left the parts; anything else to the op that asks for it.
+        origin = self.within or (maker if start.layout.partial and maker else user) or maker
+        where = (origin.source, origin.backward) if origin else (None, False)
+        why = self._why(start, layout, var, reader)
+        for hop in plan_reshard(start.layout, layout, start.dtype.itemsize, self.builder.cluster).hops:
+            before, slot = slot, self.builder.slot(start._replace(layout=hop.target))
+            self.builder.emit(Move(hop, (before,), (slot,), why, *where), depth)
+        return slot
+
+    def _why(self, start: Slot, layout: DistAttr, var: Var, reader: int) -> str:
+        def at(node: Node) -> str:
+            mark = mark_of(node)
+            what = str(node.op) if not mark else f"the layout given for {mark.name}" if mark.name else "constrain"
+            return f"{what} at {node.source}" if node.source and not self.within else what
+
+        def described(x: DistAttr) -> str:
+            elsewhere = f" on ranks {list(x.mesh.ranks)}" if start.layout.mesh != layout.mesh else ""
+            return f"[{x}]{elsewhere}"
+
+        maker, user = self.problem.choices[self.problem.makers[var][0]], self.problem.choices[reader]
+        made = self.made(var)
+        has = f"{at(maker.node)} leaves" if maker.node else "the caller holds"
+        parts = f", a partial {made.reduction} over {'+'.join(made.partial)}" if made.partial else ""
+        needs = f"{at(user.node)} needs" if user.node else "the result needs"
+        reason = f"{has} {start.name} as {described(made)}{parts}; {needs} {described(layout)}"
+        return f"within {self.within.op} at {self.within.source} over a split dim, {reason}" if self.within else reason

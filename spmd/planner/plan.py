@@ -1,0 +1,131 @@
+"""A plan: plain data that can be printed, priced and run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from spmd.errors import Source
+from spmd.graph.ir import Var
+from spmd.mesh.cluster import Cluster
+from spmd.mesh.dist_attr import DistAttr
+from spmd.mesh.hops import Hop
+from spmd.mesh.process_mesh import Axes, ProcessMesh
+from spmd.mesh.reductions import DType
+from spmd.mesh.reshard import most_received
+from spmd.rules.op import Attrs, Op
+
+
+class Slot(NamedTuple):
+    """A value in one layout. `var` is its variable in the traced graph; a decomposition's own have none."""
+
+    name: str
+    dtype: DType
+    layout: DistAttr
+    var: Var | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """On the rank that holds the most."""
+        return self.layout.largest_block * self.dtype.itemsize
+
+
+class Compute(NamedTuple):
+    op: Op
+    attrs: Attrs
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    source: Source | None = None
+    backward: bool = False
+
+    @property
+    def is_view(self) -> bool:
+        return self.op.view
+
+
+class Move(NamedTuple):
+    hop: Hop
+    reads: tuple[int]
+    writes: tuple[int]
+    why: str
+    source: Source | None = None
+    backward: bool = False
+
+    @property
+    def is_view(self) -> bool:
+        """A window on a rank's own block needs no copy."""
+        pairs = zip(self.hop.source.dims, self.hop.target.dims)
+        plain = all(old == new or len(old) == len(new) == 1 for old, new in pairs)
+        return self.hop.kind == "slice" and self.hop.target.has_halo and plain
+
+
+class Repeat(NamedTuple):
+    """After each round, the second slot of each carried pair is copied into the first."""
+
+    rounds: int
+    steps: tuple[Step, ...]
+    carried: tuple[tuple[int, int], ...]
+
+
+Step = Compute | Move | Repeat
+
+
+def walk(steps: Sequence[Step], rounds: int = 1) -> Iterator[tuple[Compute | Move, int]]:
+    """Each step once, with the number of times that it runs."""
+    for step in steps:
+        if isinstance(step, Repeat):
+            yield from walk(step.steps, rounds * step.rounds)
+        else:
+            yield step, rounds
+
+
+@dataclass(frozen=True)
+class Collective:
+    """`bytes` is the most that a rank receives each time; it runs `count` times in one run of the plan."""
+
+    kind: str
+    axes: Axes
+    why: str
+    tensor: str
+    shape: tuple[int, ...]
+    bytes: int
+    count: int
+    backward: bool
+    source: str
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """All ranks follow the same steps, each skipping those on meshes that it is not part of.
+
+    Ranks on different meshes, such as pipeline stages, so have programs of their own, joined by the moves
+    between the meshes.
+    """
+
+    mesh: ProcessMesh
+    cluster: Cluster
+    slots: tuple[Slot, ...]
+    inputs: Mapping[str, int]
+    outputs: Mapping[str, int]
+    steps: tuple[Step, ...]
+    donated: frozenset[str] = frozenset()
+
+    @cached_property
+    def collectives(self) -> list[Collective]:
+        found = []
+        for step, count in walk(self.steps):
+            if isinstance(step, Move) and not step.hop.is_local:
+                slot, hop = self.slots[step.reads[0]], step.hop
+                size = int(np.max(hop.received)) * slot.dtype.itemsize
+                facts = slot.name, slot.layout.shape, size, count, step.backward, str(step.source or "")
+                found.append(Collective(hop.kind, hop.axes, step.why, *facts))
+        return found
+
+    @cached_property
+    def bytes_received(self) -> int:
+        moves = [(step, count) for step, count in walk(self.steps) if isinstance(step, Move)]
+        return most_received([(m.hop, count * self.slots[m.reads[0]].dtype.itemsize) for m, count in moves])

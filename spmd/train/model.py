@@ -1,0 +1,66 @@
+"""What training needs of an architecture."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+from spmd.errors import Error
+from spmd.mesh.block import Shape
+from spmd.rules.layers import Random
+from spmd.rules.value import Tensor
+
+# Activations named `stream.*` are `[batch, seq, hidden]` between the sub-blocks; strategies lay them out.
+STREAM = "stream"
+MAX_LAYERS = 4096
+
+
+class Weight(NamedTuple):
+    """A parameter. `tensor_parallel` is its layout, with `tp` for that axis. It starts as mean + std * normal."""
+
+    shape: Shape
+    tensor_parallel: str = "..."
+    mean: float = 0.0
+    std: float = 0.0
+
+
+class Model(Protocol):
+    @property
+    def vocab(self) -> int: ...
+
+    @property
+    def max_seq(self) -> int: ...
+
+    def weights(self) -> dict[str, Weight]:
+        """By their Hugging Face names."""
+
+    def logits(self, params: Mapping[str, Tensor], ids: Tensor, random: Random, dropout: float) -> Tensor: ...
+
+
+class Config:
+    """A Hugging Face `config.json`, with errors that name the key."""
+
+    def __init__(self, values: Mapping[str, Any], origin: str) -> None:
+        self.values, self.origin = values, origin
+
+    def count(self, key: str, default: int | None = None, limit: int = 2**31) -> int:
+        value = default if self.values.get(key) is None else self.values[key]
+        if type(value) is not int or not 1 <= value <= limit:
+            raise Error(f"{self.origin}: {key} is {value!r}. Give a whole number from 1 to {limit}.")
+        return value
+
+    def number(self, key: str, default: float) -> float:
+        value = self.values.get(key, default)
+        if type(value) not in (int, float) or not 0 <= value < float("inf"):
+            raise Error(f"{self.origin}: {key} is {value!r}. Give a number that is not negative.")
+        return float(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        return bool(self.one_of(key, default, not default))
+
+    def one_of(self, key: str, default: Any, *others: Any) -> Any:
+        value = self.values.get(key, default)
+        if value not in (default, *others):
+            supported = " or ".join(map(repr, (default, *others)))
+            raise Error(f"{self.origin} asks for {key}={value!r}, which spmd lacks. It supports {supported}.")
+        return value

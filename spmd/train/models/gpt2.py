@@ -1,0 +1,102 @@
+"""GPT-2, as single-device code."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from spmd.errors import Error
+from spmd.graph.marks import named
+from spmd.rules import layers as nn
+from spmd.rules.value import Tensor
+from spmd.train.model import MAX_LAYERS, STREAM, Config, Weight
+
+Params = Mapping[str, Tensor]
+TOKENS, POSITIONS, HEAD = "transformer.wte.weight", "transformer.wpe.weight", "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class GPT2:
+    layers: int
+    hidden: int
+    heads: int
+    inner: int
+    vocab: int
+    max_seq: int
+    eps: float = 1e-5
+    std: float = 0.02
+    tied: bool = True
+
+    @staticmethod
+    def from_config(config: Config) -> GPT2:
+        config.one_of("activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+        config.one_of("scale_attn_weights", True)
+        config.one_of("scale_attn_by_inverse_layer_idx", False)
+        config.one_of("add_cross_attention", False)
+        hidden, heads = config.count("n_embd"), config.count("n_head")
+        if hidden % heads:
+            raise Error(f"{config.origin}: n_embd={hidden} is no multiple of n_head={heads}. Change one of them.")
+        return GPT2(
+            layers=config.count("n_layer", limit=MAX_LAYERS),
+            hidden=hidden,
+            heads=heads,
+            inner=config.count("n_inner", 4 * hidden),
+            vocab=config.count("vocab_size", 50257),
+            max_seq=config.count("n_positions", 1024),
+            eps=config.number("layer_norm_epsilon", 1e-5),
+            std=config.number("initializer_range", 0.02),
+            tied=config.flag("tie_word_embeddings", True),
+        )
+
+    def weights(self) -> dict[str, Weight]:
+        h, by_head = self.hidden, f"({self.heads}:tp)({self.hidden // self.heads})"
+        residual_std = self.std / math.sqrt(2 * self.layers)
+
+        def norm(name: str) -> dict[str, Weight]:
+            return {f"{name}.weight": Weight((h,), mean=1), f"{name}.bias": Weight((h,))}
+
+        def column(name: str, width: int, split: str) -> dict[str, Weight]:
+            return {
+                f"{name}.weight": Weight((h, width), f"_,{split}", std=self.std),
+                f"{name}.bias": Weight((width,), split),
+            }
+
+        def row(name: str, width: int, split: str) -> dict[str, Weight]:
+            return {
+                f"{name}.weight": Weight((width, h), f"{split},_", std=residual_std),
+                f"{name}.bias": Weight((h,)),
+            }
+
+        table = Weight((self.vocab, h), "tp,_", std=self.std)
+        weights = {TOKENS: table, POSITIONS: Weight((self.max_seq, h), std=self.std)}
+        for layer in range(self.layers):
+            at = f"transformer.h.{layer}"
+            weights |= norm(f"{at}.ln_1") | column(f"{at}.attn.c_attn", 3 * h, f"(3){by_head}")
+            weights |= row(f"{at}.attn.c_proj", h, by_head) | norm(f"{at}.ln_2")
+            weights |= column(f"{at}.mlp.c_fc", self.inner, "tp") | row(f"{at}.mlp.c_proj", self.inner, "tp")
+        return weights | norm("transformer.ln_f") | ({} if self.tied else {HEAD: table})
+
+    def logits(self, params: Params, ids: Tensor, random: nn.Random, dropout: float) -> Tensor:
+        batch, seq = ids.shape
+
+        def norm(x: Tensor, name: str) -> Tensor:
+            return nn.layer_norm(x, params[f"{name}.weight"], params[f"{name}.bias"], self.eps)
+
+        def linear(x: Tensor, name: str) -> Tensor:
+            return x @ params[f"{name}.weight"] + params[f"{name}.bias"]
+
+        table = params[TOKENS]
+        x = nn.embedding(table, ids) + params[POSITIONS][:seq]
+        x = named(random.dropout(x, dropout), f"{STREAM}.embedded")
+        for layer in range(self.layers):
+            at = f"transformer.h.{layer}"
+            qkv = linear(norm(x, f"{at}.ln_1"), f"{at}.attn.c_attn")
+            q, k, v = (part.reshape(batch, seq, self.heads, -1) for part in np.split(qkv, 3, -1))
+            mixed = nn.attention(q, k, v, causal=True, dropout=dropout, random=random).reshape(x.shape)
+            x = named(x + random.dropout(linear(mixed, f"{at}.attn.c_proj"), dropout), f"{STREAM}.{layer}.attn")
+            wide = nn.gelu(linear(norm(x, f"{at}.ln_2"), f"{at}.mlp.c_fc"))
+            x = named(x + random.dropout(linear(wide, f"{at}.mlp.c_proj"), dropout), f"{STREAM}.{layer}.mlp")
+        return norm(x, "transformer.ln_f") @ (table if self.tied else params[HEAD]).T

@@ -1,0 +1,75 @@
+"""Named strategies. Each is only a set of layouts."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from spmd.errors import Error, suggest
+from spmd.mesh.dist_attr import DistAttr
+from spmd.mesh.factors import is_whole, subdivided
+from spmd.mesh.notation import LayoutSpec, parse_layout
+from spmd.mesh.process_mesh import ProcessMesh
+from spmd.train.model import STREAM, Model, Weight
+from spmd.train.optimizer import PER_PARAMETER
+
+# For each strategy, the axes that it looks for, in order.
+HOMES = {"dp": ("dp", "fsdp"), "fsdp": ("fsdp", "dp"), "tp": ("tp",), "sp": ("sp", "tp")}
+IN_USE = "weight"
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    """The mesh axis that each strategy uses."""
+
+    mesh: ProcessMesh
+    axes: dict[str, str]
+
+    def __str__(self) -> str:
+        return "+".join(name for name in HOMES if name in self.axes) or "none"
+
+    def in_use(self, weight: Weight) -> DistAttr:
+        if "tp" not in self.axes:
+            return parse_layout("...", self.mesh, weight.shape)
+        return parse_layout(weight.tensor_parallel.replace("tp", self.axes["tp"]), self.mesh, weight.shape)
+
+    def stored(self, weight: Weight) -> DistAttr:
+        layout = self.in_use(weight)
+        if "fsdp" not in self.axes:
+            return layout
+        dims = list(layout.dims)
+        index = next((index for index, dim in enumerate(dims) if is_whole(dim)), 0)
+        dims[index] = subdivided(dims[index], (self.axes["fsdp"],), self.mesh)
+        return DistAttr(self.mesh, tuple(dims))
+
+    def layouts(self, model: Model) -> dict[str, LayoutSpec]:
+        batch = "+".join(self.mesh.ordered(self.axes[name] for name in ("dp", "fsdp") if name in self.axes)) or "_"
+        layouts: dict[str, LayoutSpec] = {
+            "batch": f"{batch},_",
+            STREAM: f"{batch},{self.axes.get('sp', '_')},_",
+        }
+        for name, weight in model.weights().items():
+            layouts[f"{IN_USE}.{name}"] = self.in_use(weight)
+            layouts |= dict.fromkeys((f"state.{key}.{name}" for key in PER_PARAMETER), self.stored(weight))
+        return layouts
+
+
+def parallelism(strategy: str | None, mesh: ProcessMesh) -> Parallelism:
+    """An axis that no named strategy takes does what its own name says."""
+    axes = {}
+    for name in re.split(r"\s*[+,]\s*", strategy.strip().lower()) if strategy else ():
+        if name not in HOMES:
+            raise Error(f"{name!r} is no strategy. {suggest(name, HOMES)} Combine them like tp+sp.")
+        found = [axis for axis in HOMES[name] if axis in mesh.names] or mesh.names
+        if len(mesh.names) > 1 and found[0] not in HOMES[name]:
+            raise Error(f"The strategy {name} needs a mesh axis named {HOMES[name][0]!r}, which {mesh} lacks. Add it.")
+        axes[name] = found[0]
+    for axis in mesh.names:
+        if axis in HOMES and axis not in axes.values():
+            axes[axis] = axis
+        elif axis not in axes.values() and mesh[axis] > 1:
+            raise Error(f"No strategy uses the mesh axis {axis!r}. Name it {', '.join(HOMES)}, or give --strategy.")
+    for first, second in ((a, b) for a in ("dp", "fsdp") for b in ("tp", "sp") if a in axes and b in axes):
+        if axes[first] == axes[second]:
+            raise Error(f"{first} and {second} each need an axis of their own. Give --mesh {first}=2,{second}=2.")
+    return Parallelism(mesh, axes)

@@ -1,0 +1,41 @@
+"""Every declared op gets these tests."""
+
+import numpy as np
+import pytest
+
+import spmd.graph.marks  # noqa: F401
+from spmd.mesh.process_mesh import ProcessMesh
+from spmd.mesh.reductions import is_float
+from spmd.planner.compare import mismatch
+from spmd.rules.draw import Example
+from spmd.rules.op import OPS
+from spmd.rules.strategies import legal_strategies
+from spmd.sim import verify
+
+ALL = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+
+
+@ALL
+def test_every_strategy_matches_the_kernel(op):
+    cases = list(verify.examples(op, 6))
+    ran = sum(verify.verify_strategies(op, case, ProcessMesh(x=3)) for case in cases)
+    ran += verify.verify_strategies(op, cases[0], ProcessMesh(x=2, y=2))
+    assert ran > len(cases) + 1
+
+
+@pytest.mark.parametrize("op", [op for op in OPS.values() if op.backward], ids=str)
+def test_gradient_matches_finite_differences(op):
+    for case in verify.examples(op, 8):
+        verify.verify_gradient(op, case)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("op", [op for op in OPS.values() if op.precise], ids=str)
+def test_tuned_kernel_matches_the_plain_one_in_lower_precision(op, dtype):
+    for operands, attrs in verify.examples(op, 4):
+        node = verify.call_of(op, Example([x.astype(dtype) if is_float(x.dtype) else x for x in operands], attrs))
+        arrays = [x.astype(kind.dtype) for x, kind in zip(operands, node.types)]
+        (whole,) = legal_strategies(node, ProcessMesh(x=1))
+        results = verify.run_strategy(node, whole, arrays, np.random.default_rng(0))
+        for (actual,), expected in zip(results, op.evaluate(arrays, node.attrs)):
+            assert not mismatch("result", actual, expected, floor=1e-1)

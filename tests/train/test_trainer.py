@@ -1,0 +1,109 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import spmd
+from spmd.mesh.hops import Hop
+from spmd.mesh.process_mesh import parse_mesh
+from spmd.planner.plan import Compute, Move
+from spmd.train.models.gpt2 import GPT2
+from spmd.train.optimizer import AdamW
+from spmd.train.step import TrainStep
+from spmd.train.strategies import parallelism
+from spmd.train.trainer import Trainer
+from spmd.train.weights import random_reader
+
+# No size here divides by all the meshes below.
+MODEL = GPT2(layers=2, hidden=12, heads=3, inner=20, vocab=31, max_seq=9, std=0.3)
+IDS = np.random.default_rng(0).integers(MODEL.vocab, size=(5, 8), dtype=np.int32)
+BATCH = {"ids": IDS[:, :-1], "labels": IDS[:, 1:]}
+
+
+def trainer(mesh, strategy, dtype="float64", model=MODEL):
+    step = TrainStep(model, 5, 7, AdamW(lr=1e-2), dtype=dtype, dropout=0.2, keep_grads=True)
+    return Trainer(step, parallelism(strategy, parse_mesh(mesh)), random_reader(model, 0, np.dtype(dtype)))
+
+
+def checked_step(run):
+    before = run.snapshot()
+    run.step(BATCH)
+    return run.check(before, BATCH)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "strategy"),
+    [
+        ("dp=2", "dp"),
+        ("dp=7", "fsdp"),
+        ("tp=2", "tp"),
+        ("tp=5", "tp+sp"),
+        ("sp=2", "sp"),
+        ("dp=2,tp=2", "tp+sp"),
+        ("dp=2,fsdp=2,tp=2", "tp+sp"),
+        ("tp=2,sp=3", None),
+    ],
+)
+def test_float64_steps_with_dropout_match_one_process(mesh, strategy):
+    run = trainer(mesh, strategy)
+    assert max(checked_step(run) for _ in range(2)) < 1e-9
+
+
+def test_an_untied_head_in_float32_matches_one_process():
+    assert checked_step(trainer("tp=2", "tp+sp", "float32", replace(MODEL, tied=False))) < 1e-4
+
+
+def test_losses_do_not_depend_on_the_mesh_and_fall():
+    runs = trainer("dp=1", None), trainer("dp=2,tp=2", "tp+sp+fsdp")
+    alone, sharded = ([run.step(BATCH).loss for _ in range(8)] for run in runs)
+    np.testing.assert_allclose(sharded, alone, rtol=1e-9)
+    assert alone[-1] < alone[0] - 0.3
+
+
+def test_a_step_updates_the_state_in_place():
+    run = trainer("tp=2", "tp")
+    run.step(BATCH)
+    before = {name: x.local for name, x in run.state["params"].items()}
+    run.step(BATCH)
+    assert all(x.local is before[name] for name, x in run.state["params"].items())
+
+
+def assert_caught(run, change):
+    """`change` damages the plan, and returns the name of the first tensor that it spoils."""
+    lowered = run.plan._shown
+    steps, slots = list(lowered.program.steps), list(lowered.program.slots)
+    name = change(steps, slots, lowered.program.inputs)
+    lowered.program = replace(lowered.program, steps=tuple(steps), slots=tuple(slots))
+    with pytest.raises(spmd.CheckError) as caught:
+        checked_step(run)
+    assert f"The first tensor that differs: {name} " in str(caught.value)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_the_check_names_the_tensor_whose_collective_was_dropped(backward):
+    def drop(steps, slots, inputs):
+        found = [i for i, s in enumerate(steps) if isinstance(s, Move) and s.backward == backward]
+        index = [i for i in found if steps[i].hop.kind == "all_reduce"][1]
+        target = steps[index].hop.target
+        steps[index] = steps[index]._replace(hop=Hop("slice", target, target))
+        return slots[steps[index].writes[0]].name
+
+    assert_caught(trainer("tp=2", "tp"), drop)
+
+
+def test_the_check_names_the_sum_to_which_every_rank_added_the_bias():
+    def add_bias_before_reducing(steps, slots, inputs):
+        bias = inputs["state.params.transformer.h.0.mlp.c_proj.bias"]
+        at = next(i for i, s in enumerate(steps) if isinstance(s, Compute) and bias in s.reads)
+        reduce, add, biased = steps[at - 1], steps[at], (len(slots),)
+        assert reduce.hop.kind == "all_reduce"
+        slots.append(slots[reduce.reads[0]]._replace(var=None))
+        steps[at - 1] = add._replace(reads=(reduce.reads[0], bias), writes=biased)
+        steps[at] = reduce._replace(reads=biased, writes=add.writes)
+        return slots[add.writes[0]].name
+
+    run = trainer("tp=2", "tp")
+    # Biases start at zero, where adding one twice would not show.
+    run.step(BATCH)
+    del run.plan._shown.interpreter
+    assert_caught(run, add_bias_before_reducing)
