@@ -33,7 +33,7 @@ def run_spmd(workload: str, folder: Path, strategy: str) -> None:
     shared = importlib.import_module("workload")
     w = shared.WORKLOADS[workload]
     model = GPT2(w.layers, w.hidden, w.heads, 4 * w.hidden, w.vocab, w.seq)
-    step = TrainStep(model, w.batch, w.seq, AdamW(lr=1e-3))
+    step = TrainStep(model, w.batch, w.seq, AdamW(lr=1e-3, clip=1.0))
     trainer = Trainer(
         step, parallelism(strategy, parse_mesh(MESHES[strategy])), random_reader(model, 0, np.dtype("float32"))
     )

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from spmd.errors import Error
-from spmd.mesh.reductions import accumulator
 from spmd.rules import ops
 from spmd.rules.numpy_api.reductions import logsumexp
 from spmd.rules.numpy_api.shapes import as_shape
@@ -19,6 +18,8 @@ from spmd.rules.ops.creation import arange
 from spmd.rules.ops.elementwise import cast
 from spmd.rules.ops.window import Sliding, unfold
 from spmd.rules.value import RECORDER, Tensor
+
+IGNORED = -100
 
 
 def _tensor(x: Any) -> Tensor:
@@ -90,7 +91,7 @@ def swiglu(gate: Tensor, value: Tensor | None = None) -> Tensor:
     """`silu(gate) * value`. One operand holds both, as the halves of its last dim."""
     if value is None:
         gate, value = np.split(gate, 2, -1)
-    return silu(gate) * value
+    return ops.activation.swiglu(*_floats(gate, value))
 
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
@@ -117,9 +118,8 @@ def layer_norm(x: Tensor, scale: Tensor | None = None, bias: Tensor | None = Non
 def rms_norm(x: Tensor, scale: Tensor | None = None, eps: float = 1e-6) -> Tensor:
     """Over the last dim."""
     (x,) = _floats(x)
-    wide = cast(x, accumulator(x.dtype))
-    normal = cast(wide / np.sqrt(np.square(wide).mean(-1, keepdims=True) + eps), x.dtype)
-    return normal if scale is None else normal * scale
+    scale = np.ones_like(x, shape=x.shape[-1:]) if scale is None else scale
+    return ops.normalization.rms_norm(*_floats(x, scale), eps=eps)[0]
 
 
 def group_norm(
@@ -153,14 +153,28 @@ def top_k(x: Tensor, k: int, axis: int = -1, largest: bool = True) -> tuple[Tens
     return np.take_along_axis(x, indices, axis), indices
 
 
-def cross_entropy(logits: Tensor, labels: Tensor, *, label_smoothing: float = 0.0, ignore_index: int = -100) -> Tensor:
-    """The mean loss over the labels that are not `ignore_index`, or 0 if there are none."""
+def cross_entropy(
+    logits: Tensor,
+    labels: Tensor,
+    *,
+    label_smoothing: float = 0.0,
+    ignore_index: int = IGNORED,
+    reduction: str = "mean",
+) -> Tensor:
+    """The mean loss over the labels that are not `ignore_index`, or 0 if there are none.
+
+    With `reduction` "sum" it is their sum, and with "none" each token's loss.
+    """
+    if reduction not in ("mean", "sum", "none"):
+        raise Error(f"{reduction!r} is no reduction of a loss. Give 'mean', 'sum' or 'none'.")
     labels = _integers(labels, "Labels")
     if labels.shape != np.shape(logits)[:-1]:
         raise Error(f"Labels of shape {labels.shape} do not fit logits of {np.shape(logits)}. Give one per row.")
     if not 0 <= label_smoothing <= 1:
         raise Error(f"A label smoothing of {label_smoothing} is out of range. Give 0 to 1.")
     losses, _ = ops.loss.cross_entropy(*_floats(logits), labels, smoothing=label_smoothing, ignore_index=ignore_index)
+    if reduction != "mean":
+        return losses.sum() if reduction == "sum" else losses
     return losses.sum() / np.maximum((labels != ignore_index).sum(dtype=losses.dtype), 1)
 
 
@@ -201,6 +215,8 @@ def rotary(x: Tensor, positions: Tensor | None = None, *, base: float = 10000.0,
     Element i is paired with i + dim/2, as in Llama, or with its neighbour if `interleaved`.
     """
     half = x.shape[-1] // 2
+    if positions is None and not interleaved and x.ndim == 4:
+        return ops.rotary.rotary(*_floats(x), frequencies=tuple(base ** (i / -half) for i in range(half)))
     positions = arange(count=x.shape[1]) if positions is None else _tensor(positions)
     angles = positions[..., None, None] * base ** (arange(count=half) / -half)
     return rotate(x, cast(np.cos(angles), x.dtype), cast(np.sin(angles), x.dtype), interleaved)

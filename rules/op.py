@@ -57,6 +57,9 @@ class Op:
     tuned: makes a faster `Writer` for a site, or returns None to leave it to the kernel. For a view it is
         given only the operands, and returns the results.
     overwrites: (result, operand) pairs that the `Writer` lets share a buffer.
+    merges: it takes any number of groups of this many operands, each with this many results, before the
+        operands that they share. Lowered calls that follow each other then become one.
+    commutative: its two operands may change places.
     saved: how many of the last results exist only to serve the gradient.
     example: draws operands and attributes for the op's tests.
 
@@ -73,6 +76,8 @@ class Op:
     precise: bool = False
     tuned: Callable[..., Writer | None] | None = None
     overwrites: tuple[tuple[int, int], ...] = ()
+    merges: tuple[int, int] | None = None
+    commutative: bool = False
     saved: int = 0
     example: Callable[[Draw], Example] | None = None
     backward: Function | None = field(default=None, init=False)
@@ -168,7 +173,31 @@ class Op:
         return tuple(results)
 
     def writer(self, attrs: Attrs, site: Site) -> Writer | None:
-        return call(self.tuned, [site], dict(attrs)) if self.tuned else None
+        if self.tuned is None:
+            return None
+        sides = (tuple(map(accumulator, side)) for side in (site.input_dtypes, site.output_dtypes))
+        wide = Site(site.inputs, site.outputs, *sides) if self.precise else site
+        write = call(self.tuned, [wide], dict(attrs))
+        return _through_float32(write, len(site.inputs)) if write and wide != site else write
+
+    def overwritten(self, results: int) -> list[tuple[int, int]]:
+        """`overwrites`, for a call with this many results."""
+        taken, given = self.merges or (0, results)
+        return [(r + given * n, x + taken * n) for n in range(results // given) for r, x in self.overwrites]
+
+
+def _through_float32(write: Writer, operands: int) -> Writer:
+    """Lets a tuned kernel, and so BLAS, serve half precision."""
+
+    def widened(*arrays: Array) -> None:
+        inputs, outputs = arrays[:operands], arrays[operands:]
+        wide = [x if x.dtype == accumulator(x.dtype) else np.empty(x.shape, np.float32) for x in outputs]
+        write(*(x.astype(accumulator(x.dtype), copy=False) for x in inputs), *wide)
+        for out, result in zip(outputs, wide):
+            if out is not result:
+                np.copyto(out, result, casting="unsafe")
+
+    return widened
 
 
 def _keeps_parts(operand: DType, result: DType) -> bool:

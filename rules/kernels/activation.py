@@ -1,4 +1,4 @@
-"""GELU and softmax."""
+"""GELU, SwiGLU and softmax."""
 
 from __future__ import annotations
 
@@ -33,6 +33,30 @@ def _gelu_grad(dy: Array, x: Array, out: Array) -> None:
 
 def gelu_grad(site: Site) -> Writer | None:
     return (lambda dy, x, out: _gelu_grad(flat(dy), flat(x), flat(out))) if alike(site, 0, 1) else None
+
+
+@exact
+def _swiglu(gate: Array, value: Array, out: Array) -> None:
+    one = gate.dtype.type(1)
+    for i in range(len(gate)):
+        out[i] = gate[i] / (one + exp(-gate[i])) * value[i]
+
+
+def swiglu(site: Site) -> Writer | None:
+    return (lambda *arrays: _swiglu(*map(flat, arrays))) if alike(site, 0, 1) else None
+
+
+@exact
+def _swiglu_grad(dy: Array, gate: Array, value: Array, d_gate: Array, d_value: Array) -> None:
+    one = gate.dtype.type(1)
+    for i in range(len(gate)):
+        opening = one / (one + exp(-gate[i]))
+        d_gate[i] = dy[i] * value[i] * opening * (one + gate[i] * (one - opening))
+        d_value[i] = dy[i] * gate[i] * opening
+
+
+def swiglu_grad(site: Site) -> Writer | None:
+    return (lambda *arrays: _swiglu_grad(*map(flat, arrays))) if alike(site, 0, 1, 2) else None
 
 
 @kernel

@@ -13,11 +13,12 @@ from spmd.rules.ops import (
     ordering,
     random,
     reduction,
+    rotary,
     shape,
     window,
 )
 
 __all__ = [
     "activation", "attention", "contraction", "creation", "elementwise", "indexing", "loss", "normalization",
-    "optimizer", "ordering", "random", "reduction", "shape", "window",
+    "optimizer", "ordering", "random", "reduction", "rotary", "shape", "window",
 ]  # fmt: skip

@@ -40,6 +40,22 @@ def sigmoid(x: Array) -> Array:
 sigmoid.gradient(lambda dy, x, *, out: dy * out * (1 - out))
 
 
+@op("..., ... -> ...", linear="value", precise=True, tuned=tuned_in("activation", "swiglu"))
+def swiglu(gate: Array, value: Array) -> Array:
+    return gate * sigmoid.kernel(gate) * value
+
+
+@swiglu.gradient
+def _(dy: Tensor, gate: Tensor, value: Tensor) -> Tensor:
+    return swiglu_grad(dy, gate, value)
+
+
+@op("..., ..., ... -> ..., ...", linear="dy", precise=True, tuned=tuned_in("activation", "swiglu_grad"))
+def swiglu_grad(dy: Array, gate: Array, value: Array) -> tuple[Array, Array]:
+    opening = sigmoid.kernel(gate)
+    return dy * value * opening * (1 + gate * (1 - opening)), dy * gate * opening
+
+
 @op(staged_along, precise=True, tuned=tuned_in("activation", "softmax"), example=lambda d: d.along_an_axis())
 def softmax(x: Array, *, axis: int) -> Array:
     weights = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))

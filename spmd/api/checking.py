@@ -15,6 +15,7 @@ from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.block import Array
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh
+from spmd.mesh.reductions import DType
 from spmd.planner.compare import mismatch, relative_error, tolerance
 from spmd.planner.interpreter import Interpreter
 from spmd.planner.plan import Compute, Move
@@ -51,14 +52,21 @@ class Referee:
         self.transport.announce(self.rank, "")
         return result
 
-    def compare(self, name: str, actual: ShardedArray, expected: Array | None, floor: float = 0.0) -> None:
+    def compare(
+        self,
+        name: str,
+        actual: ShardedArray,
+        expected: Array | None,
+        floor: float = 0.0,
+        precision: DType | None = None,
+    ) -> None:
         # Replicas that have drifted apart must not hide behind the copy that the first rank happens to hold.
         for whole in _every_replica(self.rank, actual):
             if whole is not None:
                 wanted = np.asarray(expected)
                 self._worst = max(self._worst, error := relative_error(whole, wanted, floor))
-                if error > tolerance(wanted.dtype) and not self._fault:
-                    self._fault = mismatch(name, whole, wanted, floor)
+                if error > tolerance(wanted.dtype, precision) and not self._fault:
+                    self._fault = mismatch(name, whole, wanted, floor, precision)
 
     def conclude(self, inputs: Mapping[str, Any]) -> float:
         """Returns the largest relative difference, or raises. `inputs` are whole, on the judging rank."""

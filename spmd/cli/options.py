@@ -18,7 +18,9 @@ Strategy = Annotated[
 ]
 Batch = Annotated[int, typer.Option(min=1, max=2**24, help="Sequences per step, over all ranks.")]
 Seq = Annotated[int | None, typer.Option(min=1, help="Tokens per sequence. By default 128, or all the model has.")]
-Dtype = Annotated[str, typer.Option(metavar="NAME", help="float32 or float64.")]
+Dtype = Annotated[
+    str, typer.Option(metavar="NAME", help="float32, float64, or bfloat16 or float16 over float32 master weights.")
+]
 Dropout = Annotated[float, typer.Option(help="The dropout rate, in place of the config's.")]
 Args = Annotated[
     list[str] | None,
@@ -32,6 +34,7 @@ OutLayouts = Annotated[
     list[str] | None, typer.Option("--out-layout", metavar="[NAME=]LAYOUT", help="A result's layout.")
 ]
 Strict = Annotated[bool, typer.Option("--strict", help="Refuse a NumPy function that has no rule.")]
+Fuse = Annotated[bool, typer.Option("--fuse/--no-fuse", help="Apply the pattern rewrites.")]
 
 
 def pairs(entries: list[str] | None, flag: str, example: str) -> dict[str, str]:

@@ -23,7 +23,7 @@ from spmd.train.model import Model
 from spmd.train.step import TrainStep
 
 DEFAULT_SEQ = 128
-DTYPES = ("float32", "float64")
+DTYPES = ("float32", "float64", "bfloat16", "float16")
 
 
 def is_function(target: str) -> bool:
@@ -47,6 +47,7 @@ def plan_function(
     layouts: list[str] | None,
     outs: list[str] | None,
     strict: bool,
+    **planning: Any,
 ) -> tuple[Plan, list[Any]]:
     """Plans `file.py:name`. Beside the function, `name_args()` and `name_layouts` give defaults."""
     file, _, name = target.rpartition(":") if not target.endswith(".py") else (target, "", "")
@@ -58,7 +59,8 @@ def plan_function(
     wanted = pairs([x if "=" in x else f"out={x}" for x in outs or ()], "--out-layout", "0=dp,_")
     with users_code():
         arguments = _arguments(function, name, names.get(f"{name}_args"), pairs(args, "--arg", "x=8,16"))
-        return plan(function, *arguments, mesh=mesh, layouts=given, out_layouts=wanted, strict=strict), arguments
+        made = plan(function, *arguments, mesh=mesh, layouts=given, out_layouts=wanted, strict=strict, **planning)
+    return made, arguments
 
 
 def _run_file(path: Path) -> dict[str, Any]:

@@ -40,10 +40,9 @@ def train(
     json: options.Json = False,
 ) -> None:
     """Train a language model on a text file, starting mpirun if need be."""
-    import numpy as np
-
     from spmd.cli.targets import train_step
     from spmd.mesh.process_mesh import parse_mesh
+    from spmd.mesh.reductions import accumulator, dtype_named
     from spmd.train.data import DEMO_TEXT, Batches, read_tokens
     from spmd.train.optimizer import AdamW
     from spmd.train.sources import find_model
@@ -70,9 +69,9 @@ def train(
 
     batches = Batches(read_tokens(data or DEMO_TEXT, source.tokenizer, source.model.vocab), batch, step.seq, seed)
     if source.weights:
-        trainer = Trainer(step, parallel, file_reader(source.model, source.weights, np.dtype(dtype)))
+        trainer = Trainer(step, parallel, file_reader(source.model, source.weights, accumulator(dtype_named(dtype))))
     else:
-        trainer = Trainer(step, parallel, random_reader(source.model, seed, np.dtype(dtype)))
+        trainer = Trainer(step, parallel, random_reader(source.model, seed, accumulator(dtype_named(dtype))))
     size = sum(math.prod(weight.shape) for weight in source.model.weights().values())
     say(
         f"Training {model} ({size:,} parameters{'' if source.weights else ', random'}) "

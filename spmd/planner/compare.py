@@ -11,7 +11,10 @@ from spmd.mesh.reductions import DType, is_float
 TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 
 
-def tolerance(dtype: DType) -> float:
+def tolerance(dtype: DType, precision: DType | None = None) -> float:
+    """For a result of `dtype` that was computed in `precision`, if that is coarser."""
+    if precision is not None and tolerance(dtype):
+        return max(tolerance(dtype), tolerance(precision))
     dtype = np.finfo(dtype).dtype if dtype.kind == "c" else dtype
     return TOLERANCES.get(dtype.name, TOLERANCES["float64"]) if is_float(dtype) else 0.0
 
@@ -35,13 +38,13 @@ def relative_error(actual: Array, expected: Array, floor: float = 0.0) -> float:
     return 0.0 if difference == 0 else difference / scale if scale and np.isfinite(difference) else np.inf
 
 
-def mismatch(name: str, actual: Array, expected: Array, floor: float = 0.0) -> str:
-    """How `actual` fails to match, or nothing if it matches."""
+def mismatch(name: str, actual: Array, expected: Array, floor: float = 0.0, precision: DType | None = None) -> str:
+    """How `actual` fails to match, or nothing if it matches. `precision` is what it was computed in."""
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return (
             f"{name} is {actual.dtype}{list(actual.shape)}, but {expected.dtype}{list(expected.shape)} in one process"
         )
-    if (error := relative_error(actual, expected, floor)) <= (allowed := tolerance(expected.dtype)):
+    if (error := relative_error(actual, expected, floor)) <= (allowed := tolerance(expected.dtype, precision)):
         return ""
     with np.errstate(invalid="ignore"):
         agree = (actual == expected) | ((actual != actual) & (expected != expected))

@@ -55,6 +55,18 @@ class Config:
             raise Error(f"{self.origin}: {key} is {value!r}. Give a number that is not negative.")
         return float(value)
 
+    def section(self, key: str) -> Config:
+        values = self.values.get(key) or {}
+        if not isinstance(values, dict):
+            raise Error(f"{self.origin}: {key} is {values!r}. Give a JSON object, or null.")
+        return Config(values, f"{self.origin}: {key}")
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        value: Any = self.values.get(key, default)
+        if type(value) not in (int, float) or not 0 < value < float("inf"):
+            raise Error(f"{self.origin}: {key} is {value!r}. Give a number above 0.")
+        return float(value)
+
     def flag(self, key: str, default: bool) -> bool:
         return bool(self.one_of(key, default, not default))
 

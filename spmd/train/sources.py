@@ -14,9 +14,13 @@ from spmd.errors import Error
 from spmd.train.files import read_json
 from spmd.train.model import Config, Model
 from spmd.train.models.gpt2 import GPT2
+from spmd.train.models.llama import Llama
+from spmd.train.presets import PRESETS
 
-ARCHITECTURES: dict[str, Callable[[Config], Model]] = {"gpt2": GPT2.from_config}
-PRESETS: dict[str, Model] = {"demo": GPT2(layers=2, hidden=64, heads=4, inner=256, vocab=256, max_seq=64)}
+ARCHITECTURES: dict[str, Callable[[Config], Model]] = {
+    "gpt2": GPT2.from_config,
+    **dict.fromkeys(("llama", "mistral", "qwen2"), Llama.from_config),
+}
 CONFIG, TOKENIZER, WEIGHTS = "config.json", "tokenizer.json", "model.safetensors"
 
 
@@ -39,7 +43,7 @@ def hub_library(name: str) -> ModuleType:
 def find_model(name: str, with_weights: bool) -> ModelSource:
     """Without `with_weights` only the config is fetched."""
     if name in PRESETS:
-        return ModelSource(PRESETS[name])
+        return ModelSource(_built(Config(PRESETS[name], name)))
     path = Path(name).expanduser()
     if os.path.isfile(path):
         tokenizer = path.with_name(TOKENIZER)
@@ -57,7 +61,11 @@ def _from_folder(find: Callable[[str], Path], with_weights: bool) -> ModelSource
 
 
 def _from_config(path: Path) -> Model:
-    config = Config(read_json(path), str(path))
+    return _built(Config(read_json(path), str(path)))
+
+
+def _built(config: Config) -> Model:
+    config.one_of("quantization_config", None)
     return ARCHITECTURES[config.one_of("model_type", *ARCHITECTURES)](config)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from spmd.errors import Error, suggest
@@ -11,22 +12,22 @@ from spmd.mesh.factors import is_whole, subdivided
 from spmd.mesh.notation import LayoutSpec, parse_layout
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.train.model import STREAM, Model, Weight
-from spmd.train.optimizer import PER_PARAMETER
 
 # For each strategy, the axes that it looks for, in order.
 HOMES = {"dp": ("dp", "fsdp"), "fsdp": ("fsdp", "dp"), "tp": ("tp",), "sp": ("sp", "tp")}
-IN_USE = "weight"
+IN_USE, AUTO = "weight", "auto"
 
 
 @dataclass(frozen=True)
 class Parallelism:
-    """The mesh axis that each strategy uses."""
+    """The mesh axis that each strategy uses. With `auto` there are none, and every layout is left open."""
 
     mesh: ProcessMesh
     axes: dict[str, str]
+    auto: bool = False
 
     def __str__(self) -> str:
-        return "+".join(name for name in HOMES if name in self.axes) or "none"
+        return AUTO if self.auto else "+".join(name for name in HOMES if name in self.axes) or "none"
 
     def in_use(self, weight: Weight) -> DistAttr:
         if "tp" not in self.axes:
@@ -42,20 +43,25 @@ class Parallelism:
         dims[index] = subdivided(dims[index], (self.axes["fsdp"],), self.mesh)
         return DistAttr(self.mesh, tuple(dims))
 
-    def layouts(self, model: Model) -> dict[str, LayoutSpec]:
+    def layouts(self, model: Model, per_parameter: Mapping[str, Iterable[str]]) -> dict[str, LayoutSpec]:
+        """`per_parameter` has, for the path of each dict that is laid out like the parameters, its keys."""
+        if self.auto:
+            return {}
         batch = "+".join(self.mesh.ordered(self.axes[name] for name in ("dp", "fsdp") if name in self.axes)) or "_"
         layouts: dict[str, LayoutSpec] = {
-            "batch": f"{batch},_",
+            "batch": f"...,{batch},_",
             STREAM: f"{batch},{self.axes.get('sp', '_')},_",
         }
-        for name, weight in model.weights().items():
-            layouts[f"{IN_USE}.{name}"] = self.in_use(weight)
-            layouts |= dict.fromkeys((f"state.{key}.{name}" for key in PER_PARAMETER), self.stored(weight))
-        return layouts
+        weights = model.weights()
+        layouts |= {f"{IN_USE}.{name}": self.in_use(weight) for name, weight in weights.items()}
+        stored = {weight: self.stored(weight) for weight in {*weights.values()}}
+        return layouts | {f"{at}.{name}": stored[weights[name]] for at, own in per_parameter.items() for name in own}
 
 
 def parallelism(strategy: str | None, mesh: ProcessMesh) -> Parallelism:
     """An axis that no named strategy takes does what its own name says."""
+    if strategy and strategy.strip().lower() == AUTO:
+        return Parallelism(mesh, {}, auto=True)
     axes = {}
     for name in re.split(r"\s*[+,]\s*", strategy.strip().lower()) if strategy else ():
         if name not in HOMES:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from spmd.graph.tree import leaves
-from spmd.mesh.block import Array
+from spmd.graph.function import ArraySpec
+from spmd.graph.tree import leaves, map_leaves
+from spmd.mesh.block import Array, Block
 from spmd.planner.sharded import ShardedArray
-from spmd.train.optimizer import PER_PARAMETER, State, global_norm
-from spmd.train.step import TrainStep
+from spmd.train.optimizer import State, global_norm
+from spmd.train.step import TrainStep, unscaled
 from spmd.train.strategies import Parallelism
 from spmd.train.weights import Reader
 
@@ -25,42 +26,74 @@ class Metrics(NamedTuple):
 
 
 class Trainer:
-    def __init__(self, step: TrainStep, parallel: Parallelism, read: Reader, comm: Any = None) -> None:
-        self.definition, self.plan = step, step.plan(parallel, comm)
-        layouts, transport, dtype = self.plan.layouts, self.plan._transport, np.dtype(step.dtype)
+    """`read` gives blocks of the starting parameters by name, or, if `resumed`, of the whole state by path."""
 
-        def initial(key: str, name: str) -> ShardedArray:
-            layout = layouts[f"state.{key}.{name}"]
-            blocks = {rank: layout.block(rank) for rank in transport.ranks}
-            arrays = {r: read(name, b) if key == "params" else np.zeros(b.shape, dtype) for r, b in blocks.items()}
-            return ShardedArray(layout, dtype, arrays, transport, parallel.mesh)
+    def __init__(
+        self,
+        step: TrainStep,
+        parallel: Parallelism,
+        read: Reader,
+        comm: Any = None,
+        resumed: bool = False,
+        **planning: Any,
+    ) -> None:
+        self.definition, self.parallel, self.plan = step, parallel, step.plan(parallel, comm, **planning)
+        layouts, transport = self.plan.layouts, self.plan._transport
+        read = read if resumed else _fresh(leaves(step.first_state), read)
 
-        self.state: State = {key: {name: initial(key, name) for name in step.model.weights()} for key in PER_PARAMETER}
-        self.state["step"] = np.int64(0)
+        def initial(path: str, like: Any) -> ShardedArray:
+            layout = layouts[f"state.{path}"]
+            blocks = {rank: np.asarray(read(path, layout.block(rank)), like.dtype) for rank in transport.ranks}
+            return ShardedArray(layout, like.dtype, blocks, transport, parallel.mesh)
+
+        self.state: State = map_leaves(initial, step.first_state)
         self.results: dict[str, Any] = {}
 
     def step(self, batch: Mapping[str, Array]) -> Metrics:
-        self.results = self.plan(self.state, batch)
+        self.results = {}
+        # An overflow of half precision is expected now and then, and shows in the gradient norm.
+        with np.errstate(all="ignore"):
+            self.results = self.plan(self.state, self._cut(batch))
         self.state = self.results["state"]
         return Metrics(float(self.results["loss"]), float(self.results["grad_norm"]))
+
+    def _cut(self, batch: Mapping[str, Array]) -> dict[str, Array]:
+        return {name: x.reshape(self.definition.batch_shape) for name, x in batch.items()}
 
     def snapshot(self) -> State:
         """The whole state on the judging rank, to `check` the next step against."""
         return self.plan._referee({}).gather(self.state)
 
+    @np.errstate(all="ignore")
     def check(self, before: State, batch: Mapping[str, Array]) -> float:
         """Repeats the last step in one process. Returns the largest relative difference, or raises `CheckError`."""
-        step, referee = self.definition, self.plan._referee({})
-        grads = referee.gather(self.results["grads"])
+        step, referee, batch = self.definition, self.plan._referee({}), self._cut(batch)
+        grads, precision = referee.gather(self.results["grads"]), np.dtype(step.dtype)
+        # Where a gradient overflows depends on the order of its sums, so of such a step only the skip is checked.
+        overflowed = "loss_scale" in self.state and not np.isfinite(float(self.results["grad_norm"]))
 
         def reference() -> dict[str, Array]:
             loss, expected = step.loss_and_grads(before, batch)
             # Adam magnifies the rounding in tiny gradients, so both updates start from the same ones.
-            state = step.optimizer.update(before, grads, global_norm(grads))
-            return leaves({"loss": loss, "grad_norm": global_norm(expected), "grads": expected, "state": state})
+            state, norm = step.updated(before, grads, global_norm(grads)), global_norm(expected)
+            found = {"loss": loss, "grad_norm": unscaled(norm, before), "grads": expected, "state": state}
+            return leaves(found | {"floor": GRADIENT_FLOOR * norm})
 
         expected = referee.alone(reference) or {}
-        floor = GRADIENT_FLOOR * float(expected.get("grad_norm", 0))
         for name, actual in leaves(self.results).items():
-            referee.compare(name, actual, expected.get(name), floor if name.startswith("grads.") else 0)
+            if name.startswith("state."):
+                referee.compare(name, actual, expected.get(name))
+            elif name == "loss" or not overflowed:
+                floor = float(expected.get("floor", 0)) if name.startswith("grads.") else 0
+                referee.compare(name, actual, expected.get(name), floor, precision)
         return referee.conclude(leaves({"state": before, "batch": batch}))
+
+
+def _fresh(first_state: Mapping[str, Any], read: Reader) -> Callable[[str, Block], Array]:
+    def read_state(path: str, block: Block) -> Array:
+        (key, _, name), like = path.partition("."), first_state[path]
+        if key in ("params", "master"):
+            return read(name, block)
+        return np.zeros(block.shape, like.dtype) if isinstance(like, ArraySpec) else block.take(np.array(like))
+
+    return read_state

@@ -21,7 +21,7 @@ BATCH = {"ids": IDS[:, :-1], "labels": IDS[:, 1:]}
 
 
 def trainer(mesh, strategy, dtype="float64", model=MODEL):
-    step = TrainStep(model, 5, 7, AdamW(lr=1e-2), dtype=dtype, dropout=0.2, keep_grads=True)
+    step = TrainStep(model, 5, 7, AdamW(lr=1e-2, clip=1.0), dtype=dtype, dropout=0.2, keep_grads=True)
     return Trainer(step, parallelism(strategy, parse_mesh(mesh)), random_reader(model, 0, np.dtype(dtype)))
 
 

@@ -1,0 +1,38 @@
+"""Sums over micro-batches, traced once and reduced across ranks once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from spmd.errors import Error
+from spmd.graph.loops import repeat
+from spmd.graph.tree import leaves, map_leaves
+from spmd.mesh.reductions import accumulator
+from spmd.rules.ops.elementwise import cast
+from spmd.rules.ops.indexing import gather
+from spmd.rules.value import Tensor
+
+
+def accumulate(function: Callable[[Any], Any], batches: Any) -> Any:
+    """The sum of `function(batch)` over the first dim of `batches`. Both may be nested dicts, lists or tuples.
+
+    Half precision is summed in float32. In a plan the sums stay partial until the last micro-batch is done.
+    """
+    counts = {np.shape(x)[:1] for x in leaves(batches).values()}
+    if len(counts) != 1 or counts & {(), (0,)}:
+        raise Error("accumulate needs arrays whose first dims are equal: the number of micro-batches. Stack them so.")
+    ((rounds,),) = counts
+
+    def one(index: Tensor) -> Any:
+        results = function(map_leaves(lambda _, x: gather(x, index), batches))
+        return map_leaves(lambda _, x: cast(x, accumulator(x.dtype)), results)
+
+    def add(index: Tensor, totals: Any) -> Any:
+        parts = leaves(one(index))
+        return map_leaves(lambda path, total: total + parts[path], totals)
+
+    # Only the shapes of this first call are used, so a plan drops its ops.
+    return repeat(rounds, add, map_leaves(lambda _, x: np.zeros_like(x), one(np.int64(0))))

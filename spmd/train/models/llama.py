@@ -1,0 +1,138 @@
+"""The Llama family, as single-device code: RMS norm, rotary positions, grouped-query attention and SwiGLU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from spmd.errors import Error
+from spmd.graph.marks import named
+from spmd.rules import layers as nn
+from spmd.rules.ops.contraction import einsum
+from spmd.rules.ops.rotary import rotary
+from spmd.rules.value import Tensor
+from spmd.train.model import MAX_LAYERS, STREAM, Config, Weight
+
+TOKENS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+OUT, MLP = "self_attn.o_proj", ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+MAX_HEAD_DIM = 1 << 16
+
+
+@dataclass(frozen=True)
+class Llama:
+    """`frequencies` are the rotary ones, one for each pair of a head's elements. `biased` names projections."""
+
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    inner: int
+    vocab: int
+    max_seq: int
+    frequencies: tuple[float, ...]
+    eps: float = 1e-6
+    std: float = 0.02
+    tied: bool = False
+    biased: tuple[str, ...] = ()
+
+    @staticmethod
+    def from_config(config: Config) -> Llama:
+        config.one_of("hidden_act", "silu", "swish")
+        config.one_of("rope_interleaved", False)
+        config.one_of("use_sliding_window", False)
+        family, hidden = config.values["model_type"], config.count("hidden_size")
+        heads = config.count("num_attention_heads")
+        kv_heads = config.count("num_key_value_heads", 8 if family == "mistral" else heads)
+        head_dim = config.count("head_dim", hidden // heads, MAX_HEAD_DIM)
+        if heads % kv_heads or head_dim % 2:
+            raise Error(
+                f"{config.origin}: num_attention_heads={heads} must be a multiple of num_key_value_heads={kv_heads}, "
+                f"and head_dim={head_dim} must be even. Correct them."
+            )
+        max_seq = config.count("max_position_embeddings", 2048)
+        if family == "mistral" and config.values.get("sliding_window", 4096) is not None:
+            # Up to the window's length, a sliding window is plain causal attention.
+            max_seq = min(max_seq, config.count("sliding_window", 4096))
+        biased = (*QKV, OUT) * config.flag("attention_bias", False) + MLP * config.flag("mlp_bias", False)
+        return Llama(
+            layers=config.count("num_hidden_layers", limit=MAX_LAYERS),
+            hidden=hidden,
+            heads=heads,
+            kv_heads=kv_heads,
+            inner=config.count("intermediate_size"),
+            vocab=config.count("vocab_size"),
+            max_seq=max_seq,
+            frequencies=_frequencies(config, head_dim),
+            eps=config.number("rms_norm_eps", 1e-6),
+            std=config.number("initializer_range", 0.02),
+            tied=config.flag("tie_word_embeddings", False),
+            biased=QKV if family == "qwen2" else biased,
+        )
+
+    def weights(self) -> dict[str, Weight]:
+        h, head_dim = self.hidden, 2 * len(self.frequencies)
+        queries, keys = self.heads * head_dim, self.kv_heads * head_dim
+        # Query heads go with the key head that they share, so any head count runs on any number of ranks.
+        by_group, by_head = (f"({self.kv_heads}:tp)({width // self.kv_heads})" for width in (queries, keys))
+        projections = {
+            QKV[0]: (queries, h, by_group, "_"),
+            **dict.fromkeys(QKV[1:], (keys, h, by_head, "_")),
+            OUT: (h, queries, "_", by_group),
+            **dict.fromkeys(MLP[:2], (self.inner, h, "tp", "_")),
+            MLP[2]: (h, self.inner, "_", "tp"),
+        }
+        table, norm = Weight((self.vocab, h), "tp,_", std=self.std), Weight((h,), mean=1)
+        block = {"input_layernorm.weight": norm, "post_attention_layernorm.weight": norm}
+        for name, (outs, ins, out_split, in_split) in projections.items():
+            block[f"{name}.weight"] = Weight((outs, ins), f"{out_split},{in_split}", std=self.std)
+            if name in self.biased:
+                block[f"{name}.bias"] = Weight((outs,), out_split)
+        blocks = {f"model.layers.{layer}.{name}": x for layer in range(self.layers) for name, x in block.items()}
+        return {TOKENS: table} | blocks | {"model.norm.weight": norm} | ({} if self.tied else {HEAD: table})
+
+    def logits(self, params: Mapping[str, Tensor], ids: Tensor, random: nn.Random, dropout: float) -> Tensor:
+        """As in Hugging Face's Llama, dropout falls only on the attention weights."""
+        batch, seq = ids.shape
+
+        def norm(x: Tensor, name: str) -> Tensor:
+            return nn.rms_norm(x, params[f"{name}.weight"], self.eps)
+
+        def linear(x: Tensor, at: str, name: str) -> Tensor:
+            y = einsum(x, params[f"{at}.{name}.weight"], equation="bsk,nk->bsn")
+            return y + params[f"{at}.{name}.bias"] if name in self.biased else y
+
+        table = params[TOKENS]
+        x = named(nn.embedding(table, ids), f"{STREAM}.embedded")
+        for layer in range(self.layers):
+            at = f"model.layers.{layer}"
+            normal = norm(x, f"{at}.input_layernorm")
+            q, k, v = (linear(normal, at, name).reshape(batch, seq, -1, 2 * len(self.frequencies)) for name in QKV)
+            q, k = (rotary(part, frequencies=self.frequencies) for part in (q, k))
+            mixed = nn.attention(q, k, v, causal=True, dropout=dropout, random=random).reshape(batch, seq, -1)
+            x = named(x + linear(mixed, at, OUT), f"{STREAM}.{layer}.attn")
+            normal = norm(x, f"{at}.post_attention_layernorm")
+            wide = nn.swiglu(linear(normal, at, MLP[0]), linear(normal, at, MLP[1]))
+            x = named(x + linear(wide, at, MLP[2]), f"{STREAM}.{layer}.mlp")
+        return einsum(norm(x, "model.norm"), table if self.tied else params[HEAD], equation="bsk,nk->bsn")
+
+
+def _frequencies(config: Config, head_dim: int) -> tuple[float, ...]:
+    # Transformers 5 writes rope_parameters, with the base inside it.
+    rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+    for part in (config, rope):
+        part.one_of("partial_rotary_factor", 1.0)
+    base = rope.positive("rope_theta", config.positive("rope_theta", 10000.0))
+    plain = [base ** (-i / head_dim) for i in range(0, head_dim, 2)]
+    kind = rope.one_of("rope_type" if "rope_type" in rope.values else "type", "default", "linear", "llama3")
+    factor = 1.0 if kind == "default" else rope.positive("factor")
+    if kind != "llama3":
+        return tuple(frequency / factor for frequency in plain)
+    low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
+    if low >= high:
+        raise Error(f"{rope.origin}: low_freq_factor={low} must be less than high_freq_factor={high}. Correct them.")
+    # Waves that fit the original context more than `high` times stay; those that fit it less than `low` slow down.
+    context = rope.count("original_max_position_embeddings")
+    kept = (min(max((context * frequency / math.tau - low) / (high - low), 0), 1) for frequency in plain)
+    return tuple(frequency * (share + (1 - share) / factor) for frequency, share in zip(plain, kept))
