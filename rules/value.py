@@ -42,6 +42,8 @@ class Recorder(Protocol):
     def lift(self, operand: Any) -> Value:
         """Any array or number as a `Value`."""
 
+    def lay_out_like(self, new: Tensor, model: Tensor) -> None: ...
+
     def holds_traced(self, nested: Any) -> bool: ...
 
     def number(self, size: Any) -> Value:

@@ -52,7 +52,9 @@ def is_user_file(file: str) -> bool:
     path = os.path.abspath(file)
     if path.startswith(_MODELS):
         return True
-    return not (file.startswith("<frozen") or path.startswith((_PACKAGE + os.sep, *_INSTALLED)))
+    return not (
+        file.startswith("<frozen") or file.endswith(".pyx") or path.startswith((_PACKAGE + os.sep, *_INSTALLED))
+    )
 
 
 def user_line() -> Source | None:

@@ -11,7 +11,7 @@ from spmd.rules.numpy_api.shapes import as_shape, broadcast
 from spmd.rules.ops.creation import arange, positions
 from spmd.rules.ops.elementwise import identity
 from spmd.rules.symbols import Symbolic
-from spmd.rules.value import Tensor, Value, implements, lift
+from spmd.rules.value import Tensor, Value, implements, lift, recorder
 
 
 @implements(np.copy)
@@ -36,6 +36,8 @@ def _full(shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:
 def _full_like(a: Tensor, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Tensor:
     filled = _full(a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype)
     filled.in_c_order = a.in_c_order
+    if shape is None:
+        recorder().lay_out_like(filled, a)
     return filled
 
 

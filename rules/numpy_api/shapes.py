@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from spmd.rules.ops.creation import arange, positions
 from spmd.rules.ops.indexing import gather
 from spmd.rules.ops.window import Sliding, unfold
 from spmd.rules.symbols import as_size, is_symbolic, same
-from spmd.rules.value import Tensor, implements, lift
+from spmd.rules.value import Tensor, implements, lift, recorder
 
 READ_ONLY = "This view is read-only. Copy it before writing to it."
 
@@ -126,7 +127,11 @@ def _broadcast_to(array: Tensor, shape: Any) -> Tensor:
 @implements(np.broadcast_arrays)
 def _broadcast_arrays(*args: Any) -> tuple[Tensor, ...]:
     arrays = [lift(x) for x in args]
-    return tuple(_broadcast_to(x, broadcast_shapes(*(x.shape for x in arrays))) for x in arrays)
+    views = tuple(_broadcast_to(x, broadcast_shapes(*(x.shape for x in arrays))) for x in arrays)
+    for view, model in itertools.product(views, arrays):
+        if same_shape(view.shape, model.shape):
+            recorder().lay_out_like(view, model)
+    return views
 
 
 @implements(np.meshgrid)

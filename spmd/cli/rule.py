@@ -84,7 +84,7 @@ def _explain(
         return {"op": op.name, **facts, "strategies": strategies}
     given = ([_layout(text) for text in side] for side in (inputs, outputs))
     answer = infer(lambda *operands: op(*operands, **attrs), specs, grid, *given)
-    report = {"inputs": [*map(_fields, answer.inputs)], "outputs": [*map(_fields, answer.outputs)]}
+    report = {"inputs": [*map(_fields, filter(None, answer.inputs))], "outputs": [*map(_fields, answer.outputs)]}
     rows = [
         (f"{side[:-1]} {index}", x["shape"], f"[{x['layout']}]", f"dims_mapping {x['dims_mapping']}")
         for side, layouts in report.items()

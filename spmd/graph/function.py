@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from spmd.errors import Error, Source, is_user_file
+from spmd.graph.constructors import traced_constructors
 from spmd.graph.handles import Traced
 from spmd.graph.ir import Graph
 from spmd.graph.tracer import Tracer
@@ -95,7 +96,7 @@ def trace(function: Callable[..., Any], arguments: Mapping[str, Any], strict: bo
         return value
 
     leaves(dict(arguments))
-    with tracer.recording():
+    with tracer.recording(), traced_constructors(function):
         try:
             returned = function(*map_leaves(argument, dict(arguments)).values())
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:

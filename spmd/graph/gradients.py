@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from spmd.errors import Error
+from spmd.graph.constructors import traced_constructors
 from spmd.graph.handles import Traced
 from spmd.graph.ir import Node, Var, evaluate
 from spmd.graph.marks import mark_of
@@ -60,7 +61,7 @@ def _run_eagerly(function: Function, args: tuple[Any, ...]) -> Any:
         arrays[path] = np.asarray(leaf)
         return tracer.input(path, TensorType(leaf.shape, leaf.dtype))
 
-    with tracer.recording():
+    with tracer.recording(), traced_constructors(function):
         results = function(*map_leaves(argument, args))
         graph = tracer.graph(leaves(results))
     values = evaluate(graph, arrays)

@@ -52,6 +52,8 @@ class Graph:
     loops: tuple[Loop, ...] = ()
     labels: Mapping[Var, str] = field(default_factory=dict)
     guards: tuple[Guard, ...] = ()
+    # A value made in the shape of another, as by `zeros_like`, takes that one's layout unless its readers object.
+    likes: Mapping[Var, Var] = field(default_factory=dict)
 
     def call(self, node: Node) -> Call:
         return Call(node.op, tuple(self.types[var] for var in node.inputs), node.attrs)
@@ -78,10 +80,11 @@ class Graph:
                 nodes.append(node._replace(inputs=inputs))
         outputs = {name: same.get(var, var) for name, var in self.outputs.items()}
         labels = {same.get(var, var): label for var, label in self.labels.items()}
+        likes = {same.get(var, var): same.get(model, model) for var, model in self.likes.items()}
         kept = ancestors(nodes, outputs.values(), self.loops)
         live = {var for node in kept for var in node.outputs}
         loops = tuple(Loop(x.rounds, tuple(c for c in x.carries if c.next in live)) for x in self.loops)
-        return replace(self, outputs=outputs, nodes=kept, labels=labels, loops=loops)
+        return replace(self, outputs=outputs, nodes=kept, labels=labels, loops=loops, likes=likes)
 
 
 def ancestors(nodes: Sequence[Node], wanted: Iterable[Var], loops: Sequence[Loop] = ()) -> tuple[Node, ...]:

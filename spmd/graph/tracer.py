@@ -10,7 +10,6 @@ import numpy as np
 
 import spmd.rules.numpy_api  # noqa: F401  (registers NumPy's functions)
 from spmd.errors import Error, Source, user_line
-from spmd.graph.constructors import traced_constructors
 from spmd.graph.fallback import call_without_rule
 from spmd.graph.handles import Traced
 from spmd.graph.ir import Graph, Loop, Node, Var, ancestors, evaluate
@@ -37,6 +36,7 @@ class Tracer:
         self.nodes: list[Node] = []
         self.inputs: dict[str, Var] = {}
         self.labels: dict[Var, str] = {}
+        self.likes: dict[Var, Var] = {}
         self.guards: list[Guard] = []
         self.constants: set[Var] = set()
         self.regions: list[Loop] = []
@@ -50,8 +50,7 @@ class Tracer:
     def recording(self) -> Iterator[None]:
         tokens = RECORDER.set(self), GUARDS.set(self.guards)
         try:
-            with traced_constructors():
-                yield
+            yield
         finally:
             RECORDER.reset(tokens[0])
             GUARDS.reset(tokens[1])
@@ -105,6 +104,10 @@ class Tracer:
         check_dtype(literal.array.dtype, "A constant")
         return self.record(constant, (), {"value": literal})[0]
 
+    def lay_out_like(self, new: Tensor, model: Tensor) -> None:
+        if new.variable != model.variable and not self.differentiating:
+            self.likes.setdefault(new.variable, model.variable)
+
     def holds_traced(self, nested: Any) -> bool:
         return any(isinstance(leaf, Value | Symbolic) for leaf in leaves(nested).values())
 
@@ -125,7 +128,7 @@ class Tracer:
         return self.whole_graph(results).without(lambda node: node.op is identity)
 
     def whole_graph(self, outputs: Mapping[str, Var]) -> Graph:
-        parts = tuple(self.nodes), tuple(self.regions), self.labels, tuple(self.guards)
+        parts = tuple(self.nodes), tuple(self.regions), self.labels, tuple(self.guards), self.likes
         return Graph(tuple(self.types), self.inputs, outputs, *parts)
 
 

@@ -12,16 +12,15 @@ from spmd.mesh.process_mesh import ProcessMesh
 from spmd.planner.lower import lower
 from spmd.planner.plan import Plan
 from spmd.planner.problem import Given, Problem
-from spmd.planner.propagate import Solution, propagate
+from spmd.planner.propagate import propagate
 
 
 class Answer(NamedTuple):
-    """The layouts in which the operands are first read and the results are left, and the plan between."""
+    """The layouts in which the operands are first read (None if never) and the results are made."""
 
-    inputs: list[DistAttr]
+    inputs: list[DistAttr | None]
     outputs: list[DistAttr]
     plan: Plan
-    solution: Solution
 
 
 def infer(
@@ -43,11 +42,16 @@ def infer(
     ]
     problem = Problem(graph, mesh, Given(known[0], known[1], allow_partial_results=True))
     solution = propagate(problem)
-    plan = lower(solution)
-
-    def first_read(name: str, var: int) -> DistAttr:
-        reads = (solution.strategies[index].inputs[operand] for index, operand in problem.readers[var])
-        return next(reads, plan.slots[plan.inputs[name]].layout)
-
-    read = [first_read(name, var) for name, var in graph.inputs.items()]
-    return Answer(read, [plan.slots[slot].layout for slot in plan.outputs.values()], plan, solution)
+    read = [
+        next((solution.strategies[index].inputs[operand] for index, operand in problem.readers[var]), None)
+        for var in graph.inputs.values()
+    ]
+    plan, made = lower(solution), []
+    for name, var in graph.outputs.items():
+        index, result = problem.makers[var]
+        # An argument that is returned as it is has no op to make it.
+        is_computed = problem.choices[index].node is not None
+        made.append(
+            solution.strategies[index].outputs[result] if is_computed else plan.slots[plan.outputs[name]].layout
+        )
+    return Answer(read, made, plan)

@@ -112,6 +112,9 @@ class _State:
                 wished.update({(slot, need): None for i, need in self._needs(var) if i not in twins})
             for slot, var in enumerate(choice.writes, len(choice.call.types)):
                 wished.update({(slot, need): None for i, need in self._needs(var) if i not in twins})
+                model = self.problem.graph.likes.get(var)
+                if model in self.problem.makers and (like := self._made(model)):
+                    wished[slot, like.reduced] = None
         first = self.choices[twins[0]]
         meshes = dict.fromkeys(layout.mesh for _, layout in (*arriving, *wished)) or [self.problem.mesh]
         options = [s for m in meshes for s in suggested_strategies(first.call, m, tuple(arriving), tuple(wished))]
