@@ -71,7 +71,7 @@ def _is_on(rate: float) -> bool:
 
 def relu(x: Tensor) -> Tensor:
     """Its gradient at zero is zero."""
-    return np.where(x <= 0, 0, x)
+    return ops.activation.relu(_tensor(x))
 
 
 def gelu(x: Tensor) -> Tensor:
@@ -198,7 +198,7 @@ def attention(
     masks = []
     if mask is not None:
         mask = _tensor(mask)
-        mask = cast(np.where(mask, 0, -np.inf) if mask.dtype == bool else mask, q.dtype)
+        mask = mask if mask.dtype == bool else cast(mask, q.dtype)
         masks.append(mask.reshape((1,) * (4 - mask.ndim) + mask.shape))
     seed, key = np.zeros(2, np.uint64), 0
     if _is_on(dropout):

@@ -183,7 +183,8 @@ class Op:
     def overwritten(self, results: int) -> list[tuple[int, int]]:
         """`overwrites`, for a call with this many results."""
         taken, given = self.merges or (0, results)
-        return [(r + given * n, x + taken * n) for n in range(results // given) for r, x in self.overwrites]
+        pairs = [(result, operand) for result, operand in self.overwrites if result < given]
+        return [(result + given * n, operand + taken * n) for n in range(results // given) for result, operand in pairs]
 
 
 def _through_float32(write: Writer, operands: int) -> Writer:

@@ -9,20 +9,21 @@ from spmd.errors import CheckError, Error, NoRuleWarning
 from spmd.launch.environment import launched_rank
 
 if TYPE_CHECKING:
-    from spmd import nn
+    from spmd import nn, optim
     from spmd.api.arrays import from_local, rank
     from spmd.api.custom_ops import op, verify
     from spmd.api.planning import Plan, plan
     from spmd.graph.function import ArraySpec
     from spmd.graph.gradients import grad, value_and_grad
     from spmd.graph.marks import constrain
+    from spmd.graph.patterns import pattern
     from spmd.mesh.dist_attr import DistAttr
     from spmd.mesh.process_mesh import ProcessMesh
     from spmd.planner.sharded import ShardedArray
 
 __all__ = [
     "ArraySpec", "CheckError", "DistAttr", "Error", "NoRuleWarning", "Plan", "ProcessMesh", "ShardedArray",
-    "constrain", "from_local", "grad", "nn", "op", "plan", "rank", "value_and_grad", "verify",
+    "constrain", "from_local", "grad", "nn", "op", "optim", "pattern", "plan", "rank", "value_and_grad", "verify",
 ]  # fmt: skip
 
 # Imported on first use, so that the command line answers before NumPy has loaded.
@@ -33,6 +34,7 @@ _HOMES = {
     "graph.function": ("ArraySpec",),
     "graph.gradients": ("grad", "value_and_grad"),
     "graph.marks": ("constrain",),
+    "graph.patterns": ("pattern",),
     "mesh.dist_attr": ("DistAttr",),
     "mesh.process_mesh": ("ProcessMesh",),
     "planner.sharded": ("ShardedArray",),
@@ -40,8 +42,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "nn":
-        return importlib.import_module("spmd.nn")
+    if name in ("nn", "optim"):
+        return importlib.import_module(f"spmd.{name}")
     for module, names in _HOMES.items():
         if name in names:
             return globals().setdefault(name, getattr(importlib.import_module(f"spmd.{module}"), name))

@@ -11,7 +11,7 @@ from spmd.rules.ops.activation import GELU_CUBIC, GELU_SCALE
 
 
 @exact
-def _gelu(x: Array, out: Array) -> None:
+def gelu_into(x: Array, out: Array) -> None:
     # (1 + tanh(u)) / 2 is the sigmoid of 2u.
     one, a, b = x.dtype.type(1), x.dtype.type(2 * GELU_SCALE), x.dtype.type(2 * GELU_SCALE * GELU_CUBIC)
     for i in range(len(x)):
@@ -19,7 +19,7 @@ def _gelu(x: Array, out: Array) -> None:
 
 
 def gelu(site: Site) -> Writer:
-    return lambda x, out: _gelu(flat(x), flat(out))
+    return lambda x, out: gelu_into(flat(x), flat(out))
 
 
 @exact

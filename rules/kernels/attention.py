@@ -50,9 +50,9 @@ def _score_grad(weights: Array, d_weights: Array, mean: Array) -> None:
 class _Tiles:
     """A tile is one batch row, some key heads with one query head each, and a run of queries."""
 
-    def __init__(self, query: Block, key: Block, causal: bool, rate: float) -> None:
+    def __init__(self, query: Block, key: Block, causal: bool, fill: float, rate: float) -> None:
         batch, seq, heads, _ = query.shape
-        self.keys, self.groups, self.rate = key.shape[1], heads // key.shape[2], rate
+        self.keys, self.groups, self.fill, self.rate = key.shape[1], heads // key.shape[2], fill, rate
         self.visible = visible_keys(query, self.keys, causal)
         self.indices, self.shape = score_grid(query, self.keys)
         self.at_once = max(1, SCORES_PER_TILE // (min(seq, QUERIES_PER_TILE) * self.keys))
@@ -70,8 +70,14 @@ class _Tiles:
     def scores(self, q: Array, k: Array, masks: list[Array], queries: Any, keys: Any) -> Array:
         scores = np.matmul(q[queries], k[keys].mT, order="C")
         for mask in masks:
-            scores += np.broadcast_to(mask, (*q.shape[:3], self.keys))[(*queries, keys[2])]
+            if mask.dtype == bool:
+                np.copyto(scores, self.fill, where=~self.part(mask, q, queries, keys))
+            else:
+                scores += self.part(mask, q, queries, keys)
         return scores
+
+    def part(self, mask: Array, q: Array, queries: Any, keys: Any) -> Array:
+        return np.broadcast_to(mask, (*q.shape[:3], self.keys))[(*queries, keys[2])]
 
     def drop(self, x: Array, queries: Any, stream: np.uint64) -> None:
         row, heads, run = queries
@@ -83,8 +89,8 @@ def _heads_first(*arrays: Array) -> list[Array]:
     return [x.swapaxes(1, 2) for x in arrays]
 
 
-def attention(site: Site, *, causal: bool, scale: float, rate: float, key: int) -> Writer | None:
-    tiles = _Tiles(site.inputs[0], site.inputs[1], causal, rate)
+def attention(site: Site, *, causal: bool, scale: float, fill: float, rate: float, key: int) -> Writer | None:
+    tiles = _Tiles(site.inputs[0], site.inputs[1], causal, fill, rate)
 
     def write(q: Array, k: Array, v: Array, seed: Array, *rest: Array) -> None:
         *masks, out, log_total = rest
@@ -102,8 +108,8 @@ def attention(site: Site, *, causal: bool, scale: float, rate: float, key: int) 
     return write if tiles.visible.all() else None
 
 
-def attention_grad(site: Site, *, causal: bool, scale: float, rate: float, key: int) -> Writer | None:
-    tiles = _Tiles(site.inputs[3], site.inputs[4], causal, rate)
+def attention_grad(site: Site, *, causal: bool, scale: float, fill: float, rate: float, key: int) -> Writer | None:
+    tiles = _Tiles(site.inputs[3], site.inputs[4], causal, fill, rate)
 
     def write(dy: Array, out: Array, log_total: Array, q: Array, k: Array, v: Array, *rest: Array) -> None:
         seed, *masks, dq_out, dk_out, dv_out = rest
@@ -115,11 +121,17 @@ def attention_grad(site: Site, *, causal: bool, scale: float, rate: float, key: 
         for queries, keys in tiles:
             weights = tiles.scores(q, k, masks, queries, keys)
             rows = weights.shape[:2]
-            _weights(weights, tiles.visible[queries[2]], flat(log_total[queries]).reshape(rows))
+            if masks:
+                # Under a mask as large as -1e9, rounding has taken the sum out of the log total.
+                _softmax(weights, tiles.visible[queries[2]], np.empty(rows, weights.dtype))
+            else:
+                _weights(weights, tiles.visible[queries[2]], flat(log_total[queries]).reshape(rows))
             d_scores = np.matmul(dy[queries], v[keys].mT, order="C")
             if rate:
                 tiles.drop(d_scores, queries, stream)
             _score_grad(weights, d_scores, flat(mean[queries]).reshape(rows))
+            if masks and masks[-1].dtype == bool:
+                d_scores *= tiles.part(masks[-1], q, queries, keys)
             if rate:
                 tiles.drop(weights, queries, stream)
             np.matmul(d_scores, k[keys], out=dq[queries])

@@ -6,6 +6,7 @@ from spmd.rules.ops import (
     contraction,
     creation,
     elementwise,
+    gemm,
     indexing,
     loss,
     normalization,
@@ -19,6 +20,6 @@ from spmd.rules.ops import (
 )
 
 __all__ = [
-    "activation", "attention", "contraction", "creation", "elementwise", "indexing", "loss", "normalization",
-    "optimizer", "ordering", "random", "reduction", "rotary", "shape", "window",
+    "activation", "attention", "contraction", "creation", "elementwise", "gemm", "indexing", "loss",
+    "normalization", "optimizer", "ordering", "random", "reduction", "rotary", "shape", "window",
 ]  # fmt: skip

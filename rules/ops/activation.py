@@ -31,6 +31,14 @@ def gelu_grad(dy: Array, x: Array) -> Array:
     return dy * 0.5 * (1 + tanh + x * (1 - tanh * tanh) * GELU_SCALE * (1 + 3 * GELU_CUBIC * x * x))
 
 
+@op("... -> ...", tuned=lambda site: lambda x, out: np.maximum(x, x.dtype.type(0), out=out), overwrites=((0, 0),))
+def relu(x: Array) -> Array:
+    return np.maximum(x, x.dtype.type(0))
+
+
+relu.gradient(lambda dy, x, *, out: np.where(out > 0, dy, 0))
+
+
 @op("... -> ...", precise=True)
 def sigmoid(x: Array) -> Array:
     small = np.exp(-np.abs(x))

@@ -19,7 +19,7 @@ QUERY, KEY, VALUE, OUT, LOG_TOTAL = "b s (h g) d", "b t h d", "b t h e", "b s (h
 
 
 def _extras(masks: tuple[Shape, ...]) -> str:
-    """The seed, and an additive mask that may be broadcast along any dim."""
+    """The seed, and masks that may be broadcast along any dim."""
     dims = ([("1" if same(n, 1) else d) for d, n in zip(("b", "(h g)", "s", "t"), mask)] for mask in masks)
     return ", ".join(["2", *map(" ".join, dims)])
 
@@ -33,8 +33,8 @@ def _example(d: Draw) -> Example:
     keys = seq + d.choice((0, 0, 2))
     q, k, v = (d.floats((batch, *shape, 3)) for shape in ((seq, heads * groups), (keys, heads), (keys, heads)))
     mask = d.floats(tuple(d.choice((1, n)) for n in (batch, heads * groups, seq, keys)))
-    attrs = {"causal": d.choice((True, False)), "rate": d.choice((0.0, 0.3)), "scale": 0.6}
-    return example(q, k, v, d.seed(), *[mask][: d.integer(0, 1)], **attrs)
+    attrs = {"causal": d.choice((True, False)), "rate": d.choice((0.0, 0.3)), "scale": 0.6, "fill": -1.0}
+    return example(q, k, v, d.seed(), *[mask, d.floats(mask.shape) > 0][: d.integer(0, 2)], **attrs)
 
 
 def visible_keys(query: Block, keys: int, causal: bool) -> Array:
@@ -55,8 +55,12 @@ def _per_query_head(x: Array, q: Array) -> Array:
     return x.repeat(q.shape[2] // max(x.shape[2], 1), 2).swapaxes(1, 2)
 
 
-def _scores(q: Array, k: Array, mask: tuple[Array, ...], query: Block, causal: bool, scale: float) -> Array:
-    scores = sum(mask, scale * (q.swapaxes(1, 2) @ _per_query_head(k, q).mT))
+def _scores(
+    q: Array, k: Array, mask: tuple[Array, ...], query: Block, causal: bool, scale: float, fill: float
+) -> Array:
+    scores = scale * (q.swapaxes(1, 2) @ _per_query_head(k, q).mT)
+    for each in mask:
+        scores = np.where(each, scores, fill) if each.dtype == bool else scores + each
     return np.where(np.arange(k.shape[1]) < visible_keys(query, k.shape[1], causal)[:, None], scores, -np.inf)
 
 
@@ -78,9 +82,10 @@ def _dropped(weights: Array, seed: Array, query: Block, rate: float, key: int) -
 )
 def attention(
     q: Array, k: Array, v: Array, seed: Array, *mask: Array,
-    causal: bool, scale: float, rate: float = 0.0, key: int = 0, at: Site,
+    causal: bool, scale: float, fill: float = -np.inf, rate: float = 0.0, key: int = 0, at: Site,
 ) -> tuple[Array, Array]:  # fmt: skip
-    scores = _scores(q, k, mask, at.inputs[0], causal, scale)
+    """Masks are added to the scores. The last may be boolean, and then the score is `fill` where it is False."""
+    scores = _scores(q, k, mask, at.inputs[0], causal, scale, fill)
     top = scores.max(-1, keepdims=True, initial=-np.inf)
     weights = np.exp(scores - top)
     total = weights.sum(-1, keepdims=True)
@@ -91,7 +96,7 @@ def attention(
 @attention.gradient
 def _(dy: Tensor, q: Tensor, k: Tensor, v: Tensor, seed: Tensor, *mask: Tensor, out: Tensor, **attrs: Any) -> Any:
     operands = (dy[0], *out, q, k, v, seed, *mask)
-    d_mask = [attention_score_grad(*operands, **attrs) for _ in mask]
+    d_mask = [None if each.dtype == bool else attention_score_grad(*operands, **attrs) for each in mask]
     return *attention_grad(*operands, **attrs), None, *d_mask
 
 
@@ -107,12 +112,16 @@ def _grad_example(d: Draw) -> Example:
 
 def _weights_and_score_grad(
     dy: Array, out: Array, log_total: Array, q: Array, k: Array, v: Array, seed: Array, *mask: Array,
-    causal: bool, scale: float, rate: float, key: int, at: Site,
+    causal: bool, scale: float, fill: float, rate: float, key: int, at: Site,
 ) -> tuple[Array, Array]:  # fmt: skip
     query = at.inputs[3]
-    weights = np.exp(_scores(q, k, mask, query, causal, scale) - log_total[..., None])
+    weights = np.exp(_scores(q, k, mask, query, causal, scale, fill) - log_total[..., None])
+    # Under a mask as large as -1e9, rounding has taken the sum out of the log total.
+    weights /= weights.sum(-1, keepdims=True)
     d_weights = _dropped(dy.swapaxes(1, 2) @ _per_query_head(v, q).mT, seed, query, rate, key)
     d_scores = weights * (d_weights - (dy * out).sum(-1).swapaxes(1, 2)[..., None])
+    if mask and mask[-1].dtype == bool:
+        d_scores = np.where(mask[-1], d_scores, 0)
     return _dropped(weights, seed, query, rate, key), d_scores
 
 
@@ -124,11 +133,13 @@ def _weights_and_score_grad(
     example=_grad_example,
 )
 def attention_grad(
-    *operands: Array, causal: bool, scale: float, rate: float = 0.0, key: int = 0, at: Site
+    *operands: Array, causal: bool, scale: float, fill: float = -np.inf, rate: float = 0.0, key: int = 0, at: Site
 ) -> tuple[Array, Array, Array]:
     """The gradients of q, k and v, from dy, the op's results and its operands."""
     dy, _, _, q, k = operands[:5]
-    weights, d_scores = _weights_and_score_grad(*operands, causal=causal, scale=scale, rate=rate, key=key, at=at)
+    weights, d_scores = _weights_and_score_grad(
+        *operands, causal=causal, scale=scale, fill=fill, rate=rate, key=key, at=at
+    )
 
     def per_key_head(x: Array) -> Array:
         groups = q.shape[2] // max(k.shape[2], 1)
@@ -148,7 +159,7 @@ def attention_grad(
     example=_grad_example,
 )
 def attention_score_grad(
-    *operands: Array, causal: bool, scale: float, rate: float = 0.0, key: int = 0, at: Site
+    *operands: Array, causal: bool, scale: float, fill: float = -np.inf, rate: float = 0.0, key: int = 0, at: Site
 ) -> Array:
     """The gradient of the scores. It is computed only for a mask that is itself trained."""
-    return _weights_and_score_grad(*operands, causal=causal, scale=scale, rate=rate, key=key, at=at)[1]
+    return _weights_and_score_grad(*operands, causal=causal, scale=scale, fill=fill, rate=rate, key=key, at=at)[1]

@@ -25,6 +25,7 @@ def ufunc(
     gradient: Function | None = None,
     linear: str | Mapping[str, str] = "",
     domain: tuple[float, float] = (-2.0, 2.0),
+    commutative: bool = False,
 ) -> None:
     """Declares a ufunc with operands `x` and `y`. Examples are drawn from `domain`, as integers if it is."""
 
@@ -40,6 +41,7 @@ def ufunc(
         dtypes=lambda *given: function.resolve_dtypes((*given, *[None] * function.nout))[function.nin :],
         tuned=lambda site: lambda *arrays: function(*arrays[: function.nin], out=arrays[function.nin :]),
         overwrites=tuple((0, operand) for operand in range(function.nin)),
+        commutative=commutative,
         example=draw,
     )((lambda x: function(x)) if function.nin == 1 else (lambda x, y: function(x, y)))
     UFUNCS[function].backward = gradient
@@ -60,15 +62,15 @@ def _power(dy: Tensor, x: Tensor, y: Tensor, *, out: Tensor) -> tuple[Tensor, Te
     return dy * y * x ** np.where(y == 0, 1, y - 1), dy * out * np.log(np.where(x == 0, 1, x))
 
 
-ufunc(np.add, lambda dy, x, y: (dy, dy), linear="x + y")
+ufunc(np.add, lambda dy, x, y: (dy, dy), linear="x + y", commutative=True)
 ufunc(np.subtract, lambda dy, x, y: (dy, -dy), linear="x + y")
-ufunc(np.multiply, lambda dy, x, y: (dy * y, dy * x), linear={"sum": "x, y", "prod": "x + y"})
+ufunc(np.multiply, lambda dy, x, y: (dy * y, dy * x), linear={"sum": "x, y", "prod": "x + y"}, commutative=True)
 ufunc(np.divide, lambda dy, x, y, *, out: (dy / y, -dy * out / y), linear="x", domain=POSITIVE)
 ufunc(np.negative, lambda dy, x: -dy, linear="x")
 ufunc(np.positive, lambda dy, x: dy, linear=moves("x"))
 ufunc(np.conjugate, lambda dy, x: dy, linear="x")
-ufunc(np.maximum, _chosen, linear={"max": "x + y"})
-ufunc(np.minimum, _chosen, linear={"min": "x + y"})
+ufunc(np.maximum, _chosen, linear={"max": "x + y"}, commutative=True)
+ufunc(np.minimum, _chosen, linear={"min": "x + y"}, commutative=True)
 ufunc(np.fmax, _chosen)
 ufunc(np.fmin, _chosen)
 ufunc(np.power, _power, domain=POSITIVE)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from spmd.errors import CheckError
 from spmd.graph.function import RESULT, WRITTEN
-from spmd.graph.ir import Graph, evaluate
+from spmd.graph.ir import Graph, Var, evaluate
 from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.block import Array
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh
-from spmd.mesh.reductions import DType
+from spmd.mesh.reductions import DType, is_float
 from spmd.planner.compare import mismatch, relative_error, tolerance
 from spmd.planner.interpreter import Interpreter
 from spmd.planner.plan import Compute, Move
@@ -37,6 +38,16 @@ class Referee:
         self.rank = self.plan.mesh.ranks[0]
         self.is_here = self.rank in self.transport.ranks
         self._worst, self._fault = 0.0, ""
+
+    @cached_property
+    def _precisions(self) -> dict[Var, DType]:
+        """The coarsest float that each value was computed through: widening it later restores no digits."""
+        found: dict[Var, DType] = {}
+        for node in self.graph.nodes:
+            rounded = [self.graph.types[var].dtype for var in node.outputs if node.inputs and not node.op.view]
+            if dtypes := [*filter(is_float, rounded), *(found[var] for var in node.inputs if var in found)]:
+                found |= dict.fromkeys(node.outputs, max(dtypes, key=tolerance))
+        return found
 
     def gather(self, tree: Any) -> Any:
         def whole(_: str, x: Any) -> Any:
@@ -95,7 +106,7 @@ class Referee:
                 maker = step.op if isinstance(step, Compute) else step.hop.kind
                 name = f"{slot.name} (from {maker}{f' at {step.source}' if step.source else ''})"
                 actual = ShardedArray(slot.layout, slot.dtype, blocks, self.transport, self.plan.mesh)
-                self.compare(name, actual, values.get(slot.var))
+                self.compare(name, actual, values.get(slot.var), precision=self._precisions.get(slot.var))
 
         blocks = {
             n: scattered_from(self.rank, wholes.get(n), x.layout, x.dtype, self.transport) for n, x in slots.items()
@@ -115,7 +126,7 @@ class Referee:
 
         expected = self.alone(reference) or {}
         for name, actual in results.items():
-            self.compare(name, actual, expected.get(name))
+            self.compare(name, actual, expected.get(name), precision=self._precisions.get(self.graph.outputs[name]))
         return self.conclude(leaves(wholes))
 
 

@@ -13,6 +13,8 @@ from spmd.errors import Error, Source, is_user_file
 from spmd.graph.constructors import traced_constructors
 from spmd.graph.handles import Traced
 from spmd.graph.ir import Graph
+from spmd.graph.patterns import Pattern
+from spmd.graph.rewrites import rewrite
 from spmd.graph.tracer import Tracer
 from spmd.graph.tree import is_shape_and_dtype, leaves, map_leaves
 from spmd.mesh.reductions import dtype_named
@@ -82,8 +84,10 @@ def name_of(function: Callable[..., Any]) -> str:
     return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
 
 
-def trace(function: Callable[..., Any], arguments: Mapping[str, Any], strict: bool = False) -> TracedFunction:
-    tracer, fixed = Tracer(strict), {}
+def trace(
+    function: Callable[..., Any], arguments: Mapping[str, Any], strict: bool = False, patterns: Sequence[Pattern] = ()
+) -> TracedFunction:
+    tracer, fixed = Tracer(strict, patterns), {}
     handles: dict[str, Traced] = {}
 
     def argument(path: str, leaf: Any) -> Any:
@@ -108,6 +112,8 @@ def trace(function: Callable[..., Any], arguments: Mapping[str, Any], strict: bo
             ):
                 raise Error(f"Result {path} is a {type(leaf).__name__}. Return arrays, in dicts, lists or tuples.")
         outputs |= {WRITTEN + path: x for path, x in handles.items() if x.variable != tracer.inputs[path]}
+        outputs = {path: tracer.lift(x) for path, x in outputs.items()}
+        rewrite(tracer, 0, [x.variable for x in outputs.values()])
         graph = tracer.graph(outputs)
     return TracedFunction(graph, fixed, map_leaves(lambda path, _: path, returned, RESULT))
 

@@ -13,6 +13,7 @@ from spmd.graph.constructors import traced_constructors
 from spmd.graph.handles import Traced
 from spmd.graph.ir import Node, Var, evaluate
 from spmd.graph.marks import mark_of
+from spmd.graph.rewrites import rewrite
 from spmd.graph.tracer import Tracer, current_tracer
 from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.reductions import is_float
@@ -89,6 +90,7 @@ def _record(tracer: Tracer, function: Function, args: Sequence[Any], argnums: An
     loss = tracer.lift(returned[0] if has_aux else returned)
     if not is_float(loss.dtype) or not same(loss.size, 1):
         raise Error(f"A gradient needs one float as the loss, not {loss.dtype}{list(loss.shape)}. Sum or average it.")
+    rewrite(tracer, first, [x.variable for x in (loss, *leaves(returned).values()) if isinstance(x, Traced)])
     totals = backpropagate(
         tracer, {loss.variable: np.ones_like(loss)}, tracer.nodes[first:], {*leaves(chosen).values()}
     )

@@ -18,7 +18,10 @@ Var = int
 
 
 class Node(NamedTuple):
-    """`loops` numbers the repeated regions that the node is in, outermost first."""
+    """`loops` numbers the repeated regions that the node is in, outermost first.
+
+    `rewrite` is the pattern that it comes from, and the variable that this replaced.
+    """
 
     op: Op
     inputs: tuple[Var, ...]
@@ -27,6 +30,7 @@ class Node(NamedTuple):
     source: Source | None = None
     backward: bool = False
     loops: tuple[int, ...] = ()
+    rewrite: tuple[str, Var] | None = None
 
 
 class Carry(NamedTuple):

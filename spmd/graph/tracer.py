@@ -13,6 +13,7 @@ from spmd.errors import Error, Source, user_line
 from spmd.graph.fallback import call_without_rule
 from spmd.graph.handles import Traced
 from spmd.graph.ir import Graph, Loop, Node, Var, ancestors, evaluate
+from spmd.graph.patterns import Pattern
 from spmd.graph.tree import leaves
 from spmd.mesh.reductions import is_float
 from spmd.rules.op import Op, freeze
@@ -30,8 +31,8 @@ def check_dtype(dtype: np.dtype[Any], name: str) -> None:
 
 
 class Tracer:
-    def __init__(self, strict: bool = False) -> None:
-        self.strict = strict
+    def __init__(self, strict: bool = False, patterns: Sequence[Pattern] = ()) -> None:
+        self.strict, self.patterns = strict, patterns
         self.types: list[TensorType] = []
         self.nodes: list[Node] = []
         self.inputs: dict[str, Var] = {}
@@ -86,7 +87,8 @@ class Tracer:
         results = tuple(map(self._new, op.result_types(tuple(self.types[var] for var in inputs), frozen)))
         outputs, forward = tuple(result.variable for result in results), self.differentiating
         source: Source | None = forward.source if forward else user_line()
-        self.nodes.append(Node(op, inputs, outputs, frozen, source, forward is not None, self.loops))
+        rewrite = forward.rewrite if forward else None
+        self.nodes.append(Node(op, inputs, outputs, frozen, source, forward is not None, self.loops, rewrite))
         if self.constants.issuperset(inputs) and not _has_symbol(frozen):
             self.constants.update(outputs)
         return results
@@ -120,7 +122,9 @@ class Tracer:
         return call_without_rule(function, args, kwargs, self.strict)
 
     def fold(self, var: Var) -> Any:
-        return evaluate(Graph(tuple(self.types), {}, {"": var}, ancestors(self.nodes, [var])), {})[var]
+        # A constant is the same in every round of a loop.
+        nodes = tuple(node._replace(loops=()) for node in ancestors(self.nodes, [var]))
+        return evaluate(Graph(tuple(self.types), {}, {"": var}, nodes), {})[var]
 
     def graph(self, outputs: Mapping[str, Any]) -> Graph:
         """What the outputs need of the trace."""

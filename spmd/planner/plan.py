@@ -98,6 +98,11 @@ class Collective:
     source: str
 
 
+class Fusion(NamedTuple):
+    pattern: str
+    source: Source | None
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     """All ranks follow the same steps, each skipping those on meshes that it is not part of.
@@ -113,6 +118,7 @@ class Plan:
     outputs: Mapping[str, int]
     steps: tuple[Step, ...]
     donated: frozenset[str] = frozenset()
+    fused: tuple[Fusion, ...] = ()
 
     @cached_property
     def collectives(self) -> list[Collective]:

@@ -10,6 +10,8 @@ from spmd.planner.plan import Compute, Plan, Repeat, Step, walk
 from spmd.report.text import counted, size_text, table, wrapped
 from spmd.rules.value import TensorType
 
+SOURCES_SHOWN = 3
+
 
 def headline(name: str, plan: Plan, sizes: Mapping[str, int]) -> list[str]:
     ops = sum(isinstance(step, Compute) for step, _ in walk(plan.steps))
@@ -19,7 +21,21 @@ def headline(name: str, plan: Plan, sizes: Mapping[str, int]) -> list[str]:
         f"Plan of {name} on {plan.mesh} ({counted(plan.mesh.size, 'rank')})",
         f"{counted(ops, 'op')}, {counted(collectives, 'collective')}; "
         f"a rank receives at most {size_text(plan.bytes_received)}{at}",
+        *fusions(plan),
     ]
+
+
+def fusions(plan: Plan) -> list[str]:
+    """Each pattern that fired, how often, and at which lines."""
+    places: dict[str, list[str]] = {}
+    for pattern, source in plan.fused:
+        places.setdefault(pattern, []).append(str(source or ""))
+    lines = []
+    for pattern, sources in places.items():
+        shown = [source for source in dict.fromkeys(sources) if source]
+        where = f" at {', '.join(shown[:SOURCES_SHOWN])}{', ...' * (len(shown) > SOURCES_SHOWN)}" if shown else ""
+        lines.append(f"Fused: {len(sources)} x {pattern}{where}")
+    return lines
 
 
 def type_text(plan: Plan, index: int, types: Sequence[TensorType]) -> str:

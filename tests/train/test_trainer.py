@@ -7,6 +7,7 @@ import spmd
 from spmd.mesh.hops import Hop
 from spmd.mesh.process_mesh import parse_mesh
 from spmd.planner.plan import Compute, Move
+from spmd.rules.op import Op
 from spmd.train.models.gpt2 import GPT2
 from spmd.train.optimizer import AdamW
 from spmd.train.step import TrainStep
@@ -107,3 +108,17 @@ def test_the_check_names_the_sum_to_which_every_rank_added_the_bias():
     run.step(BATCH)
     del run.plan._shown.interpreter
     assert_caught(run, add_bias_before_reducing)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_every_op_of_a_step_that_has_a_tuned_kernel_runs_it(monkeypatch, dtype):
+    declined, bind = [], Op.writer
+
+    def noting(op, attrs, site):
+        if (writer := bind(op, attrs, site)) is None and op.tuned and op.precise:
+            declined.append(op)
+        return writer
+
+    monkeypatch.setattr(Op, "writer", noting)
+    trainer("tp=2", "tp+sp", dtype).step(BATCH)
+    assert not declined

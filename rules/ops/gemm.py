@@ -1,0 +1,92 @@
+"""Matrix products fused with what follows them. They are put into a plan after its layouts are chosen."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from spmd.mesh.block import Array, Shape
+from spmd.rules.draw import Draw, Example, example
+from spmd.rules.op import op, tuned_in
+from spmd.rules.ops.activation import gelu, relu
+from spmd.rules.signature import Rule
+
+ACTIVATIONS = {"gelu": gelu, "relu": relu}
+
+
+def _operands(trans_x: bool, trans_y: bool) -> str:
+    return f"... {'k m' if trans_x else 'm k'}, ... {'n k' if trans_y else 'k n'}, n"
+
+
+def _example(d: Draw, **attrs: Any) -> Example:
+    batch, (m, k, n), trans_x, trans_y = d.shape(0, 2), d.shape(3, 3), *(d.choice((False, True)) for _ in "xy")
+    x = d.floats((*batch, *((k, m) if trans_x else (m, k))))
+    y = d.floats((*d.broadcastable(batch), *((n, k) if trans_y else (k, n))))
+    return example(x, y, d.floats((n,)), trans_x=trans_x, trans_y=trans_y, **attrs)
+
+
+@op(
+    lambda *shapes, trans_x, trans_y: Rule(f"{_operands(trans_x, trans_y)} -> ... m n", reduced="k"),
+    linear="x + bias, y + bias",
+    flops=2,
+    precise=True,
+    tuned=tuned_in("gemm", "gemm_epilogue"),
+    example=_example,
+)
+def gemm_bias(x: Array, y: Array, bias: Array, *, trans_x: bool = False, trans_y: bool = False) -> Array:
+    return (x.mT if trans_x else x) @ (y.mT if trans_y else y) + bias
+
+
+def _activated_rule(*shapes: Shape, trans_x: bool, trans_y: bool, keep: bool) -> Rule:
+    return Rule(f"{_operands(trans_x, trans_y)} -> ... m n{', ... m n' * keep}")
+
+
+@op(
+    _activated_rule,
+    flops=2,
+    precise=True,
+    tuned=tuned_in("gemm", "gemm_epilogue"),
+    example=lambda d: _example(d, activation=d.choice([*ACTIVATIONS]), keep=d.choice((False, True))),
+)
+def gemm_bias_activation(
+    x: Array,
+    y: Array,
+    bias: Array,
+    *,
+    activation: str,
+    trans_x: bool = False,
+    trans_y: bool = False,
+    keep: bool = False,
+) -> tuple[Array, ...]:
+    """With `keep` it also returns the activation's operand, which the backward pass needs."""
+    biased = gemm_bias.kernel(x, y, bias, trans_x=trans_x, trans_y=trans_y)
+    return (ACTIVATIONS[activation].kernel(biased), biased)[: 1 + keep]
+
+
+def _grad_rule(total: Shape, x: Shape, dy: Shape, *bias_total: Shape, transposed: bool) -> Rule:
+    weight, bias = "n m" if transposed else "m n", ", n" * len(bias_total)
+    return Rule(f"{weight}, ... m, ... n{bias} -> {weight}{bias}", reduced="...")
+
+
+def _grad_example(d: Draw) -> Example:
+    rows, (m, n), transposed = d.shape(1, 2), d.shape(2, 2), d.choice((False, True))
+    shapes = ((n, m) if transposed else (m, n), (*rows, m), (*rows, n), (n,))
+    return example(*map(d.floats, shapes[: d.integer(3, 4)]), transposed=transposed)
+
+
+@op(
+    _grad_rule,
+    linear="total + dy + bias_total",
+    dtypes=lambda total, x, dy, *bias_total: (total, *bias_total),
+    flops=2,
+    precise=True,
+    tuned=tuned_in("gemm", "linear_grad_add"),
+    overwrites=((0, 0), (1, 3)),
+    example=_grad_example,
+)
+def linear_grad_add(total: Array, x: Array, dy: Array, *bias_total: Array, transposed: bool) -> tuple[Array, ...]:
+    """Adds a linear layer's weight gradient, and its bias gradient, to their running totals."""
+    rows = tuple(range(x.ndim - 1))
+    grad = np.tensordot(x, dy, (rows, rows))
+    return total + (grad.T if transposed else grad), *(bias + dy.sum(rows) for bias in bias_total)
