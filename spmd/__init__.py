@@ -20,10 +20,12 @@ if TYPE_CHECKING:
     from spmd.mesh.dist_attr import DistAttr
     from spmd.mesh.process_mesh import ProcessMesh
     from spmd.planner.sharded import ShardedArray
+    from spmd.train.checkpoint import load, save
 
 __all__ = [
     "ArraySpec", "CheckError", "DistAttr", "Error", "NoRuleWarning", "Plan", "ProcessMesh", "ShardedArray",
-    "constrain", "from_local", "grad", "nn", "op", "optim", "pattern", "plan", "rank", "value_and_grad", "verify",
+    "constrain", "from_local", "grad", "load", "nn", "op", "optim", "pattern", "plan", "rank", "save",
+    "value_and_grad", "verify",
 ]  # fmt: skip
 
 # Imported on first use, so that the command line answers before NumPy has loaded.
@@ -38,6 +40,7 @@ _HOMES = {
     "mesh.dist_attr": ("DistAttr",),
     "mesh.process_mesh": ("ProcessMesh",),
     "planner.sharded": ("ShardedArray",),
+    "train.checkpoint": ("load", "save"),
 }
 
 

@@ -22,9 +22,16 @@ from spmd.rules.layers import (
     top_k,
 )
 from spmd.rules.numpy_api.reductions import logsumexp
+from spmd.train.parallel_layers import (
+    column_parallel_linear,
+    row_parallel_linear,
+    vocab_parallel_cross_entropy,
+    vocab_parallel_embedding,
+)
 
 __all__ = [
-    "Random", "attention", "conv2d", "cross_entropy", "embedding", "gelu", "group_norm", "layer_norm",
-    "log_softmax", "logsumexp", "one_hot", "relu", "rms_norm", "rotary", "sigmoid", "silu", "softmax",
-    "squared_l2_norm", "swiglu", "top_k",
+    "Random", "attention", "column_parallel_linear", "conv2d", "cross_entropy", "embedding", "gelu", "group_norm",
+    "layer_norm", "log_softmax", "logsumexp", "one_hot", "relu", "rms_norm", "rotary", "row_parallel_linear",
+    "sigmoid", "silu", "softmax", "squared_l2_norm", "swiglu", "top_k", "vocab_parallel_cross_entropy",
+    "vocab_parallel_embedding",
 ]  # fmt: skip

@@ -15,19 +15,19 @@ LINES = 10
 
 
 @contextmanager
-def progress(steps: int) -> Iterator[Callable[[int, float, float], None]]:
-    """Yields a function of the steps done, the loss and the tokens per second."""
+def progress(steps: int, start: int = 0) -> Iterator[Callable[[int, str, bool], None]]:
+    """Yields a function of the steps done, a status, and whether that is news which must stay on the screen."""
 
-    def status(loss: float, speed: float) -> str:
-        return f"loss {loss:.4f}  {speed:,.0f} tokens/s"
+    def line(done: int, status: str) -> str:
+        return f"step {done:>{len(str(steps))}}/{steps}  {status}"
 
     width = os.environ.get(TERMINAL_WIDTH, "")
     if launched_rank() or not (width.isdigit() or sys.stderr.isatty()):
-        every = min(max(steps // LINES, 1), 100)
+        every = min(max((steps - start) // LINES, 1), 100)
 
-        def print_line(done: int, loss: float, speed: float) -> None:
-            if done % every == 0 or done in (1, steps):
-                say(f"step {done:>{len(str(steps))}}/{steps}  {status(loss, speed)}")
+        def print_line(done: int, status: str, is_news: bool) -> None:
+            if is_news or done % every == 0 or done in (start + 1, steps):
+                say(line(done, status))
 
         yield print_line
         return
@@ -38,5 +38,12 @@ def progress(steps: int) -> Iterator[Callable[[int, float, float], None]]:
     console = Console(stderr=True, force_terminal=True, width=int(width) if width.isdigit() else None)
     columns = "step", MofNCompleteColumn(), BarColumn(24), "{task.description}", TimeRemainingColumn()
     with Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=False) as bar:
-        task = bar.add_task("", total=steps)
-        yield lambda done, loss, speed: bar.update(task, completed=done, description=status(loss, speed))
+        task = bar.add_task("", total=steps, completed=start)
+
+        def update(done: int, status: str, is_news: bool) -> None:
+            if is_news:
+                console.print(line(done, status), markup=False, highlight=False)
+            else:
+                bar.update(task, completed=done, description=status)
+
+        yield update

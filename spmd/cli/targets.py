@@ -19,11 +19,7 @@ from spmd.graph.function import ArraySpec, located, type_of
 from spmd.graph.tree import map_leaves
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.rules.symbols import is_symbolic
-from spmd.train.model import Model
-from spmd.train.step import TrainStep
-
-DEFAULT_SEQ = 128
-DTYPES = ("float32", "float64", "bfloat16", "float16")
+from spmd.train.recipe import train_step as train_step
 
 
 def is_function(target: str) -> bool:
@@ -105,9 +101,3 @@ def with_data(arguments: list[Any], seed: int) -> list[Any]:
         return np.asarray(drawn).astype(kind.dtype)
 
     return map_leaves(filled, arguments)
-
-
-def train_step(model: Model, batch: int, seq: int | None, dtype: str, **settings: Any) -> TrainStep:
-    if dtype not in DTYPES:
-        raise Error(f"Cannot train in {dtype!r}. {suggest(dtype, DTYPES)}")
-    return TrainStep(model, batch, seq or min(DEFAULT_SEQ, model.max_seq), dtype=dtype, **settings)

@@ -58,6 +58,11 @@ def constrain(x: Tensor, layout: LayoutSpec, mesh: ProcessMesh | None = None) ->
     return _place(x, Mark(freeze({"": layout})[0][1], mesh))
 
 
+def as_weight(x: Tensor, layout: str) -> Tensor:
+    """Gives a parameter the layout in which ops use it, however it is stored."""
+    return _place(x, Mark(layout, weight=True))
+
+
 def named(x: Tensor, name: str, weight: bool = False) -> Tensor:
     """Lets `layouts` give `x` a layout here, under `name`."""
     return _place(x, Mark(name=name, weight=weight))

@@ -1,39 +1,66 @@
-"""Text as batches of tokens."""
+"""Plain text or JSONL as batches of tokens."""
 
 from __future__ import annotations
 
+import json
+from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 
-from spmd.errors import Error
+from spmd.errors import Error, suggest
 from spmd.mesh.block import Array
+from spmd.rules.layers import IGNORED
 from spmd.train.files import read_text
-from spmd.train.sources import hub_library
+from spmd.train.tokenizer import Tokenizer
 
 DEMO_TEXT = Path(__file__).with_name("demo.txt")
+JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json")
+MAX_DATA_BYTES = 2 << 30
 
 
-def read_tokens(path: Path, tokenizer: Path | None, vocab: int) -> Array:
-    # Blank lines around the text depend on the editor, and must not change the batches.
-    text = read_text(path).strip() + "\n"
-    if tokenizer is None:
-        tokens = np.frombuffer(text.encode(), np.uint8).astype(np.int32)
+def read_tokens(path: Path, tokenizer: Path | None, vocab: int, key: str = "text", end: int | None = None) -> Array:
+    """Each record of a JSONL file has its text under `key`, and is followed by the token `end`, or a line end."""
+    encoder, text = Tokenizer(tokenizer), read_text(path, MAX_DATA_BYTES)
+    if path.suffix.lower() in JSONL_SUFFIXES:
+        separator = encoder.encode("\n") if end is None or tokenizer is None else np.array([end], np.int32)
+        parts = [part for record in _records(path, text, key) for part in (encoder.encode(record), separator)]
+        tokens = np.concatenate(parts) if parts else separator[:0]
     else:
-        library, description = hub_library("tokenizers"), read_text(tokenizer)
-        try:
-            encoder = library.Tokenizer.from_str(description)
-        except Exception as error:
-            raise Error(f"Cannot read the tokenizer {tokenizer} ({error}). Fetch or save it again.") from None
-        encoder.no_truncation()
-        encoder.no_padding()
-        tokens = np.array(encoder.encode(text, add_special_tokens=False).ids, np.int32)
+        # Blank lines around the text depend on the editor, and must not change the batches.
+        tokens = encoder.encode(text.strip() + "\n")
     if tokens.max(initial=0) >= vocab:
         raise Error(
             f"{path} gives token id {tokens.max()}, past the model's vocabulary of {vocab}. "
             "Use the model's own tokenizer, or a larger vocab_size."
         )
     return tokens
+
+
+def _records(path: Path, text: str, key: str) -> Iterator[str]:
+    # Not splitlines, which would also cut at characters that JSON allows in a string.
+    for number, line in enumerate(text.split("\n"), 1):
+        # Files that were joined with cat keep their byte-order marks.
+        if not (line := line.lstrip("\ufeff").strip()):
+            continue
+        at = f"{path}, line {number},"
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise Error(f"{at} is not valid JSON ({error}). Write one JSON object on each line.") from None
+        if not isinstance(record, dict):
+            raise Error(f'{at} is no JSON object. Write one like {{"{key}": "..."}} on each line.')
+        if key not in record:
+            raise Error(f"{at} has no {key!r}. Name the text's key with --text-key. {suggest(key, record)}")
+        if not isinstance(record[key], str):
+            raise Error(f"{at} has a {type(record[key]).__name__} under {key!r}. Give the text as one string.")
+        try:
+            record[key].encode()
+        except UnicodeError:
+            raise Error(f"{at} has half of a surrogate pair, which is no character. Remove it.") from None
+        if record[key]:
+            yield record[key]
 
 
 class Batches:
@@ -50,6 +77,20 @@ class Batches:
 
     def __getitem__(self, step: int) -> dict[str, Array]:
         epoch, number = divmod(step, self.windows // self.batch)
-        order = np.random.default_rng([self.seed, epoch]).permutation(self.windows)
+        order = _shuffled(self.windows, self.seed, epoch)
         places = order[number * self.batch : (number + 1) * self.batch, None] * self.seq + np.arange(self.seq)
         return {"ids": self.tokens[places], "labels": self.tokens[places + 1]}
+
+
+@lru_cache(maxsize=1)
+def _shuffled(count: int, seed: int, epoch: int) -> Array:
+    return np.random.default_rng([seed, epoch]).permutation(count)
+
+
+def in_order(tokens: Array, batch: int, seq: int) -> Iterator[dict[str, Array]]:
+    """Batches in which every token but the first is a label once. The last is padded with ignored labels."""
+    for start in range(0, len(tokens) - 1, batch * seq):
+        run = tokens[start : start + batch * seq + 1]
+        padding = (0, batch * seq + 1 - len(run))
+        ids, labels = np.pad(run[:-1], padding), np.pad(run[1:], padding, constant_values=IGNORED)
+        yield {"ids": ids.reshape(batch, seq), "labels": labels.reshape(batch, seq)}

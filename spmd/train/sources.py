@@ -5,10 +5,12 @@ from __future__ import annotations
 import importlib
 import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from spmd.errors import Error
 from spmd.train.files import read_json
@@ -22,6 +24,13 @@ ARCHITECTURES: dict[str, Callable[[Config], Model]] = {
     **dict.fromkeys(("llama", "mistral", "qwen2"), Llama.from_config),
 }
 CONFIG, TOKENIZER, WEIGHTS = "config.json", "tokenizer.json", "model.safetensors"
+# Lists the files of a model that is saved in several.
+WEIGHTS_INDEX = f"{WEIGHTS}.index.json"
+# What an exported model takes along, where the source has it.
+COMPANIONS = (
+    TOKENIZER, "tokenizer_config.json", "special_tokens_map.json", "vocab.json", "merges.txt", "tokenizer.model",
+    "generation_config.json", "chat_template.jinja",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -29,8 +38,21 @@ class ModelSource:
     """Without weights a model starts from random ones; without a tokenizer, each byte is a token."""
 
     model: Model
+    config: Mapping[str, Any]
     weights: Path | None = None
     tokenizer: Path | None = None
+
+    @property
+    def companions(self) -> list[Path]:
+        paths = [self.tokenizer.with_name(name) for name in COMPANIONS] if self.tokenizer else []
+        return [path for path in paths if path.is_file()]
+
+    @property
+    def end_token(self) -> int | None:
+        """The token that follows a document."""
+        end = self.config.get("eos_token_id")
+        end = end[0] if isinstance(end, list) and end else end
+        return end if type(end) is int and 0 <= end < self.model.vocab else None
 
 
 def hub_library(name: str) -> ModuleType:
@@ -40,33 +62,60 @@ def hub_library(name: str) -> ModuleType:
         raise Error(f"Hugging Face models need {name}. Install it with: pip install 'spmd-planner[hub]'.") from None
 
 
-def find_model(name: str, with_weights: bool) -> ModelSource:
+def find_model(name: str, with_weights: bool, with_companions: bool = False) -> ModelSource:
     """Without `with_weights` only the config is fetched."""
     if name in PRESETS:
-        return ModelSource(_built(Config(PRESETS[name], name)))
+        return _from_config(PRESETS[name], name)
     path = Path(name).expanduser()
     if os.path.isfile(path):
         tokenizer = path.with_name(TOKENIZER)
-        return ModelSource(_from_config(path), None, tokenizer if tokenizer.is_file() else None)
+        return replace(_from_config(read_json(path), name), tokenizer=tokenizer if tokenizer.is_file() else None)
     if os.path.isdir(path):
         return _from_folder(lambda file: _in_folder(path, file), with_weights)
     if name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise Error(f"There is no file or folder {name!r}. Give a config.json, a model folder or a Hugging Face name.")
-    return _from_folder(lambda file: _downloaded(name, file), with_weights)
+    source = _from_folder(lambda file: _downloaded(name, file), with_weights)
+    for file in COMPANIONS if with_companions else ():
+        with suppress(Error):
+            _downloaded(name, file)
+    return source
+
+
+def shards(index: Path) -> list[str]:
+    """The files that a `model.safetensors.index.json` lists. They must lie beside it."""
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not files:
+        raise Error(f"{index} has no weight_map. Fetch or save the model again.")
+    for file in files.values():
+        if not isinstance(file, str) or not re.fullmatch(r"\w[\w.-]*\.safetensors", file):
+            raise Error(f"{index} lists {file!r}, which is no safetensors file beside it. Correct it.")
+    return sorted({*files.values()})
 
 
 def _from_folder(find: Callable[[str], Path], with_weights: bool) -> ModelSource:
-    model = _from_config(find(CONFIG))
-    return ModelSource(model, find(WEIGHTS), find(TOKENIZER)) if with_weights else ModelSource(model)
+    source = _from_config(read_json(config := find(CONFIG)), str(config))
+    return replace(source, weights=_weights(find, config), tokenizer=find(TOKENIZER)) if with_weights else source
 
 
-def _from_config(path: Path) -> Model:
-    return _built(Config(read_json(path), str(path)))
+def _weights(find: Callable[[str], Path], config: Path) -> Path:
+    # An index that is at hand already spares a request for a single file that does not exist.
+    if config.with_name(WEIGHTS).is_file() or not (index := config.with_name(WEIGHTS_INDEX)).is_file():
+        try:
+            return find(WEIGHTS)
+        except Error as lacking:
+            try:
+                index = find(WEIGHTS_INDEX)
+            except Error:
+                raise lacking from None
+    for file in shards(index):
+        find(file)
+    return index
 
 
-def _built(config: Config) -> Model:
+def _from_config(values: Mapping[str, Any], origin: str) -> ModelSource:
+    config = Config(values, origin)
     config.one_of("quantization_config", None)
-    return ARCHITECTURES[config.one_of("model_type", *ARCHITECTURES)](config)
+    return ModelSource(ARCHITECTURES[config.one_of("model_type", *ARCHITECTURES)](config), values)
 
 
 def _in_folder(folder: Path, file: str) -> Path:

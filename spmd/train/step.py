@@ -14,6 +14,7 @@ from spmd.errors import Error
 from spmd.graph.function import ArraySpec
 from spmd.graph.gradients import value_and_grad
 from spmd.graph.marks import named
+from spmd.mesh.reductions import DType, accumulator, dtype_named
 from spmd.rules import layers as nn
 from spmd.rules.value import Tensor
 from spmd.train import optimizer as optim
@@ -106,6 +107,10 @@ class TrainStep:
         if (count := self.micro_batches) == 1:
             return of_part({**batch, "counter": state["step"]})
         return accumulate(of_part, {**batch, "counter": state["step"] * count + np.arange(count)})
+
+    @property
+    def master_dtype(self) -> DType:
+        return accumulator(dtype_named(self.dtype))
 
     def updated(self, state: State, grads: Mapping[str, Tensor], norm: Tensor) -> State:
         params, new = self.optimizer.update(state["params"], grads, state, norm=norm)

@@ -122,3 +122,22 @@ def test_every_op_of_a_step_that_has_a_tuned_kernel_runs_it(monkeypatch, dtype):
     monkeypatch.setattr(Op, "writer", noting)
     trainer("tp=2", "tp+sp", dtype).step(BATCH)
     assert not declined
+
+
+def test_micro_batches_give_the_whole_batchs_step_for_no_more_communication():
+    ids = np.random.default_rng(1).integers(MODEL.vocab, size=(8, 10), dtype=np.int32)
+    # The micro-batches differ in how many of their tokens count.
+    batch = {"ids": ids[:, :-1], "labels": np.where(np.tri(8, 9, dtype=bool), ids[:, 1:], np.int32(-100))}
+    parallel, read = parallelism("dp", parse_mesh("dp=2")), random_reader(MODEL, 0, np.dtype("float64"))
+    whole, cut = (Trainer(TrainStep(MODEL, 8, 9, dtype="float64", micro_batches=n), parallel, read) for n in (1, 4))
+    np.testing.assert_allclose(*([run.step(batch) for _ in range(3)] for run in (cut, whole)), rtol=1e-10)
+    assert {collective.count for collective in cut.plan.collectives} == {1}
+    assert cut.plan.bytes_received <= whole.plan.bytes_received
+
+
+def test_half_precision_parameters_are_updated_in_place_too():
+    step, parallel = TrainStep(MODEL, 5, 7, dtype="float16"), parallelism("tp", parse_mesh("tp=2"))
+    run = Trainer(step, parallel, random_reader(MODEL, 0, step.master_dtype))
+    memory = {id(x.local) for x in run.state["params"].values()}
+    run.step(BATCH)
+    assert {id(x.local) for x in run.state["params"].values()} == memory

@@ -1,0 +1,64 @@
+"""Forward passes on the parameters where they lie: the evaluation loss, and a generated sample."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from spmd.api.planning import Plan, plan
+from spmd.graph.function import ArraySpec
+from spmd.mesh.block import Array
+from spmd.rules import layers as nn
+from spmd.rules.value import Tensor
+from spmd.train.data import in_order
+from spmd.train.model import Model
+from spmd.train.step import Batch, InUse
+from spmd.train.strategies import Parallelism
+
+Params = Mapping[str, Tensor]
+
+
+def logits(model: Model, params: Params, ids: Tensor) -> Tensor:
+    return model.logits(InUse(params), ids, nn.Random(0), 0.0)
+
+
+def _planned(function: Callable[..., Any], model: Model, parallel: Parallelism, *args: Any, **planning: Any) -> Plan:
+    return plan(function, *args, mesh=parallel.mesh, layouts=parallel.layouts(model, {}), strict=True, **planning)
+
+
+class Evaluator:
+    """The mean loss of a text's tokens, without dropout."""
+
+    def __init__(
+        self, model: Model, parallel: Parallelism, params: Params, tokens: Array, shape: Sequence[int], **planning: Any
+    ) -> None:
+        def total_loss(params: Params, batch: Batch) -> Tensor:
+            return nn.cross_entropy(logits(model, params, batch["ids"]), batch["labels"], reduction="sum")
+
+        batch = dict.fromkeys(("ids", "labels"), ArraySpec(shape, np.int32))
+        self.tokens, self.shape = tokens, shape
+        self.plan = _planned(total_loss, model, parallel, params, batch, **planning)
+
+    def __call__(self, params: Params) -> float:
+        totals = (float(self.plan(params, batch)) for batch in in_order(self.tokens, *self.shape))
+        return sum(totals) / (len(self.tokens) - 1)
+
+
+def generate(
+    model: Model, parallel: Parallelism, params: Params, prompt: Array, count: int, **planning: Any
+) -> list[int]:
+    """The `count` tokens that follow the prompt, each the likeliest. It keeps no cache, so it is for short samples."""
+
+    def likeliest(params: Params, batch: Batch, position: Tensor) -> Tensor:
+        return np.take(logits(model, params, batch["ids"]).argmax(-1), position, 1)
+
+    # Attention is causal, so the padding after the last token changes nothing, and one plan serves all lengths.
+    ids, tokens = np.zeros((1, min(len(prompt) + count - 1, model.max_seq)), np.int32), prompt.tolist()
+    step = _planned(likeliest, model, parallel, params, {"ids": ids}, np.int64(0), **planning)
+    for _ in range(count):
+        seen = tokens[-ids.size :]
+        ids[0, : len(seen)] = seen
+        tokens.append(int(step(params, {"ids": ids}, np.int64(len(seen) - 1))))
+    return tokens[len(prompt) :]

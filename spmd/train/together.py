@@ -1,0 +1,59 @@
+"""File work that ranks do side by side. If it fails on one, all of them raise the same error."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from spmd.errors import Error
+from spmd.mesh.process_mesh import ProcessMesh
+from spmd.planner.transport import Transport
+
+
+class Team:
+    def __init__(self, mesh: ProcessMesh, transport: Transport) -> None:
+        self.mesh, self.transport, self.first = mesh, transport, mesh.ranks[0]
+
+    def each(self, work: Callable[[int], int | None], failing: str) -> dict[int, int]:
+        """Every rank's `work(rank)`, known to all. `failing` is the message for an `OSError`, with `{}` for it."""
+        mesh, faults = self.mesh, {}
+        tables = {rank: np.zeros((mesh.size, 2), np.int64) for rank in self.transport.ranks}
+        for rank, table in tables.items():
+            try:
+                table[mesh.ranks.index(rank), 0] = work(rank) or 0
+            except (OSError, Error) as error:
+                faults[rank] = error.message if isinstance(error, Error) else failing.replace("{}", _cause(error))
+                table[mesh.ranks.index(rank), 1] = 1
+        totals = {rank: table.copy() for rank, table in tables.items()}
+        if mesh.size > 1:
+            self.transport.all_reduce(tuple(mesh.ranks), tables, totals, "sum")
+        rows = dict(zip(mesh.ranks, next(iter(totals.values())).tolist()))
+        for rank in (rank for rank, (_, failed) in rows.items() if failed):
+            raise Error(self.transport.announce(rank, faults.get(rank, "")))
+        return {rank: result for rank, (result, _) in rows.items()}
+
+    def once(self, work: Callable[[], int | None], failing: str) -> int:
+        return self.each(lambda rank: work() if rank == self.first else None, failing)[self.first]
+
+
+def _cause(error: OSError) -> str:
+    return error.strerror or str(error)
+
+
+def write_durably(path: Path, data: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def sync_folder(folder: Path) -> None:
+    """Makes the folder's entries survive a loss of power."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,86 @@
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import spmd
+from spmd.mesh.block import Block
+from spmd.train import tokenizer
+from spmd.train.data import DEMO_TEXT, in_order, read_tokens
+from spmd.train.sources import find_model
+from spmd.train.weights import file_reader
+
+RECORDS = '{"text": "caf\u00e9"}\n\n{"id": 2, "text": "a\u2028b"}'
+
+
+def text_of(tokens):
+    return bytes(tokens.tolist()).decode()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_jsonl_reads_alike_however_it_was_saved(tmp_path, encoding, line_end):
+    (path := tmp_path / "data.JSONL").write_bytes(RECORDS.replace("\n", line_end).encode(encoding))
+    assert text_of(read_tokens(path, None, 256)) == "caf\u00e9\na\u2028b\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"txt": "a"}', "line 2, has no 'text'.*Did you mean 'txt'"),
+        ('{"text": ["a"]}', "line 2, has a list"),
+        ('{"text": "a"', "line 2, is not valid JSON"),
+        ('["a"]', "line 2, is no JSON object"),
+        (r'{"text": "\ud800"}', "line 2, has half of a surrogate pair"),
+    ],
+)
+def test_a_bad_record_is_named_by_its_line(tmp_path, line, message):
+    (path := tmp_path / "data.jsonl").write_text('{"text": "a"}\n' + line)
+    with pytest.raises(spmd.Error, match=message):
+        read_tokens(path, None, 256)
+
+
+def test_with_a_tokenizer_records_end_with_the_end_token_and_pieces_change_nothing(tmp_path, monkeypatch):
+    source = find_model("distilbert/distilgpt2", with_weights=True)
+    (path := tmp_path / "data.jsonl").write_text('{"body": "Hello world"}\n' * 2)
+    assert read_tokens(path, source.tokenizer, 50257, "body", source.end_token).tolist() == [15496, 995, 50256] * 2
+    whole = read_tokens(DEMO_TEXT, source.tokenizer, 50257)
+    monkeypatch.setattr(tokenizer, "PIECE", 10)
+    np.testing.assert_array_equal(read_tokens(DEMO_TEXT, source.tokenizer, 50257), whole)
+
+
+def test_evaluation_batches_count_each_token_once():
+    labels = np.concatenate([batch["labels"].ravel() for batch in in_order(np.arange(9), 2, 3)])
+    assert labels.tolist() == [*range(1, 9), *[-100] * 4]
+
+
+@pytest.fixture
+def in_two_files(tmp_path):
+    demo = find_model("demo", with_weights=False)
+    rng = np.random.default_rng(0)
+    weights = {name: rng.normal(size=x.shape).astype("float16") for name, x in demo.model.weights().items()}
+    homes = {name: f"model-0000{1 + number % 2}-of-00002.safetensors" for number, name in enumerate(weights)}
+    for file in {*homes.values()}:
+        save_file({name: x for name, x in weights.items() if homes[name] == file}, tmp_path / file)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    (tmp_path / "config.json").write_text(json.dumps(demo.config))
+    (tmp_path / "tokenizer.json").touch()
+    return weights
+
+
+def test_weights_are_read_from_several_files(tmp_path, in_two_files):
+    source = find_model(str(tmp_path), with_weights=True)
+    read = file_reader(source.model, source.weights, np.dtype("float32"))
+    for name, weight in in_two_files.items():
+        np.testing.assert_array_equal(read(name, Block.whole(weight.shape)), weight)
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [("../other.safetensors", "no safetensors file beside it"), ("gone.safetensors", "has no gone")],
+)
+def test_an_index_cannot_name_a_file_that_is_not_beside_it(tmp_path, in_two_files, file, message):
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": file}}))
+    with pytest.raises(spmd.Error, match=message):
+        find_model(str(tmp_path), with_weights=True)
