@@ -17,6 +17,8 @@ from spmd.rules.value import TensorType
 
 Splits = Mapping[str, DimLayout]
 Passed = Mapping[str, Linearity]
+# Strategies share few layouts, and making one canonical is slow.
+_layout = lru_cache(maxsize=1 << 15)(DistAttr)
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ def build(node: Call, signature: Signature, mesh: ProcessMesh, splits: Splits, p
 
     def layout(dims: Dims, partial: Iterable[str]) -> DistAttr:
         joined = tuple(tuple(factor for name in dim for factor in layouts[name]) for dim in dims)
-        return DistAttr(mesh, joined, tuple(partial), reduction)
+        return _layout(mesh, joined, tuple(partial), reduction)
 
     inputs = []
     for index, dims in enumerate(signature.inputs):

@@ -12,8 +12,6 @@ import numpy as np
 from spmd.graph.ir import Node, Var
 from spmd.graph.patterns import Apply, Either, Name, Number, Pattern, Term, first_ops
 
-# A pattern's further roots are looked for this many ops after the values that it has matched.
-REACH = 3
 # A number matches a constant that has it to about the digits of its dtype, by item size.
 DIGITS = {8: 1e-10, 4: 1e-6, 2: 1e-2}
 # A node's index, then 0 for that node or a count for what has been put after it.
@@ -137,12 +135,21 @@ class Matcher:
         if not terms:
             yield roots, so_far
             return
-        near = {*so_far.values.values()}
-        for _ in range(0 if isinstance(terms[0], Name) and terms[0].name in so_far.values else REACH):
-            near |= {out for var in near for i, new in self.reads[var] if not new for out in self.nodes[i].outputs}
-        for var in sorted(near - {*roots}):
+        for var in sorted(self._places(terms[0], so_far) - {*roots}):
             for partial in self._match(terms[0], var, so_far):
                 yield from self._other_roots(terms[1:], (*roots, var), partial)
+
+    def _places(self, term: Term, so_far: _Partial) -> set[Var]:
+        """The variables that could match, found by going forward from the values that are matched already."""
+        if isinstance(term, Name) and term.name in so_far.values:
+            return {so_far.values[term.name]}
+        if isinstance(term, Either):
+            return {var for option in term.options for var in self._places(option, so_far)}
+        if isinstance(term, Apply):
+            operands = {var for operand in term.operands for var in self._places(operand, so_far)}
+            readers = (self.nodes[index] for var in operands for index, is_new in self.reads[var] if not is_new)
+            return {node.outputs[0] for node in readers if node.op.name == term.op}
+        return self._places(term.definition, so_far) if isinstance(term, Name) and term.definition else set()
 
     def _accept(self, pattern: Pattern, roots: tuple[Var, ...], partial: _Partial, count: int) -> Match | None:
         """The match, unless an inner value is used elsewhere, it has no one place, or the constraint fails."""
