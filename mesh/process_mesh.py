@@ -102,7 +102,8 @@ class ProcessMesh:
 
     @cached_property
     def grid(self) -> Ints:
-        return np.asarray(self.ranks, np.int64).reshape(self.shape)
+        ranks = np.arange(self.size) if isinstance(self.ranks, range) else self.ranks
+        return np.asarray(ranks, np.int64).reshape(self.shape)
 
     @cached_property
     def all_coords(self) -> dict[str, Ints]:

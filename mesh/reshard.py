@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -17,6 +19,8 @@ from spmd.mesh.overlap import Counts, contains
 from spmd.mesh.process_mesh import Axes, ProcessMesh
 
 Hops = tuple[Hop, ...]
+
+MOST_AXES_REORDERED = 3
 
 
 @dataclass(frozen=True)
@@ -111,6 +115,10 @@ def _reductions(source: DistAttr, goal: DistAttr, kept: Axes) -> Iterator[Hops]:
         new = tuple(axis for axis in goal.split_axes if axis not in source.split_axes)
     near = _refined(source, goal, new) if new else source
     yield _reduce_to(source, near, kept)
+    if len(pending) > 1 and near.largest_block * near.mesh.count(near.split_axes) > math.prod(near.shape):
+        # The rank with the largest uneven block would receive it from everyone; stages share that load.
+        orders = itertools.permutations(pending) if len(pending) <= MOST_AXES_REORDERED else [pending]
+        yield from (_axis_by_axis(source, goal, new, order) for order in orders)
     if contains(near, goal) and not goal.has_halo:
         return
     rest = tuple(axis for axis in pending if axis not in new)
@@ -119,6 +127,16 @@ def _reductions(source: DistAttr, goal: DistAttr, kept: Axes) -> Iterator[Hops]:
         yield from (_reduce_to(source, middle, kept) for middle in dict.fromkeys(middles) if middle != near)
     if near != source:
         yield _reduce_to(source, source, kept)
+
+
+def _axis_by_axis(source: DistAttr, goal: DistAttr, new: Axes, order: Axes) -> Hops:
+    hops: Hops = ()
+    sliced = tuple(axis for axis in new if axis not in order)
+    for axis in order:
+        layout = hops[-1].target if hops else source
+        middle = _refined(layout, goal, sliced * (not hops) + (axis,) * (axis in new))
+        hops += _reduce_to(layout, middle, tuple(other for other in layout.partial if other != axis))
+    return hops
 
 
 def _reduce_to(source: DistAttr, middle: DistAttr, kept: Axes) -> Hops:
