@@ -1,4 +1,4 @@
-"""Cross-entropy, with no temporary as large as the logits."""
+"""Cross-entropy and its gradient, with no temporary as large as the logits."""
 
 from __future__ import annotations
 

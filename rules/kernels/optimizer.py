@@ -7,12 +7,9 @@ import math
 import numpy as np
 
 from spmd.mesh.block import Array
-from spmd.rules.kernels.simd import exact, flat, kernel
+from spmd.rules.kernels.simd import RUN, exact, flat, kernel
 from spmd.rules.op import Site, Writer
 from spmd.rules.ops.optimizer import AdamScalars, checked_scalars
-
-# Squares are summed in the operand's precision over this many elements, and in float64 beyond.
-RUN = 4096
 
 
 @kernel

@@ -14,6 +14,8 @@ from numba.extending import intrinsic, overload
 from spmd.mesh.block import Array
 
 Compiled = Callable[..., Any]
+# Long sums are made in the operand's precision over this many elements, and in float64 beyond.
+RUN = 1024
 
 
 def _compiler(*flags: str) -> Callable[[Compiled], Compiled]:
@@ -93,9 +95,12 @@ def largest(row: Array) -> Any:
 
 @kernel
 def sum_of_exps(row: Array, shift: Any) -> Any:
-    total = row.dtype.type(0)
-    for i in range(len(row)):
-        total += exp(row[i] - shift)
+    total = 0.0
+    for start in range(0, len(row), RUN):
+        run, part = row[start : start + RUN], row.dtype.type(0)
+        for i in range(len(run)):
+            part += exp(run[i] - shift)
+        total += part
     return total
 
 

@@ -38,7 +38,8 @@ def _einsum_into(site: Site, *, equation: str) -> Writer | None:
 @op(_einsum_rule, linear="x, y", flops=2, precise=True, tuned=_einsum_into, example=_einsum_example)
 def einsum(x: Array, y: Array, *, equation: str) -> Array:
     """Two operands, in which each letter stands once. A letter that the result lacks is in both."""
-    return np.einsum(equation, x, y, optimize=x.size > 0 and y.size > 0)
+    # In C order, since NumPy sums pairwise only along a contiguous dim.
+    return np.asarray(np.einsum(equation, x, y, optimize=x.size > 0 and y.size > 0), order="C")
 
 
 @einsum.gradient

@@ -22,7 +22,8 @@ from spmd.rules.value import Tensor
     tuned=tuned_in("loss", "sum_exp"),
 )
 def sum_exp(x: Array, shift: Array) -> Array:
-    return np.exp(x - shift[..., None]).sum(-1)
+    # Added one by one in float32, a vocabulary's small terms would vanish beside its largest.
+    return np.exp(x - shift[..., None]).sum(-1, np.float64)
 
 
 @sum_exp.gradient

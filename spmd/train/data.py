@@ -48,13 +48,14 @@ def _records(path: Path, text: str, key: str) -> Iterator[str]:
         try:
             record = json.loads(line)
         except (ValueError, RecursionError) as error:
-            raise Error(f"{at} is not valid JSON ({error}). Write one JSON object on each line.") from None
+            cause = f"{error.msg}, at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+            raise Error(f"{at} is not valid JSON ({cause}). Write one JSON object on each line.") from None
         if not isinstance(record, dict):
             raise Error(f'{at} is no JSON object. Write one like {{"{key}": "..."}} on each line.')
         if key not in record:
             raise Error(f"{at} has no {key!r}. Name the text's key with --text-key. {suggest(key, record)}")
         if not isinstance(record[key], str):
-            raise Error(f"{at} has a {type(record[key]).__name__} under {key!r}. Give the text as one string.")
+            raise Error(f"{at} has {json.dumps(record[key]):.40} under {key!r}. Give the text as one string.")
         try:
             record[key].encode()
         except UnicodeError:

@@ -45,6 +45,9 @@ class Config:
 
     def count(self, key: str, default: int | None = None, limit: int = 2**31) -> int:
         value = default if self.values.get(key) is None else self.values[key]
+        value = int(value) if isinstance(value, float) and value.is_integer() else value
+        if value is None:
+            raise Error(f"{self.origin} gives no {key}. Add it.")
         if type(value) is not int or not 1 <= value <= limit:
             raise Error(f"{self.origin}: {key} is {value!r}. Give a whole number from 1 to {limit}.")
         return value

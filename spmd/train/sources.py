@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from spmd.errors import Error
+from spmd.errors import Error, suggest
 from spmd.train.files import read_json
 from spmd.train.model import Config, Model
 from spmd.train.models.gpt2 import GPT2
@@ -114,8 +114,14 @@ def _weights(find: Callable[[str], Path], config: Path) -> Path:
 
 def _from_config(values: Mapping[str, Any], origin: str) -> ModelSource:
     config = Config(values, origin)
-    config.one_of("quantization_config", None)
-    return ModelSource(ARCHITECTURES[config.one_of("model_type", *ARCHITECTURES)](config), values)
+    if "model_type" not in values:
+        raise Error(f"{origin} has no model_type, so it is no model's config. {suggest('model_type', values)}")
+    try:
+        config.one_of("quantization_config", None)
+        return ModelSource(ARCHITECTURES[config.one_of("model_type", *ARCHITECTURES)](config), values)
+    except Error as error:
+        # The fault is the file's, so the message should not point at a line of the model.
+        raise Error(error.message) from None
 
 
 def _in_folder(folder: Path, file: str) -> Path:

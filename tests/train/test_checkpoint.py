@@ -10,7 +10,7 @@ import spmd
 from spmd.graph.tree import leaves
 from spmd.mesh.reductions import dtype_named
 from spmd.train import checkpoint_index
-from support import run_ranks
+from support import ROOT, run_ranks
 
 SAMPLE = Path(__file__).with_name("checkpoint_v1")
 STATE = {"gate": np.arange(8.0), "layer": {"w": np.arange(15, dtype="float32").reshape(5, 3)}, "step": np.int64(7)}
@@ -141,3 +141,14 @@ def test_a_write_that_fails_on_one_rank_fails_on_all_and_leaves_only_the_earlier
     done = run_ranks(2, "-c", FULL_DISK, tmp_path)
     assert (done.returncode, done.stdout.count("File too large")) == (0, 2), done.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["step-00000001"]
+
+
+def test_the_example_goes_on_from_four_ranks_on_three_as_if_in_one_process(tmp_path):
+    def losses(ranks, mesh, folder, steps):
+        done = run_ranks(ranks, ROOT / "examples" / "own_model.py", mesh, tmp_path / folder, steps)
+        assert done.returncode == 0, done.stderr
+        return [float(line.split()[-1]) for line in done.stdout.splitlines()]
+
+    alone = losses(1, "tp=1", "alone", 20)
+    assert losses(4, "dp=2,tp=2", "moved", 10) + losses(3, "tp=3", "moved", 20) == alone
+    assert alone[1] < alone[0] / 2

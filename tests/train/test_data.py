@@ -29,7 +29,7 @@ def test_jsonl_reads_alike_however_it_was_saved(tmp_path, encoding, line_end):
     ("line", "message"),
     [
         ('{"txt": "a"}', "line 2, has no 'text'.*Did you mean 'txt'"),
-        ('{"text": ["a"]}', "line 2, has a list"),
+        ('{"text": ["a"]}', r'line 2, has \["a"\] under'),
         ('{"text": "a"', "line 2, is not valid JSON"),
         ('["a"]', "line 2, is no JSON object"),
         (r'{"text": "\ud800"}', "line 2, has half of a surrogate pair"),

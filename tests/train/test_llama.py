@@ -81,6 +81,7 @@ def test_the_presets_have_their_published_sizes(name, parameters):
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"model_type": "mamba"}, "model_type='mamba'"),
+        ({"hidden_size": None}, "gives no hidden_size"),
         ({"num_key_value_heads": 2}, "num_key_value_heads=2"),
     ],
 )

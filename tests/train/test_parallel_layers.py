@@ -108,3 +108,16 @@ def test_gather_output_decides_the_layout_of_the_result(gather_output, layout, m
 def test_an_axis_that_the_mesh_lacks_is_refused():
     with pytest.raises(spmd.Error, match="'tp'"):
         nn.column_parallel_linear(normal(2, 2), normal(2, 2), mesh="model=2")
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("mesh", ["tp=1", "tp=2"])
+def test_a_large_vocabularys_unlikely_tokens_count_in_float32(mesh, order):
+    logits, labels = np.full((2, 200_000), -17, "float32", order), np.zeros(2, int)
+    logits[:, 0] = 0
+
+    def loss(logits):
+        return nn.vocab_parallel_cross_entropy(logits, labels, mesh=mesh)
+
+    for actual in (loss(logits), spmd.plan(loss, logits, mesh=mesh)(logits)):
+        assert float(actual) == pytest.approx(np.log1p(199_999 * np.exp(-17)), abs=5e-6)
