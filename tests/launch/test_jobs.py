@@ -1,0 +1,56 @@
+import pytest
+
+from spmd.launch.environment import THREAD_VARIABLES, usable_cores
+from support import ROOT, run_ranks
+
+START = """
+import numpy as np, spmd
+x = np.arange(4.0)
+plan = spmd.plan(lambda x: x.sum(), x, mesh="x=2", layouts={"x": "x"})
+"""
+
+
+def job(tmp_path, text, ranks=2):
+    (script := tmp_path / "job.py").write_text(START + text)
+    return run_ranks(ranks, script, timeout=30)
+
+
+def test_every_rank_reads_the_whole_sum(tmp_path):
+    assert job(tmp_path, "print(f'{float(plan(x))};', end='')").stdout == "6.0;6.0;"
+
+
+@pytest.mark.parametrize("before", ["", "plan(x)"], ids=["before-mpi-starts", "between-collectives"])
+@pytest.mark.parametrize("rank", [0, 1])
+def test_an_exception_on_one_rank_ends_the_job_with_its_traceback(tmp_path, rank, before):
+    done = job(tmp_path, f"{before}\nif spmd.rank() == {rank}:\n    raise KeyError('lost')\nplan(x)")
+    assert done.returncode != 0
+    assert f"rank {rank} failed" in done.stderr
+    assert 'job.py", line 7' in done.stderr
+    assert "KeyError: 'lost'" in done.stderr
+
+
+def test_a_mesh_that_does_not_match_the_job_names_the_users_line(tmp_path):
+    done = job(tmp_path, "plan(x)", ranks=3)
+    assert done.returncode != 0
+    assert "job.py:5: ProcessMesh(x=2) has 2 ranks, but the job has 3. Start it with mpirun -n 2" in done.stderr
+
+
+def test_ranks_share_the_cores_under_the_users_own_launcher(tmp_path, monkeypatch):
+    unset = f"import os\nfor name in {THREAD_VARIABLES}: os.environ.pop(name, None)\n"
+    report = "plan(x)\nimport threadpoolctl\nprint(f'{threadpoolctl.threadpool_info()[0][\"num_threads\"]};', end='')"
+    (script := tmp_path / "job.py").write_text(unset + START + report)
+    assert run_ranks(2, script).stdout == f"{max(1, usable_cores() // 2)};" * 2
+
+
+def test_the_check_catches_arguments_that_differ_between_ranks(tmp_path):
+    done = job(tmp_path, "plan.check(x + spmd.rank())")
+    assert done.returncode != 0
+    assert "out is 8.0, but 6.0 in one process" in done.stderr
+
+
+def test_the_users_own_training_loop():
+    done = run_ranks(2, ROOT / "examples" / "train_loop.py")
+    assert done.returncode == 0, done.stderr
+    losses = [float(line.split()[-1]) for line in done.stdout.splitlines()]
+    assert len(losses) == 4
+    assert losses[-1] < losses[0] / 4

@@ -1,0 +1,52 @@
+"""The tuned kernels at sizes and values that the ops' small examples do not reach."""
+
+import numpy as np
+import pytest
+
+import spmd
+from spmd import nn
+
+RNG = np.random.default_rng(0)
+EXTREMES = [0, 1e-30, -20, 20, -90, 90, -1e4, 1e4, np.nan]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("value", [*EXTREMES, -np.inf])
+@pytest.mark.parametrize(
+    "function", [nn.gelu, nn.softmax, nn.layer_norm, lambda x: nn.cross_entropy(x, np.array([0, 1, 36]))]
+)
+def test_extreme_values_and_nans_come_out_as_in_numpy(function, value, dtype):
+    x = RNG.normal(size=(3, 37)).astype(dtype)
+    x[1, 20] = value
+    both = spmd.value_and_grad(lambda x: np.sin(y := function(x)).sum() + 0 * y.sum())
+    spmd.plan(lambda x: function(x), x, mesh="x=1").check(x)
+    if abs(value) < 100:
+        spmd.plan(both, x, mesh="x=1").check(x)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_attention_over_several_tiles(causal):
+    def loss(q, k, v, mask):
+        return np.sin(nn.attention(q, k, v, mask, causal=causal, dropout=0.1, random=nn.Random(1))).sum()
+
+    shapes = (2, 300, 8, 4), (2, 300, 4, 4), (2, 300, 4, 4), (300, 300)
+    args = [RNG.normal(size=shape) for shape in shapes]
+    for layout in ("_,_,_,_", "_,x,_,_"):
+        spmd.plan(spmd.value_and_grad(loss, (0, 1, 2)), *args, mesh="x=2", layouts={"q": layout}).check(*args)
+
+
+def test_attention_is_the_textbook_formula():
+    q, k, v = RNG.normal(size=(3, 2, 5, 3, 4))
+    scores = np.einsum("bshd,bthd->bhst", q, k) / 2 + np.triu(np.full((5, 5), -np.inf), 1)
+    weights = np.exp(scores) / np.exp(scores).sum(-1, keepdims=True)
+    np.testing.assert_allclose(nn.attention(q, k, v, causal=True), np.einsum("bhst,bthd->bshd", weights, v))
+
+
+def test_conv2d_is_the_textbook_formula():
+    x, w = RNG.normal(size=(2, 4, 7, 6)), RNG.normal(size=(6, 2, 3, 2))
+    padded, expected = np.pad(x, ((0, 0), (0, 0), (1, 1), (1, 1))), np.zeros((2, 6, 3, 3))
+    for f, i, j in np.ndindex(6, 3, 3):
+        patch = padded[:, f // 3 * 2 : f // 3 * 2 + 2, 2 * i : 2 * i + 5 : 2, 2 * j : 2 * j + 3 : 2]
+        expected[:, f, i, j] = (patch * w[f]).sum((1, 2, 3))
+    np.testing.assert_allclose(nn.conv2d(x, w, stride=2, padding=1, dilation=2, groups=2), expected)
