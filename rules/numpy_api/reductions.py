@@ -111,11 +111,17 @@ def _var(
     return _average(np.square(np.abs(centred) if a.dtype.kind == "c" else centred), axis, keepdims, where, ddof)
 
 
+def _root(total: Tensor, degree: float) -> Tensor:
+    """A root's slope at zero is infinite, which would make the gradient of a zero norm NaN and not 0."""
+    safe = np.where(total == 0, 1, total)
+    return np.where(total == 0, 0, np.sqrt(safe) if degree == 2 else safe ** (1 / degree))
+
+
 @implements(np.std)
 def _std(
     a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, where: Any = True
 ) -> Tensor:
-    return np.sqrt(_var(a, axis, dtype, ddof=ddof, keepdims=keepdims, where=where))
+    return _root(_var(a, axis, dtype, ddof=ddof, keepdims=keepdims, where=where), 2)
 
 
 @implements(np.average)
@@ -137,13 +143,14 @@ def _weighted(a: Any, axis: int | None = None, weights: Any = None, *, keepdims:
 def _vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Tensor:
     x = as_float(x)
     if ord == 2:
-        return np.sqrt(_sum(np.square(np.abs(x) if x.dtype.kind == "c" else x), axis, keepdims=keepdims))
+        return _root(_sum(np.square(np.abs(x) if x.dtype.kind == "c" else x), axis, keepdims=keepdims), 2)
     x = np.abs(x)
     if math.isinf(ord):
         return x.max(axis, keepdims=keepdims, initial=0) if ord > 0 else x.min(axis, keepdims=keepdims)
     if ord in (0, 1):
         return _sum(x if ord else x != 0, axis, x.dtype, keepdims=keepdims)
-    return _sum(x**ord, axis, keepdims=keepdims) ** (1 / ord)
+    total = _sum(x**ord, axis, keepdims=keepdims)
+    return _root(total, ord) if ord > 0 else total ** (1 / ord)
 
 
 @implements(np.linalg.norm)

@@ -185,3 +185,8 @@ def test_an_index_out_of_bounds_fails_at_run_time_as_in_numpy():
     plan = spmd.plan(lambda x, i: x[i], np.ones(4), np.zeros(2, int), mesh="a=2", layouts={"x": "a"})
     with pytest.raises(IndexError, match=r"test_numpy.py:\d+: Index 4 is out of bounds"):
         plan(np.ones(4), np.array([0, 4]))
+
+
+@pytest.mark.parametrize("norm", [np.linalg.norm, np.std, lambda x: np.linalg.norm(x, 3)])
+def test_the_gradient_of_a_zero_norm_is_zero(norm):
+    assert spmd.grad(norm)(np.zeros(3)).tolist() == [0, 0, 0]
