@@ -1,10 +1,10 @@
-"""The machines that a mesh runs on, and the time that a collective takes there."""
+"""The machines that a mesh runs on, and the time that an op or a collective takes there."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, field, fields
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -20,12 +20,51 @@ class Link:
 
 
 @dataclass(frozen=True)
+class Device:
+    """What one rank sustains: seconds to start an op, bytes per second of memory, and FLOP/s by precision."""
+
+    latency: float = 1e-5
+    bandwidth: float = 1e10
+    flops_16bit: float = 5e10
+    flops_32bit: float = 5e10
+    flops_64bit: float = 2.5e10
+
+    @property
+    def favours_half(self) -> bool:
+        return self.flops_16bit > self.flops_32bit
+
+    def seconds(self, touched: float, flops: float = 0, itemsize: int = 4) -> float:
+        rate = self.flops_16bit if itemsize <= 2 else self.flops_32bit if itemsize <= 4 else self.flops_64bit
+        return self.latency + touched / self.bandwidth + flops / rate
+
+
+@dataclass(frozen=True)
 class Cluster:
-    """Ranks fill nodes in order. The defaults describe one ordinary CPU host."""
+    """Ranks fill nodes in order. The defaults describe one ordinary CPU host.
+
+    memory: the bytes that one rank may hold, if there is a limit.
+    overlap: collectives can run while ops do.
+    slowdowns: by op name, how many times longer its kernel takes than the device's figures say.
+    """
 
     within_node: Link = Link(5e-6, 4e9)
     between_nodes: Link = Link(2e-5, 1e9)
     ranks_per_node: int = MAX_RANKS
+    device: Device = field(default_factory=Device)
+    memory: int | None = None
+    overlap: bool = False
+    slowdowns: tuple[tuple[str, float], ...] = ()
+    name: str = "cpu"
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(tuple(getattr(self, entry.name) for entry in fields(self)))
+
+    def slowdown(self, op: str) -> float:
+        return dict(self.slowdowns).get(op, 1.0)
 
     def node(self, rank: int) -> int:
         return rank // self.ranks_per_node

@@ -50,7 +50,9 @@ class Call:
 
     @cached_property
     def flops_per_point(self) -> float:
-        return call(self.op.flops, [], dict(self.attrs)) if callable(self.op.flops) else self.op.flops
+        if not callable(self.op.flops):
+            return self.op.flops
+        return call(self.op.flops, [], {"sizes": self.signatures[0].sizes, **dict(self.attrs)})
 
 
 @dataclass(frozen=True)

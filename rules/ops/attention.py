@@ -28,6 +28,11 @@ def _rule(q: Shape, k: Shape, v: Shape, seed: Shape, *mask: Shape) -> Rule:
     return Rule(f"{QUERY}, {KEY}, {VALUE}, {_extras(mask)} -> {OUT}, {LOG_TOTAL}", whole="e")
 
 
+def _flops(over_d: int, over_e: int) -> Any:
+    """Each product spans only one of the factors d and e, while the grid has both."""
+    return lambda *, causal, sizes: (1 if causal else 2) * (over_d / max(sizes["e"], 1) + over_e / max(sizes["d"], 1))
+
+
 def _example(d: Draw) -> Example:
     batch, seq, heads, groups = d.integer(1, 3), d.size(), d.integer(1, 3), d.integer(1, 3)
     keys = seq + d.choice((0, 0, 2))
@@ -74,7 +79,7 @@ def _dropped(weights: Array, seed: Array, query: Block, rate: float, key: int) -
 @op(
     _rule,
     dtypes=lambda q, *others: (q, accumulator(q)),
-    flops=lambda *, causal: 2 if causal else 4,
+    flops=_flops(over_d=1, over_e=1),
     precise=True,
     saved=1,
     tuned=tuned_in("attention", "attention"),
@@ -127,7 +132,7 @@ def _weights_and_score_grad(
 
 @op(
     lambda *shapes: Rule(f"{_grad_operands(shapes[7:])} -> {QUERY}, {KEY}, {VALUE}", reduced="s g"),
-    flops=lambda *, causal: 5 if causal else 10,
+    flops=_flops(over_d=3, over_e=2),
     precise=True,
     tuned=tuned_in("attention", "attention_grad"),
     example=_grad_example,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -12,21 +13,26 @@ import numpy as np
 from spmd.api.arguments import blocks_for, refuse_aliases, sizes_of
 from spmd.api.arrays import as_mesh, pick_transport
 from spmd.api.checking import Referee
+from spmd.api.choosing import Goal, choose, goal_of, no_collection
 from spmd.errors import Error
 from spmd.graph.function import WRITTEN, ArraySpec, TracedFunction, argument_names, name_of, trace, type_of
 from spmd.graph.ir import Graph
+from spmd.graph.patterns import Pattern
+from spmd.graph.rewrites import patterns_for
 from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.planner import plan as data
+from spmd.planner.chosen import Chosen
+from spmd.planner.fusion import fuse_locally
 from spmd.planner.given import matched, pose
 from spmd.planner.interpreter import Interpreter
-from spmd.planner.lower import lower
-from spmd.planner.propagate import propagate
+from spmd.planner.memory import Memory
 from spmd.planner.sharded import ShardedArray, give_up, moved
 from spmd.planner.transport import Transport
 from spmd.report.listing import listing
 from spmd.rules.symbols import Symbolic, bound
+from spmd.sim.timeline import Timeline, timeline_of
 
 # Symbols are shown and priced at this size times the number of ranks, and the last few sizes stay lowered.
 NOMINAL_SIZE = 16
@@ -40,6 +46,15 @@ class Lowered:
     graph: Graph
     program: data.Plan
     connect: Callable[[], Transport]
+    chosen: Chosen
+
+    @property
+    def memory(self) -> Memory:
+        return self.chosen.memory
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        return timeline_of(self.program)
 
     @cached_property
     def interpreter(self) -> Interpreter:
@@ -55,6 +70,11 @@ def plan(
     donate: str | Iterable[str] = (),
     comm: Any = None,
     strict: bool = False,
+    fuse: bool | Iterable[Pattern] = True,
+    auto: bool = False,
+    memory: int | float | str | None = None,
+    cluster: str | os.PathLike[str] | None = None,
+    time_limit: float | None = None,
 ) -> Plan:
     """Traces `function(*args)` and chooses a layout for every value.
 
@@ -64,10 +84,17 @@ def plan(
     donate: the arguments whose memory a call may reuse. Their successors among the results keep their layouts.
     comm: the mpi4py communicator to run on, by default the whole job's.
     strict: refuse a NumPy function with no rule, instead of gathering its operands.
+    fuse: False turns pattern rewrites off; a list of `spmd.pattern`s is tried before the built-in ones.
+    auto: search for the fastest layouts, in place of propagating the given ones, which are kept.
+    memory: the most that a rank may hold, in bytes or like "80GB". A search takes the cluster's by default.
+    cluster: the machines that times are predicted for: "cpu", "a100", "h100", or a TOML or JSON profile.
+    time_limit: about how many seconds a search may take to improve on its first plan.
     """
     if not callable(function):
         raise Error(f"spmd.plan needs a function first, not a {type(function).__name__}.")
-    return Plan(function, args, as_mesh(mesh), layouts, out_layouts, donate, comm, strict)
+    goal = goal_of(auto, memory, cluster, time_limit)
+    with no_collection():
+        return Plan(function, args, as_mesh(mesh), layouts, out_layouts, donate, comm, strict, fuse, goal)
 
 
 class Plan:
@@ -83,10 +110,13 @@ class Plan:
         donate: str | Iterable[str],
         comm: Any,
         strict: bool,
+        fuse: bool | Iterable[Pattern],
+        goal: Goal,
     ) -> None:
+        self._patterns, self._goal = patterns_for(fuse), goal
         self.mesh, self._function, self._comm, self._strict = mesh, function, comm, strict
         self._names, self._layouts = argument_names(function, len(args)), (layouts, out_layouts)
-        self._traced = trace(function, dict(zip(self._names, args)), strict)
+        self._traced = trace(function, dict(zip(self._names, args)), strict, self._patterns)
         graph, given = self._traced.graph, self._leaves(args)
         # The arguments without their data, to trace again for sizes at which the function takes another path.
         self._structure = map_leaves(lambda path, _: path, dict(zip(self._names, args)))
@@ -109,6 +139,31 @@ class Plan:
     def bytes_received(self) -> int:
         """The most that any rank receives in one run."""
         return self._shown.program.bytes_received
+
+    @property
+    def fused(self) -> list[data.Fusion]:
+        """Each has the `pattern` that fired, and its `source` line."""
+        return list(self._shown.program.fused)
+
+    @property
+    def objective_s(self) -> float:
+        """The predicted seconds of all ops and collectives, one after another. A search minimises this."""
+        return self._shown.chosen.objective
+
+    @property
+    def lower_bound_s(self) -> float | None:
+        """No plan that the search could have chosen has a lower `objective_s`. None if there was no search."""
+        return self._shown.chosen.lower_bound
+
+    @property
+    def step_s(self) -> float:
+        """The predicted seconds of one run, with collectives overlapping ops where the cluster lets them."""
+        return self._shown.timeline.seconds
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most memory that a rank holds at once, its arguments and results included."""
+        return self._shown.memory.peak_bytes
 
     @property
     def layouts(self) -> dict[str, DistAttr]:
@@ -175,13 +230,18 @@ class Plan:
             traced = self._trace_again(sizes)
         graph = traced.graph.with_sizes(sizes) if sizes else traced.graph
         problem = pose(graph, self.mesh, *self._layouts, self._donated, self._held)
-        return Lowered(problem.graph, lower(propagate(problem), donated=self._donated), lambda: self._transport)
+
+        def finish(program: data.Plan) -> data.Plan:
+            return fuse_locally(program, problem.graph) if self._patterns else program
+
+        chosen = choose(problem, self._goal, self._donated, finish)
+        return Lowered(problem.graph, chosen.program, lambda: self._transport, chosen)
 
     def _trace_again(self, sizes: Mapping[str, int]) -> TracedFunction:
         graph = self._traced.graph
         specs = {name: ArraySpec(*bound(graph.types[var], sizes)) for name, var in graph.inputs.items()}
         arguments = map_leaves(lambda _, name: (specs | self._numbers)[name], self._structure)
-        traced = trace(self._function, arguments, self._strict)
+        traced = trace(self._function, arguments, self._strict, self._patterns)
         if traced.graph.outputs.keys() != graph.outputs.keys():
             raise Error(f"With {dict(sizes)} the function returns or writes other arrays. Plan it for these sizes.")
         return traced

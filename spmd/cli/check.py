@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from spmd.cli import options
+from spmd.cli import options, search_options
 from spmd.cli.output import become_ranks, ranks_text, say, say_json
 from spmd.errors import CheckError, Error
 
@@ -18,6 +18,11 @@ def check(
     layout: options.Layouts = None,
     out_layout: options.OutLayouts = None,
     strict: options.Strict = False,
+    fuse: options.Fuse = True,
+    auto: search_options.Auto = False,
+    memory: search_options.Memory = None,
+    cluster: search_options.Cluster = None,
+    time_limit: search_options.TimeLimit = None,
     seed: Annotated[int, typer.Option(min=0, help="For the random data of arguments given as shapes.")] = 0,
     virtual: options.Virtual = False,
     json: options.Json = False,
@@ -28,9 +33,9 @@ def check(
 
     if not targets.is_function(target):
         raise Error(f"spmd check takes FILE.py:FUNCTION. To check a model, run: spmd train {target} --check.")
-    grid = parse_mesh(mesh)
+    grid, planning = parse_mesh(mesh), search_options.planning(auto, memory, cluster, time_limit)
     become_ranks(grid.size, virtual)
-    made, arguments = targets.plan_function(target, grid, arg, layout, out_layout, strict)
+    made, arguments = targets.plan_function(target, grid, arg, layout, out_layout, strict, fuse=fuse, **planning)
     try:
         with targets.users_code():
             verdict = passed(made.check(*targets.with_data(arguments, seed)), grid.size)

@@ -101,16 +101,22 @@ def _result_pattern(pattern: str, results: Collection[str]) -> str:
 def _successors(graph: Graph, results: list[str], donated: Collection[str]) -> dict[str, str]:
     """Pairs each donated argument with the result of its type that has the most similar path."""
 
-    def likeness(result: str, argument: str) -> int:
-        pairs = zip(result.split(".")[::-1], argument.split(".")[::-1])
-        return next((count for count, (a, b) in enumerate(pairs) if a != b), argument.count(".") + 1)
+    def endings(name: str, var: int) -> list[tuple[Any, ...]]:
+        parts = name.split(".")
+        return [(graph.types[var], *parts[start:]) for start in range(len(parts) + 1)]
 
-    by_type: dict[Any, list[str]] = {}
-    for name in results:
-        by_type.setdefault(graph.types[graph.outputs[name]], []).append(name)
-    ties = {}
+    # The earliest result is last in each list, where it is cheap to take off.
+    by_ending: dict[tuple[Any, ...], list[str]] = {}
+    for name in reversed(results):
+        for ending in endings(name, graph.outputs[name]):
+            by_ending.setdefault(ending, []).append(name)
+    ties: dict[str, str] = {}
     for argument, var in graph.inputs.items():
-        if argument in donated and (options := by_type.get(graph.types[var])):
-            ties[best := max(options, key=lambda result: likeness(result, argument))] = argument
-            options.remove(best)
+        for ending in endings(argument, var) if argument in donated else ():
+            options = by_ending.get(ending, [])
+            while options and options[-1] in ties:
+                options.pop()
+            if options:
+                ties[options.pop()] = argument
+                break
     return ties

@@ -8,16 +8,20 @@ from spmd.graph.ir import Node, Var
 from spmd.graph.marks import mark_of
 from spmd.mesh.cluster import ONE_HOST, Cluster
 from spmd.mesh.dist_attr import DistAttr
-from spmd.mesh.reshard import plan_reshard
+from spmd.mesh.reshard import Hops, plan_reshard
 from spmd.planner.plan import Compute, Move, Plan, Repeat, Slot, Step
 from spmd.planner.propagate import Solution, stages_of
 from spmd.planner.supply import supply
 from spmd.rules.ops.elementwise import copy
+from spmd.rules.strategies import Strategy
 
 
 def lower(solution: Solution, cluster: Cluster = ONE_HOST, donated: Collection[str] = ()) -> Plan:
-    problem, builder = solution.problem, _Builder(cluster)
-    graph, lowering = problem.graph, _Lowering(solution, builder)
+    return assemble(Lowering(solution, Builder(cluster)), donated)
+
+
+def assemble(lowering: Lowering, donated: Collection[str]) -> Plan:
+    problem, graph, builder = lowering.problem, lowering.graph, lowering.builder
     inputs = {
         name: builder.slot(Slot(name, graph.types[var].dtype, lowering.made(var), var))
         for name, var in graph.inputs.items()
@@ -26,23 +30,13 @@ def lower(solution: Solution, cluster: Cluster = ONE_HOST, donated: Collection[s
     # A result owns its memory, so that a later call cannot change it. A donated argument can hand over its own.
     taken = set(inputs.values()) - spent
     for name, slot in zip(graph.outputs, lowering.run(list(inputs.values()))):
-        if slot in taken or slot in builder.views:
-            original, slot = slot, builder.slot(builder.slots[slot])
-            builder.emit(Compute(copy, (), (original,), (slot,)))
-        taken.add(slot)
-        outputs[name] = slot
-    return Plan(
-        problem.mesh,
-        cluster,
-        tuple(builder.slots),
-        inputs,
-        outputs,
-        tuple(builder.open[0]),
-        frozenset(donated),
-    )
+        outputs[name] = builder.copy_of(slot) if slot in taken or slot in builder.views else slot
+        taken.add(outputs[name])
+    steps = tuple(builder.open[0])
+    return Plan(problem.mesh, builder.cluster, tuple(builder.slots), inputs, outputs, steps, frozenset(donated))
 
 
-class _Builder:
+class Builder:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self.slots: list[Slot] = []
@@ -59,11 +53,16 @@ class _Builder:
         if step.is_view:
             self.views.update(step.writes)
 
+    def copy_of(self, original: int) -> int:
+        slot = self.slot(self.slots[original])
+        self.emit(Compute(copy, (), (original,), (slot,)))
+        return slot
 
-class _Lowering:
+
+class Lowering:
     """Lowers one graph: the user's, or, `within` one of its nodes, that op's decomposition."""
 
-    def __init__(self, solution: Solution, builder: _Builder, within: Node | None = None, name: str = "") -> None:
+    def __init__(self, solution: Solution, builder: Builder, within: Node | None = None, name: str = "") -> None:
         self.problem, self.strategies, self.builder = solution.problem, solution.strategies, builder
         self.graph, self.within, self.name = solution.problem.graph, within, name
         self.copies: dict[Var, dict[DistAttr, int]] = {}
@@ -76,48 +75,54 @@ class _Lowering:
 
     def run(self, inputs: Sequence[int]) -> list[int]:
         for var, slot in zip(self.graph.inputs.values(), inputs):
-            self._define(var, slot)
+            self.define(var, slot)
         outputs = []
         for index, choice in enumerate(self.problem.choices):
-            self._enter(choice.node.loops if choice.node else ())
+            self.enter(choice.node.loops if choice.node else ())
             if choice.node:
                 self._lower(index, choice.node)
             elif choice.reads:
                 outputs.append(self._obtain(choice.reads[0], self.strategies[index].inputs[0], index))
         return outputs
 
-    def _define(self, var: Var, slot: int) -> None:
+    def define(self, var: Var, slot: int) -> None:
         self.copies[var], self.depths[var] = {self.made(var): slot}, len(self.builder.open) - 1
 
-    def _enter(self, loops: tuple[int, ...]) -> None:
+    def enter(self, loops: tuple[int, ...]) -> None:
         while self.loops != loops[: len(self.loops)]:
             loop, self.loops = self.graph.loops[self.loops[-1]], self.loops[:-1]
-            carried = tuple((self._own(carry.start), self._own(carry.next)) for carry in loop.carries)
+            carried = tuple((self.own(carry.start), self.own(carry.next)) for carry in loop.carries)
             steps = tuple(self.builder.open.pop())
             self.builder.open[-1].append(Repeat(loop.rounds, steps, carried))
             for carry in loop.carries:
-                self._define(carry.next, self._own(carry.start))
+                self.define(carry.next, self.own(carry.start))
         for _ in loops[len(self.loops) :]:
             self.builder.open.append([])
         self.loops = loops
 
-    def _own(self, var: Var) -> int:
+    def own(self, var: Var) -> int:
         return self.copies[var][self.made(var)]
 
     def _lower(self, index: int, node: Node) -> None:
         strategy, mark = self.strategies[index], mark_of(node)
         if mark and mark.weight:
             # Its gathered copy is not shared, so that it is dropped after use.
-            reads = [self._reshard(self._own(node.inputs[0]), strategy.inputs[0], node.inputs[0], index)]
+            reads = [self._reshard(self.own(node.inputs[0]), strategy.inputs[0], node.inputs[0], index)]
         else:
             reads = [self._obtain(var, layout, index) for var, layout in zip(node.inputs, strategy.inputs)]
+        for var, slot in zip(node.outputs, self.apply(index, node, strategy, reads)):
+            self.define(var, slot)
+            self._reduce_early(var)
+
+    def apply(self, index: int, node: Node, strategy: Strategy, reads: list[int]) -> list[int]:
+        """Emits an op, or its decomposition, and returns the slots of its results."""
         names = [self._name(var, node) for var in node.outputs]
         origin, variables = self.within or node, [None if self.within else var for var in node.outputs]
-        if mark:
+        if mark_of(node):
             writes = reads
         elif strategy.staged:
             stages = stages_of(self.problem.choices[index].call, strategy)
-            writes = _Lowering(stages, self.builder, origin, names[0]).run(reads)
+            writes = Lowering(stages, self.builder, origin, names[0]).run(reads)
             for slot, name, var in zip(writes, names, variables):
                 if slot not in reads:
                     self.builder.slots[slot] = self.builder.slots[slot]._replace(name=name, var=var)
@@ -125,9 +130,7 @@ class _Lowering:
             kinds = zip(names, node.outputs, strategy.outputs, variables)
             writes = [self.builder.slot(Slot(n, self.graph.types[v].dtype, x, var)) for n, v, x, var in kinds]
             self.builder.emit(Compute(node.op, node.attrs, tuple(reads), tuple(writes), origin.source, origin.backward))
-        for var, slot in zip(node.outputs, writes):
-            self._define(var, slot)
-            self._reduce_early(var)
+        return writes
 
     def _name(self, var: Var, node: Node) -> str:
         if self.within:
@@ -160,12 +163,18 @@ class _Lowering:
 
     def _reshard(self, slot: int, layout: DistAttr, var: Var, reader: int, depth: int = -1) -> int:
         start = self.builder.slots[slot]
+        hops = plan_reshard(start.layout, layout, start.dtype.itemsize, self.builder.cluster).hops
+        return self.move(slot, hops, var, reader, depth) if hops else slot
+
+    def move(self, slot: int, hops: Hops, var: Var, reader: int, depth: int = -1, backward: bool | None = None) -> int:
+        start, layout = self.builder.slots[slot], hops[-1].target
         maker, user = (self.problem.choices[i].node for i in (self.problem.makers[var][0], reader))
         # A reduction belongs to the op that left the parts; anything else to the op that asks for it.
         origin = self.within or (maker if start.layout.partial and maker else user) or maker
         where = (origin.source, origin.backward) if origin else (None, False)
+        where = where if backward is None else (where[0], backward)
         why = self._why(start, layout, var, reader)
-        for hop in plan_reshard(start.layout, layout, start.dtype.itemsize, self.builder.cluster).hops:
+        for hop in hops:
             before, slot = slot, self.builder.slot(start._replace(layout=hop.target))
             self.builder.emit(Move(hop, (before,), (slot,), why, *where), depth)
         return slot
@@ -185,5 +194,6 @@ class _Lowering:
         has = f"{at(maker.node)} leaves" if maker.node else "the caller holds"
         parts = f", a partial {made.reduction} over {'+'.join(made.partial)}" if made.partial else ""
         needs = f"{at(user.node)} needs" if user.node else "the result needs"
-        reason = f"{has} {start.name} as {described(made)}{parts}; {needs} {described(layout)}"
+        meanwhile = f", by then held as {described(start.layout)}" if start.layout != made else ""
+        reason = f"{has} {start.name} as {described(made)}{parts}{meanwhile}; {needs} {described(layout)}"
         return f"within {self.within.op} at {self.within.source} over a split dim, {reason}" if self.within else reason

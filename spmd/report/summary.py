@@ -53,5 +53,6 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "bytes_received": plan.bytes_received,
         "layouts": layouts(plan.inputs),
         "out_layouts": layouts(plan.outputs),
+        "fused": [{"pattern": name, "source": str(source or "")} for name, source in plan.fused],
         "collectives": [dataclasses.asdict(collective) for collective in plan.collectives],
     }

@@ -1,0 +1,138 @@
+"""Clusters by name or from a profile, a TOML or JSON file; and sizes of memory as people write them."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import numbers
+import os
+import re
+import tomllib
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from spmd.errors import Error, suggest
+from spmd.files import read_json, read_text
+from spmd.mesh.cluster import ONE_HOST, Cluster
+from spmd.mesh.presets import PRESETS
+from spmd.mesh.process_mesh import MAX_RANKS
+
+VERSION = 1
+MAX_PROFILE_BYTES = 1 << 20
+SMALLEST, LARGEST = 1e-12, 1e21
+TABLES = ("device", "within_node", "between_nodes")
+KEYS = ("version", "base", "ranks_per_node", "memory", "overlap", *TABLES, "slowdowns")
+UNITS = {"": 1, "b": 1} | {
+    f"{prefix}{suffix}": base ** (power + 1)
+    for power, prefix in enumerate("kmgtp")
+    for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
+}
+
+
+def parse_bytes(size: Any, what: str = "memory") -> int:
+    """Reads a number of bytes, or text such as `80GB` or `1.5 GiB`."""
+    count = float(size) if isinstance(size, numbers.Real) and not isinstance(size, bool) and size < LARGEST else 0.0
+    if isinstance(size, str):
+        match = re.fullmatch(r"\s*((?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e\+?[0-9]{1,2})?)\s*([a-z]*)\s*", size.lower())
+        count = float(match[1]) * UNITS.get(match[2], 0) if match else 0.0
+    if not 1 <= count < LARGEST:
+        raise Error(f"Cannot read {size!r} as {what}. Give a positive number of bytes, or a size like 80GB or 512MiB.")
+    return round(count)
+
+
+def find_cluster(name: str | os.PathLike[str] | Cluster | None) -> Cluster:
+    if name is None or isinstance(name, Cluster):
+        return name or ONE_HOST
+    if not isinstance(name, str | os.PathLike):
+        raise Error(f"cluster={name!r} is no name or path. Give {', '.join(PRESETS)}, or a TOML or JSON file.")
+    if isinstance(name, str) and name.lower() in PRESETS:
+        return PRESETS[name.lower()]
+    if not os.path.isfile(name):
+        raise Error(f"The cluster {str(name)!r} is no preset and no file. {suggest(str(name), PRESETS)}")
+    path = Path(name)
+    content = _parsed(path)
+    try:
+        return _cluster(content, path.stem)
+    except Error as error:
+        raise Error(f"{path}: {error.message}") from None
+
+
+def _parsed(path: Path) -> dict[str, Any]:
+    text = read_text(path, MAX_PROFILE_BYTES)
+    if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
+        return read_json(path)
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{path} is not valid TOML ({error}). Correct it.") from None
+
+
+def _cluster(content: dict[str, Any], name: str) -> Cluster:
+    _refuse_unknown(content, KEYS, "")
+    if type(version := content.get("version", VERSION)) is not int or version != VERSION:
+        raise Error(f"version is {version!r}, but this spmd reads version {VERSION}. Correct it, or upgrade spmd.")
+    if not isinstance(preset := content.get("base", ONE_HOST.name), str) or preset.lower() not in PRESETS:
+        raise Error(f"base is {preset!r}, which is no preset. {suggest(str(preset), PRESETS)}")
+    if not content.keys() - {"version"}:
+        raise Error('It describes nothing. Start from a preset with base = "h100", or run spmd calibrate.')
+    base = PRESETS[preset.lower()]
+    changes: dict[str, Any] = {"name": name}
+    for key in TABLES:
+        given, part = _numbers(content, key), getattr(base, key)
+        _refuse_unknown(given, vars(part), f"{key}.")
+        changes[key] = dataclasses.replace(part, **given)
+    changes["slowdowns"] = tuple(sorted((dict(base.slowdowns) | _numbers(content, "slowdowns")).items()))
+    ranks = changes["ranks_per_node"] = content.get("ranks_per_node", base.ranks_per_node)
+    if type(ranks) is not int or not 1 <= ranks <= MAX_RANKS:
+        raise Error(f"ranks_per_node is {ranks!r}. Give a whole number from 1 to {MAX_RANKS}.")
+    overlap = changes["overlap"] = content.get("overlap", base.overlap)
+    if not isinstance(overlap, bool):
+        raise Error(f"overlap is {overlap!r}. Give true or false.")
+    if "memory" in content:
+        changes["memory"] = parse_bytes(content["memory"])
+    return dataclasses.replace(base, **changes)
+
+
+def _refuse_unknown(given: Collection[str], known: Collection[str], prefix: str) -> None:
+    for key in given:
+        if key not in known:
+            raise Error(f"{prefix + key!r} is no key of a cluster profile. {suggest(key, known)}")
+
+
+def _numbers(content: dict[str, Any], table: str) -> dict[str, float]:
+    if not isinstance(entries := content.get(table, {}), dict):
+        raise Error(f"{table} is {entries!r}. Give a table of names and numbers.")
+    for key, value in entries.items():
+        if type(value) not in (int, float) or not (SMALLEST <= value <= LARGEST or (key, value) == ("latency", 0)):
+            raise Error(f"{table}.{key} is {value!r}. Give a number from {SMALLEST} to {LARGEST}, without quotes.")
+    return {key: float(value) for key, value in entries.items()}
+
+
+def as_profile(cluster: Cluster) -> dict[str, Any]:
+    limit = {"memory": cluster.memory} if cluster.memory else {}
+    tables = {key: vars(getattr(cluster, key)) for key in TABLES} | {"slowdowns": dict(cluster.slowdowns)}
+    rounded = {name: {key: float(f"{x:.4g}") for key, x in table.items()} for name, table in tables.items()}
+    return {
+        "version": VERSION,
+        "ranks_per_node": cluster.ranks_per_node,
+        **limit,
+        "overlap": cluster.overlap,
+        **rounded,
+    }
+
+
+def write_profile(cluster: Cluster, path: Path) -> None:
+    """As JSON if the name ends in .json, else as TOML."""
+    content, lines = as_profile(cluster), []
+    for key, value in content.items():
+        if isinstance(value, dict):
+            names = {name: name if name.isidentifier() else json.dumps(name) for name in value}
+            lines += ["", f"[{key}]", *(f"{names[name]} = {number:.4g}" for name, number in value.items())]
+        else:
+            lines.append(f"{key} = {json.dumps(value)}")
+    text = json.dumps(content, indent=2) if path.suffix.lower() == ".json" else "\n".join(lines)
+    try:
+        path.write_text(text + "\n", "utf-8")
+    except OSError as error:
+        raise Error(f"Cannot write {path}: {error.strerror}. Choose another place.") from None

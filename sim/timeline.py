@@ -1,0 +1,105 @@
+"""When each step of a plan starts and ends, with collectives overlapping ops where the cluster lets them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from spmd.mesh.process_mesh import ProcessMesh
+from spmd.planner.costs import step_seconds
+from spmd.planner.plan import Compute, Move, Plan, Repeat, Step
+
+COMPUTE, WITHIN_NODE, BETWEEN_NODES = "compute", "within node", "between nodes"
+
+
+class Event(NamedTuple):
+    """Seconds from the start of the run. A step in a loop is given for the first of its `rounds`."""
+
+    step: Compute | Move
+    lane: str
+    start: float
+    end: float
+    rounds: int
+
+
+class Timeline(NamedTuple):
+    """`events` has the steps in the order of `walk`."""
+
+    events: list[Event]
+    seconds: float
+
+    def busy(self, lane: str) -> float:
+        return sum((event.end - event.start) * event.rounds for event in self.events if event.lane == lane)
+
+
+@dataclass
+class _Clocks:
+    """For the ranks of one mesh: when each lane is next free, and when the last heavy op started."""
+
+    free: dict[str, float]
+    window: float = 0.0
+
+
+def timeline_of(plan: Plan) -> Timeline:
+    run = _Run(plan)
+    run.perform(plan.steps, 1)
+    return Timeline(run.events, run.join())
+
+
+class _Run:
+    """Heavy ops, those with FLOPs, run in order. Without overlap, so does everything.
+
+    With overlap, any other step may start as early as the last heavy op did, once its operands are there. So a
+    weight is gathered one product ahead, and a gradient is reduced while the backward pass goes on. A light op
+    that is moved so still takes its time from the device.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.events = plan, list[Event]()
+        self.ready: dict[int, float] = {}
+        self.clocks: dict[ProcessMesh, _Clocks] = {}
+        self.joined = self.latest = 0.0
+
+    def join(self, later: float = 0.0) -> float:
+        """Waits for all lanes of all meshes."""
+        ends = (end for clocks in self.clocks.values() for end in clocks.free.values())
+        self.joined = self.latest = max(self.latest, *ends, 0.0) + later
+        self.clocks = {}
+        return self.joined
+
+    def perform(self, steps: Sequence[Step], rounds: int) -> None:
+        for step in steps:
+            if isinstance(step, Repeat):
+                start = self.join()
+                self.perform(step.steps, rounds * step.rounds)
+                self.join((self.join() - start) * (step.rounds - 1))
+            else:
+                self._place(step, rounds)
+
+    def _place(self, step: Compute | Move, rounds: int) -> None:
+        plan, seconds, lane = self.plan, step_seconds(self.plan, step), self._lane(step)
+        mesh = plan.slots[step.writes[0]].layout.mesh
+        if (clocks := self.clocks.get(mesh)) is None:
+            lanes = dict.fromkeys((COMPUTE, WITHIN_NODE, BETWEEN_NODES), self.joined)
+            clocks = self.clocks[mesh] = _Clocks(lanes, self.joined)
+        free, start = clocks.free, max([clocks.window, *(self.ready.get(slot, 0.0) for slot in step.reads)])
+        if not plan.cluster.overlap or (isinstance(step, Compute) and step.op.flops):
+            start = clocks.window = max(start, free[COMPUTE])
+            free[COMPUTE] = start + seconds
+        elif lane == COMPUTE:
+            free[COMPUTE] += seconds
+        else:
+            start = max(start, free[lane])
+            free[lane] = start + seconds
+        self.latest = max(self.latest, start + seconds)
+        for slot in step.writes:
+            self.ready[slot] = start + seconds
+        self.events.append(Event(step, lane, start, start + seconds, rounds))
+
+    def _lane(self, step: Compute | Move) -> str:
+        if isinstance(step, Compute) or step.hop.is_local:
+            return COMPUTE
+        mesh, axes = step.hop.source.mesh, step.hop.axes
+        is_near = mesh == step.hop.target.mesh and self.plan.cluster.neighbours(mesh, axes) == mesh.count(axes)
+        return WITHIN_NODE if is_near else BETWEEN_NODES

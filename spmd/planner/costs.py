@@ -1,0 +1,103 @@
+"""The time that each step of a plan takes on its slowest rank. Their sum is the objective of the search."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+from spmd.mesh.cluster import Cluster
+from spmd.mesh.dist_attr import DistAttr
+from spmd.mesh.factors import DimLayout, longest
+from spmd.mesh.hops import Hop
+from spmd.mesh.reductions import DType
+from spmd.planner.plan import Compute, Move, Plan, walk
+from spmd.rules.op import Attrs, Op
+from spmd.rules.strategies import Call, project
+from spmd.rules.value import TensorType
+
+
+def op_seconds(call: Call, flops: float, touched: float, cluster: Cluster) -> float:
+    if call.op.view:
+        return 0.0
+    itemsize = max((kind.dtype.itemsize for kind in call.types[:2]), default=4)
+    return cluster.slowdown(call.op.name) * cluster.device.seconds(touched, flops, itemsize)
+
+
+@lru_cache(maxsize=1 << 14)
+def hop_seconds(hop: Hop, itemsize: int, cluster: Cluster) -> float:
+    if not hop.is_local:
+        return hop.seconds(itemsize, cluster)
+    if Move(hop, (0,), (0,), "").is_view:
+        return 0.0
+    read = min(hop.source.largest_block, hop.target.largest_block)
+    return cluster.device.seconds((read + hop.target.largest_block) * itemsize)
+
+
+@lru_cache(maxsize=1 << 12)
+def work(call: Call, layouts: Sequence[DistAttr]) -> tuple[float, int]:
+    """The FLOPs and the bytes of an op whose operands, and then results, have these layouts."""
+    touched = sum(x.largest_block * kind.dtype.itemsize for x, kind in zip(layouts, call.types + call.results))
+    if not call.flops_per_point:
+        return 0.0, touched
+    signature = call.signatures[0]
+    splits: dict[str, DimLayout] = {}
+    for dims, layout in zip(signature.inputs + signature.outputs, layouts):
+        splits |= project(signature, dims, layout)
+    sizes = (
+        longest(splits[name], layouts[0].mesh) if name in splits else size
+        for name, size in signature.sizes.items()
+        if name not in signature.rule.windows
+    )
+    return call.flops_per_point * math.prod(sizes), touched
+
+
+def step_seconds(plan: Plan, step: Compute | Move) -> float:
+    if isinstance(step, Move):
+        return hop_seconds(step.hop, plan.slots[step.reads[0]].dtype.itemsize, plan.cluster)
+    return 0.0 if step.is_view else _compute_seconds(step.op, step.attrs, *_placed(plan, step), plan.cluster)
+
+
+def step_work(plan: Plan, step: Compute) -> tuple[float, int]:
+    """The FLOPs and the bytes of its busiest rank."""
+    dtypes, layouts = _placed(plan, step)
+    return work(_call(step.op, step.attrs, dtypes, layouts), layouts)
+
+
+def _placed(plan: Plan, step: Compute) -> tuple[tuple[DType, ...], tuple[DistAttr, ...]]:
+    slots = plan.slots
+    return tuple([slots[x].dtype for x in step.reads]), tuple([slots[x].layout for x in step.reads + step.writes])
+
+
+def _call(op: Op, attrs: Attrs, dtypes: Sequence[DType], layouts: Sequence[DistAttr]) -> Call:
+    return Call(op, tuple(TensorType(layout.shape, dtype) for layout, dtype in zip(layouts, dtypes)), attrs)
+
+
+@lru_cache(maxsize=1 << 12)
+def _compute_seconds(
+    op: Op, attrs: Attrs, dtypes: tuple[DType, ...], layouts: tuple[DistAttr, ...], cluster: Cluster
+) -> float:
+    if op.merges and len(layouts) - len(dtypes) > op.merges[1]:
+        # Binding the signature of a call on every parameter of a model would take longer than the search.
+        return _merged_seconds(op, attrs, dtypes, layouts, cluster)
+    call = _call(op, attrs, dtypes, layouts)
+    return op_seconds(call, *work(call, layouts), cluster)
+
+
+def _merged_seconds(
+    op: Op, attrs: Attrs, dtypes: tuple[DType, ...], layouts: tuple[DistAttr, ...], cluster: Cluster
+) -> float:
+    """The sum over its groups of operands, with one start."""
+    taken, given = op.merges or (0, 0)
+    operands, results = layouts[: len(dtypes)], layouts[len(dtypes) :]
+    count, total = len(results) // given, 0.0
+    for group in range(count):
+        own, shared = slice(group * taken, (group + 1) * taken), slice(count * taken, None)
+        placed = operands[own] + operands[shared] + results[group * given : (group + 1) * given]
+        total += _compute_seconds(op, attrs, dtypes[own] + dtypes[shared], placed, cluster)
+    return total - (count - 1) * cluster.slowdown(op.name) * cluster.device.latency
+
+
+def total_seconds(plan: Plan) -> float:
+    """All steps one after another, with no overlap."""
+    return math.fsum(rounds * step_seconds(plan, step) for step, rounds in walk(plan.steps))

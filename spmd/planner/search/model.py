@@ -1,0 +1,182 @@
+"""A folded network as arrays: the labels that each class of stations can take, and what they cost."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from spmd.mesh.block import Array, Shape
+from spmd.mesh.cluster import Cluster
+from spmd.mesh.dist_attr import DistAttr
+from spmd.mesh.process_mesh import Ints
+from spmd.planner.problem import Choice, Problem
+from spmd.planner.search.folding import fold
+from spmd.planner.search.holdings import holdings
+from spmd.planner.search.network import AGAIN, CHOICE, FROM_KEPT, FROM_MAKER, Network
+from spmd.planner.search.options import Options
+from spmd.planner.search.prices import Strategies
+from spmd.planner.search.reshards import Reshards
+from spmd.rules.ops.elementwise import copy
+from spmd.rules.strategies import Call, Strategy
+from spmd.rules.value import TensorType
+
+# A label for each class, or for each station.
+Labels = Ints
+
+
+class Socket(NamedTuple):
+    """The layout that each label gives a port, as an index into `table`."""
+
+    table: Reshards
+    layouts: Ints
+
+
+@dataclass
+class Variable:
+    """A class of `copies` stations. `runs` are the ops that each performs, and how often. Absence is the last label."""
+
+    copies: int
+    sockets: list[Socket]
+    options: tuple[Strategy, ...] = ()
+    runs: list[tuple[Strategies, int]] = field(default_factory=list)
+
+    def seconds(self) -> Array:
+        """For one station."""
+        seconds = np.zeros(len(self.sockets[0].layouts))
+        for prices, rounds in self.runs:
+            seconds[: len(self.options)] += rounds * prices.seconds
+        return seconds
+
+
+class Edge(NamedTuple):
+    """`copies` links that each run `rounds` times, between two classes."""
+
+    ends: tuple[int, int]
+    sockets: tuple[Socket, Socket]
+    copies: int
+    rounds: int
+    places: tuple[int, int]
+
+    def entry(self, labels: Labels) -> tuple[int, int]:
+        return self.sockets[0].layouts[labels[self.ends[0]]], self.sockets[1].layouts[labels[self.ends[1]]]
+
+
+def copied_results(problem: Problem, donated: Collection[str]) -> set[int]:
+    """The results that are copied to own their memory: views, borrowed arguments, and values returned twice."""
+    found, seen = set(), set()
+    for index, choice in enumerate(problem.choices):
+        if not choice.writes:
+            maker = problem.choices[problem.makers[choice.reads[0]][0]]
+            if choice.reads in seen or (maker.node.op.view if maker.node else maker.name not in donated):
+                found.add(index)
+            seen.add(choice.reads)
+    return found
+
+
+class Model:
+    def __init__(self, problem: Problem, cluster: Cluster, donated: Collection[str]) -> None:
+        self.problem, self.cluster, self.donated = problem, cluster, donated
+        self.network = network = Network(problem)
+        self.folding = folding = fold(network)
+        self.classes = np.array(folding.classes, np.int64)
+        self.copied = copied_results(problem, donated)
+        heads = [network.stations[group[0]] for group in folding.members]
+        twins = {x.choice: problem.twins[x.choice] for x in heads if x.kind in (CHOICE, AGAIN)}
+        offered = Options(problem, (problem.choices[twin] for group in twins.values() for twin in group))
+        self._options = {index: offered.of(self._leader(group)) for index, group in twins.items()}
+        self.tables = self._tables(offered)
+        self._prices: dict[tuple[Call, int], Strategies] = {}
+        self._sockets: dict[tuple[tuple[Strategy, ...], tuple[TensorType, ...], bool], list[Socket]] = {}
+        self.variables = [self._variable(group) for group in folding.members]
+        self.edges = []
+        for link, copies, places in folding.bundles:
+            (a, out), (b, into) = ((folding.classes[station], port) for station, port in (link.source, link.target))
+            sockets = self.variables[a].sockets[out], self.variables[b].sockets[into]
+            self.edges.append(Edge((a, b), sockets, copies, link.rounds, places))
+        self.spans = holdings(network, bool(donated))
+
+    def _leader(self, twins: tuple[int, ...]) -> Choice:
+        members = [self.problem.choices[twin] for twin in twins]
+        return next((choice for choice in members if choice.fixed), members[0])
+
+    def _tables(self, offered: Options) -> dict[tuple[Shape, int], Reshards]:
+        found: dict[tuple[Shape, int], dict[DistAttr, None]] = {}
+        for call, options in dict.fromkeys((self.problem.choices[i].call, x) for i, x in self._options.items()):
+            for kind, layouts in zip(call.types + call.results, zip(*(x.inputs + x.outputs for x in options))):
+                found.setdefault((kind.shape, kind.dtype.itemsize), {}).update(dict.fromkeys(layouts))
+        return {key: Reshards(offered.waypoints(layouts), key[1], self.cluster) for key, layouts in found.items()}
+
+    def _variable(self, members: list[int]) -> Variable:
+        kind, index, var, optional = self.network.stations[members[0]]
+        if kind in (CHOICE, AGAIN):
+            options, call = self._options[index], self.problem.choices[index].call
+            key = options, call.types + call.results, optional
+            if key not in self._sockets:
+                columns = zip(*(option.inputs + option.outputs for option in options))
+                self._sockets[key] = [self._socket(*pair, optional) for pair in zip(key[1], columns)]
+            return Variable(len(members), self._sockets[key], options, self._runs(index, options))
+        tensor = self.problem.graph.types[var]
+        table = self.tables[tensor.shape, tensor.dtype.itemsize]
+        plain = [number for number, layout in enumerate(table.layouts) if not layout.has_halo]
+        nothing, last = [table.absent] * len(plain), [table.absent] * optional
+        ports = {0: plain}
+        if (members[0], FROM_KEPT) in self.network.feeds:
+            ports = {0: plain + plain, FROM_KEPT: plain + nothing, FROM_MAKER: nothing + plain}
+        return Variable(len(members), [Socket(table, np.array(layouts + last)) for layouts in ports.values()])
+
+    def _socket(self, kind: TensorType, layouts: tuple[DistAttr, ...], optional: bool) -> Socket:
+        table = self.tables[kind.shape, kind.dtype.itemsize]
+        return Socket(table, np.array([*map(table.index.__getitem__, layouts), *[table.absent] * optional]))
+
+    def _runs(self, index: int, options: tuple[Strategy, ...]) -> list[tuple[Strategies, int]]:
+        runs = []
+        for twin in self.problem.twins[index]:
+            choice = self.problem.choices[twin]
+            call = Call(copy, choice.call.types) if twin in self.copied else choice.call
+            if not call.op.view:
+                if (key := (call, hash(options))) not in self._prices:
+                    self._prices[key] = Strategies(call, options, self.cluster)
+                runs.append((self._prices[key], choice.rounds))
+        return runs
+
+    def seconds(self, labels: Labels) -> float:
+        """The objective as far as it is known: exact once the labels are settled, and a lower bound before."""
+        ops = (
+            x.copies * rounds * prices.seconds[label]
+            for x, label in zip(self.variables, labels.tolist())
+            if label < len(x.options)
+            for prices, rounds in x.runs
+        )
+        moves = (x.copies * x.rounds * x.sockets[0].table.seconds[x.entry(labels)] for x in self.edges)
+        return math.fsum((*ops, *moves))
+
+    def settle(self, labels: Labels) -> float:
+        """Makes exact every price that these labels pay, and returns by how much their objective rose."""
+        before = self.seconds(labels)
+        edges = self.edges
+        while edges:
+            for edge in edges:
+                edge.sockets[0].table.settle(*edge.entry(labels))
+            edges = [edge for edge in edges if edge.sockets[0].table.is_stale]
+            for edge in edges:
+                edge.sockets[0].table.refresh()
+        for variable, label in zip(self.variables, labels.tolist()):
+            for prices, _ in variable.runs if label < len(variable.options) else ():
+                prices.settle(label)
+        return self.seconds(labels) - before
+
+    def forget(self) -> None:
+        """Puts the lower bounds back, so that what follows does not depend on what was tried before."""
+        for table in self.tables.values():
+            table.forget()
+        for prices in self._prices.values():
+            prices.forget()
+
+    def layout(self, labels: Labels, port: tuple[int, int]) -> DistAttr | None:
+        """`labels` are by station."""
+        table, layouts = self.variables[self.folding.classes[port[0]]].sockets[port[1]]
+        return None if (number := layouts[labels[port[0]]]) == table.absent else table.layouts[number]

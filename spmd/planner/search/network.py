@@ -1,0 +1,178 @@
+"""The decisions of a search, as stations joined by links. A link costs the reshard between its two ends.
+
+    maker -> SHARED -> readers in the forward pass
+               |
+              KEPT -> LATE -> readers in the backward pass
+                       ^
+    operands' LATE -> AGAIN
+
+SHARED is the one layout from which a value's readers are served, so a gather that they share is paid once. KEPT is
+the layout in which the value waits for the backward pass, if it does. LATE takes it from there, or from AGAIN, a
+second run of its op, or from the argument that it is. Stations with nothing to decide are left out.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from spmd.graph.ir import Var
+from spmd.planner.problem import Problem
+from spmd.planner.search.checkpoints import recomputable
+from spmd.planner.search.repeats import roles_of
+
+CHOICE, AGAIN, SHARED, KEPT, LATE = "choice", "again", "shared", "kept", "late"
+# An op's ports are its operands, then its results. Other stations have port 0, and LATE has these two for its sources.
+FROM_KEPT, FROM_MAKER = 1, 2
+
+
+class Station(NamedTuple):
+    """`choice` is the op, or the maker of `var`. An `optional` station may be absent from a plan."""
+
+    kind: str
+    choice: int
+    var: Var = -1
+    optional: bool = False
+
+
+Port = tuple[int, int]
+
+
+class Link(NamedTuple):
+    """`reader` is the choice on whose behalf the value travels."""
+
+    source: Port
+    target: Port
+    var: Var
+    rounds: int
+    reader: int
+
+
+class Use(NamedTuple):
+    """A port that reads a value: at the earliest when choice `time` runs, and if it is `sure`, then."""
+
+    port: Port
+    reader: int
+    time: int
+    sure: bool = True
+    optional: bool = False
+
+
+class Span(NamedTuple):
+    """The value at a port is sure to be held while choices `first` to `last` run."""
+
+    port: Port
+    var: Var
+    first: int
+    last: int
+
+
+class Network:
+    """The first stations are the problem's choices. `after` lists those that are filled once a choice has run."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.choices = problem, problem.choices
+        self.stations = [Station(CHOICE, index) for index in range(len(self.choices))]
+        self.links: list[Link] = []
+        self.after: dict[int, list[int]] = {}
+        self.spans: list[Span] = []
+        self.crossing: set[Var] = set()
+        self.roles = roles_of(problem)
+        self._recomputable = recomputable(problem, self.roles)
+        self._demands: dict[Var, list[Use]] = {}
+        self.carried = {var for loop in problem.graph.loops for c in loop.carries for var in (c.start, c.next)}
+        for index in reversed(range(len(self.choices))):
+            self._route_results(index)
+        self.feeds = {link.target: link for link in self.links}
+
+    def _station(self, kind: str, choice: int, var: Var = -1, optional: bool = False) -> int:
+        self.stations.append(Station(kind, choice, var, optional))
+        return len(self.stations) - 1
+
+    def _loops(self, choice: int) -> tuple[int, ...]:
+        return node.loops if (node := self.choices[choice].node) else ()
+
+    def _is_backward(self, choice: int) -> bool:
+        return bool((node := self.choices[choice].node) and node.backward)
+
+    def _join(self, source: Port, uses: list[Use], var: Var) -> None:
+        self.links += [Link(source, x.port, var, self.choices[x.reader].rounds, x.reader) for x in uses]
+
+    def _route_results(self, index: int) -> None:
+        choice, wanted = self.choices[index], []
+        for slot, var in enumerate(choice.writes, len(choice.call.types)):
+            if use := self._route(var, (index, slot)):
+                wanted.append((slot, var, use))
+        if not wanted:
+            return
+        optional, time = all(use.optional for *_, use in wanted), min(use.time for *_, use in wanted)
+        again = self._station(AGAIN, index, optional=optional)
+        for slot, var, use in wanted:
+            self._join((again, slot), [use], var)
+        for slot, var in enumerate(choice.reads):
+            self._demands.setdefault(var, []).append(Use((again, slot), index, time, False, optional))
+
+    def _route(self, var: Var, made: Port) -> Use | None:
+        """Links a value to its readers. Returns the port, if any, that a second run of its op would feed."""
+        maker, demands = made[0], self._demands.pop(var, [])
+        uses = [Use(port, port[0], port[0]) for port in self.problem.readers[var]]
+        if var in self.carried:
+            self._join(made, uses + demands, var)
+            return None
+        if self.problem.graph.loops and any(self._loops(use.reader) != self._loops(maker) for use in uses):
+            self._share(var, made, uses, demands, always=True)
+            return None
+        backward = [use for use in uses if self._is_backward(use.reader)] if not self._is_backward(maker) else []
+        if not (backward or demands):
+            crosses = any(self._is_backward(use.reader) != self._is_backward(maker) for use in uses)
+            self._share(var, made, uses, always=crosses)
+            return None
+        self.crossing.add(var)
+        turn = min(use.time for use in backward + demands)
+        early, late = [use for use in uses if use.time < turn], [use for use in uses if use.time >= turn]
+        if self.choices[maker].node is None:
+            self._share(var, made, [use for use in late if use not in backward])
+            late = backward
+        return self._serve_late(var, made, self._share(var, made, early), early, late + demands)
+
+    def _share(
+        self, var: Var, made: Port, uses: list[Use], demands: list[Use] | None = None, always: bool = False
+    ) -> Port:
+        """Serves the uses, and returns the port at which the value is when the last of them is done."""
+        maker = made[0]
+        if not uses:
+            return made
+        windowed = any(signature.rule.windows for signature in self.choices[uses[0].reader].call.signatures)
+        if len(uses) == 1 and not always and not (windowed and var in self.crossing):
+            self._join(made, uses, var)
+            return uses[0].port
+        shared = self._station(SHARED, maker, var), 0
+        self.links.append(Link(made, shared, var, self.choices[maker].rounds, uses[0].reader))
+        self._join(shared, uses + (demands or []), var)
+        # An argument is resharded when it is first needed, unless a loop would then repeat that.
+        if always or self.choices[maker].node:
+            self.after.setdefault(maker, []).append(shared[0])
+        self.spans.append(Span(shared, var, maker + 1, uses[-1].time - 1))
+        return shared
+
+    def _serve_late(self, var: Var, made: Port, left: Port, early: list[Use], late: list[Use]) -> Use | None:
+        maker, node = made[0], self.choices[made[0]].node
+        first, optional = min(late, key=lambda use: use.time), all(use.optional for use in late)
+        remade = node is None or var in self._recomputable
+        # A view costs nothing to make again, and keeping it would count its base's memory twice.
+        keepable = not (remade and node.op.view) if node else bool(early)
+        entry = first
+        if len(late) > 1 or (remade and keepable):
+            entry = first._replace(port=(self._station(LATE, maker, var, optional), 0), optional=optional)
+            self._join(entry.port, late, var)
+            if sure := [use.time for use in late if use.sure]:
+                self.spans.append(Span(entry.port, var, min(sure), max(sure) - 1))
+        if keepable:
+            kept, time = self._station(KEPT, maker, var, optional or remade), early[-1].time if early else maker
+            self.links.append(Link(left, (kept, 0), var, self.choices[maker].rounds, first.reader))
+            self._join((kept, 0), [entry._replace(port=(entry.port[0], FROM_KEPT)) if remade else entry], var)
+            self.after.setdefault(time, []).append(kept)
+            self.spans.append(Span((kept, 0), var, time + 1, first.time - 1))
+            entry = entry._replace(port=(entry.port[0], FROM_MAKER), optional=True)
+        if node is None:
+            self._join(made, [entry], var)
+        return entry if node and remade else None

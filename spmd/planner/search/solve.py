@@ -1,0 +1,150 @@
+"""The search from end to end: price memory until a plan fits, lower it, and check its true peak."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Collection
+
+from spmd.mesh.cluster import Cluster
+from spmd.planner.chosen import Chosen, Finish
+from spmd.planner.problem import Problem
+from spmd.planner.search.blending import blend
+from spmd.planner.search.branching import Limits, within
+from spmd.planner.search.budget import Budget
+from spmd.planner.search.elimination import Elimination
+from spmd.planner.search.emit import emit
+from spmd.planner.search.footprint import Footprint
+from spmd.planner.search.model import Labels, Model
+from spmd.planner.search.relaxation import Candidate, Relaxation, mixed_seconds
+from spmd.rules.ops.elementwise import identity
+
+# The search ends at this gap, or when so many rounds have narrowed it by less than PROGRESS.
+GAP, PATIENCE, PROGRESS = 0.005, 3, 0.0003
+# The first price makes all memory worth this share of the time. It grows until something fits.
+FIRST_SHARE, GROWTH, LAST_SHARE = 0.1, 3.0, 1e3
+# What a plan is first taken to hold beyond its footprint, as a share of the cap.
+MARGIN = 0.01
+MOST_CHECKS = 6
+# Graphs with no more stations than this are searched exhaustively, for at most so many seconds.
+SMALL, EXHAUSTIVE_SECONDS = 40, 3.0
+ROUNDING = 1e-9
+
+
+def search(
+    problem: Problem, cluster: Cluster, cap: int | None, donated: Collection[str], time_limit: float, finish: Finish
+) -> Chosen:
+    """The fastest plan found that fits the cap, or if there is none, the leanest."""
+    state = _Search(Model(simplified(problem), cluster, donated), cap or math.inf, time_limit, finish)
+    chosen = state.run()
+    chosen.cap, chosen.lower_bound = cap, max(0.0, min(state.bound, chosen.objective))
+    return chosen
+
+
+def simplified(problem: Problem) -> Problem:
+    """Without identities, each of which would be one more place to reshard at."""
+    return dataclasses.replace(problem, graph=problem.graph.without(lambda node: node.op is identity))
+
+
+class _Search:
+    def __init__(self, model: Model, cap: float, time_limit: float, finish: Finish) -> None:
+        self.model, self.cap, self.time_limit, self.finish = model, cap, time_limit, finish
+        self.footprint, self.elimination, self.budget = Footprint(model), Elimination(model), Budget(time_limit)
+        self.relaxation = Relaxation(model, self.footprint, self.elimination, self.budget)
+        self.is_small = len(model.network.stations) <= SMALL
+        self.bound, self.price = 0.0, 0.0
+
+    def run(self) -> Chosen:
+        chosen = self._fitting() or self._leanest()
+        if self.is_small and self._fits(chosen) and self.bound < chosen.objective * (1 - ROUNDING):
+            chosen = self._exhaust(chosen)
+        return chosen
+
+    def _lowered(self, labels: Labels) -> Chosen:
+        """`labels` are by station."""
+        self.budget.spend(stations=len(labels) + 10)
+        plan = emit(self.model, labels)
+        return Chosen(plan, self.finish(plan))
+
+    def _fits(self, chosen: Chosen) -> bool:
+        return self.cap == math.inf or chosen.memory.peak_bytes <= self.cap
+
+    def _fitting(self) -> Chosen | None:
+        """The footprint misses some copies, so if a plan's true peak is too high, it is given less room."""
+        room, measured = self.cap, False
+        for _ in range(MOST_CHECKS):
+            fast, lean = self._converge(room)
+            if lean is None:
+                return None
+            labels = fast.labels[self.model.classes]
+            if fast is not lean:
+                aim = room if measured else room * (1 - MARGIN)
+                labels, _ = blend(self.model, self.footprint, fast.labels, lean.labels, aim)
+            if self._fits(chosen := self._lowered(labels)):
+                return chosen
+            excess = chosen.memory.peak_bytes - self.cap
+            room, measured = self.footprint.over_time(labels).max() - excess * (1 + measured), True
+        return None
+
+    def _converge(self, room: float) -> tuple[Candidate, Candidate | None]:
+        relaxation, gaps = self.relaxation, list[float]()
+        while True:
+            latest, bound = relaxation.round(self.price)
+            self.bound = max(self.bound, bound - (self.price * self.cap if self.price else 0))
+            fast, lean = relaxation.bracket(room)
+            if lean is None:
+                if self.price * latest.peak > LAST_SHARE * fast.seconds:
+                    return fast, None
+                if relaxation.held(latest) <= room:
+                    relaxation.watch(latest)
+                self.price = max(self.price * GROWTH, FIRST_SHARE * fast.seconds / fast.peak)
+                continue
+            seconds = mixed_seconds(fast, lean, room)
+            gaps.append(1 - self.bound / seconds if seconds else 0)
+            is_stuck = len(gaps) > PATIENCE and gaps[-1 - PATIENCE] - gaps[-1] < PROGRESS
+            if gaps[-1] <= (ROUNDING if self.is_small else GAP) or is_stuck or self.budget.is_spent:
+                return fast, lean
+            if fast is not lean and relaxation.held(fast) <= relaxation.held(lean):
+                relaxation.watch(fast)
+            saved = relaxation.held(fast) - relaxation.held(lean)
+            self.price = max(lean.seconds - fast.seconds, 0) / saved if saved > 0 else 0.0
+
+    def _leanest(self) -> Chosen:
+        """It starts afresh and ignores the cap, so the memory that it names is sure to be accepted as one."""
+        self.model.forget()
+        self.budget = Budget(self.time_limit)
+        relaxation = self.relaxation = Relaxation(self.model, self.footprint, self.elimination, self.budget)
+        latest, _ = relaxation.round(0.0)
+        share = FIRST_SHARE
+        while share < LAST_SHARE and latest.peak:
+            relaxation.watch(latest)
+            latest, _ = relaxation.round(share * relaxation.candidates[1].seconds / latest.peak)
+            share *= GROWTH
+        distinct = {x.labels.tobytes(): x for x in sorted(relaxation.candidates, key=lambda x: (x.peak, x.seconds))}
+        best = None
+        for candidate in list(distinct.values())[:MOST_CHECKS]:
+            if best is None or candidate.peak < best.memory.peak_bytes:
+                chosen = self._lowered(candidate.labels[self.model.classes])
+                best = chosen if best is None or chosen.memory.peak_bytes < best.memory.peak_bytes else best
+        assert best is not None
+        if self.is_small:
+            self.budget = Budget(min(self.time_limit, EXHAUSTIVE_SECONDS))
+            limits = Limits(math.inf, best.memory.peak_bytes - 1)
+            for labels in () if self._fits(best) else within(limits, relaxation.messages, self.footprint, self.budget):
+                if (chosen := self._lowered(labels[self.model.classes])).memory.peak_bytes <= limits.bytes:
+                    best, limits.bytes = chosen, chosen.memory.peak_bytes - 1
+                    if self._fits(best):
+                        break
+        return best
+
+    def _exhaust(self, best: Chosen) -> Chosen:
+        self.budget = Budget(min(self.time_limit, EXHAUSTIVE_SECONDS))
+        limits = Limits(best.objective * (1 - ROUNDING), self.cap)
+        for labels in within(limits, self.relaxation.messages, self.footprint, self.budget):
+            self.model.settle(labels)
+            is_faster = self.model.seconds(labels) < limits.seconds
+            if is_faster and self._fits(chosen := self._lowered(labels[self.model.classes])):
+                best, limits.seconds = chosen, self.model.seconds(labels) * (1 - ROUNDING)
+        if not self.budget.is_spent:
+            self.bound = limits.seconds
+        return best
