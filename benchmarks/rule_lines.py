@@ -30,10 +30,11 @@ def count(path):
         is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
         if is_docstring or isinstance(node, ast.Import | ast.ImportFrom):
             code -= span(node)
-        elif is_call(node, "op", "ufunc"):
-            rule |= span(node)
-        elif isinstance(node, ast.FunctionDef) and any(
-            is_call(inner, "Rule", "Window", "names", "of_shape") for part in node.body for inner in ast.walk(part)
+        elif is_call(node, "op", "ufunc") or (
+            isinstance(node, ast.FunctionDef)
+            and any(
+                is_call(inner, "Rule", "Window", "names", "of_shape") for part in node.body for inner in ast.walk(part)
+            )
         ):
             rule |= span(node)
     return len(rule & code), len(code)

@@ -38,6 +38,15 @@ def transport_for(mesh: ProcessMesh, comm: Any = None) -> MpiTransport:
     return transport
 
 
+def nodes_of_job() -> tuple[int, int]:
+    """How many hosts the job has, and how many ranks each. Every rank must call this."""
+    hosts = transport_for(ProcessMesh(job=_mpi().COMM_WORLD.size)).hosts
+    count = hosts.count(hosts[0])
+    if hosts != [host for host in dict.fromkeys(hosts) for _ in range(count)]:
+        raise Error("The hosts must each have the same number of consecutive ranks. Place the ranks by node.")
+    return len(hosts) // count, count
+
+
 @cache
 def _mpi() -> Any:
     try:

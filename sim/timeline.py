@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from spmd.mesh.cluster import Cluster
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.planner.costs import step_seconds
 from spmd.planner.plan import Compute, Move, Plan, Repeat, Step
@@ -78,7 +79,7 @@ class _Run:
                 self._place(step, rounds)
 
     def _place(self, step: Compute | Move, rounds: int) -> None:
-        plan, seconds, lane = self.plan, step_seconds(self.plan, step), self._lane(step)
+        plan, seconds, lane = self.plan, step_seconds(self.plan, step), lane_of(step, self.plan.cluster)
         mesh = plan.slots[step.writes[0]].layout.mesh
         if (clocks := self.clocks.get(mesh)) is None:
             lanes = dict.fromkeys((COMPUTE, WITHIN_NODE, BETWEEN_NODES), self.joined)
@@ -97,9 +98,10 @@ class _Run:
             self.ready[slot] = start + seconds
         self.events.append(Event(step, lane, start, start + seconds, rounds))
 
-    def _lane(self, step: Compute | Move) -> str:
-        if isinstance(step, Compute) or step.hop.is_local:
-            return COMPUTE
-        mesh, axes = step.hop.source.mesh, step.hop.axes
-        is_near = mesh == step.hop.target.mesh and self.plan.cluster.neighbours(mesh, axes) == mesh.count(axes)
-        return WITHIN_NODE if is_near else BETWEEN_NODES
+
+def lane_of(step: Compute | Move, cluster: Cluster) -> str:
+    if isinstance(step, Compute) or step.hop.is_local:
+        return COMPUTE
+    mesh, axes = step.hop.source.mesh, step.hop.axes
+    is_near = mesh == step.hop.target.mesh and cluster.neighbours(mesh, axes) == mesh.count(axes)
+    return WITHIN_NODE if is_near else BETWEEN_NODES

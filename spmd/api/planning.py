@@ -26,7 +26,7 @@ from spmd.planner import plan as data
 from spmd.planner.chosen import Chosen
 from spmd.planner.fusion import fuse_locally
 from spmd.planner.given import matched, pose
-from spmd.planner.interpreter import Interpreter
+from spmd.planner.interpreter import Interpreter, Watch
 from spmd.planner.memory import Memory
 from spmd.planner.sharded import ShardedArray, give_up, moved
 from spmd.planner.transport import Transport
@@ -113,6 +113,7 @@ class Plan:
         fuse: bool | Iterable[Pattern],
         goal: Goal,
     ) -> None:
+        self._watch: Watch | None = None
         self._patterns, self._goal = patterns_for(fuse), goal
         self.mesh, self._function, self._comm, self._strict = mesh, function, comm, strict
         self._names, self._layouts = argument_names(function, len(args)), (layouts, out_layouts)
@@ -266,5 +267,5 @@ class Plan:
         slots = {name: program.slots[index] for name, index in program.outputs.items()}
         return {
             name: ShardedArray(slots[name].layout, slots[name].dtype, blocks, transport, self.mesh)
-            for name, blocks in interpreter.run(inputs).items()
+            for name, blocks in interpreter.run(inputs, self._watch).items()
         }

@@ -1,0 +1,74 @@
+"""Fits a cluster's figures to the measured times of the steps of some plans."""
+
+from __future__ import annotations
+
+import dataclasses
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from spmd.mesh.cluster import Cluster, Device, Link
+from spmd.planner.costs import step_seconds, step_work
+from spmd.planner.plan import Compute, Move, Plan
+from spmd.sim.timeline import BETWEEN_NODES, WITHIN_NODE, lane_of
+
+# A step on fewer bytes than this shows only the time that it takes to start.
+TINY = 1 << 14
+# However much the other terms explain, a rate is fitted to at least this share of the time.
+LEAST_SHARE = 0.1
+
+
+class Sample(NamedTuple):
+    plan: Plan
+    step: Compute | Move
+    seconds: float
+
+
+def fit(samples: Sequence[Sample], base: Cluster) -> Cluster:
+    """The samples are of float32 plans. What none of them shows stays as it is in `base`."""
+    samples = [sample for sample in samples if not sample.step.is_view]
+    ops = [sample for sample in samples if isinstance(sample.step, Compute)]
+    links = {
+        lane: _link([x for x in samples if lane_of(x.step, base) == lane], base, link)
+        for lane, link in ((WITHIN_NODE, base.within_node), (BETWEEN_NODES, base.between_nodes))
+    }
+    cluster = dataclasses.replace(
+        base, device=_device(ops, base.device), within_node=links[WITHIN_NODE], between_nodes=links[BETWEEN_NODES]
+    )
+    totals: dict[str, np.ndarray] = {}
+    for plan, step, seconds in ops:
+        assert isinstance(step, Compute)
+        predicted = step_seconds(dataclasses.replace(plan, cluster=cluster), step) / cluster.slowdown(step.op.name)
+        totals[step.op.name] = totals.get(step.op.name, 0) + np.array([seconds, predicted])
+    slowdowns = tuple(sorted((name, float(measured / predicted)) for name, (measured, predicted) in totals.items()))
+    return dataclasses.replace(cluster, slowdowns=slowdowns)
+
+
+def _rate(amounts: np.ndarray, seconds: np.ndarray, explained: np.ndarray) -> float:
+    return float(amounts.sum() / max((seconds - explained).sum(), LEAST_SHARE * seconds.sum()))
+
+
+def _device(ops: Sequence[Sample], base: Device) -> Device:
+    flops, touched = np.array([step_work(x.plan, x.step) for x in ops if isinstance(x.step, Compute)], float).T
+    seconds, heavy = np.array([sample.seconds for sample in ops]), flops > 0
+    latency = float(np.median(seconds[touched < TINY]))
+    bandwidth = _rate(touched[~heavy], seconds[~heavy], np.array(latency))
+    single = _rate(flops[heavy], seconds[heavy], latency + touched[heavy] / bandwidth)
+    # A CPU computes half precision in float32.
+    return Device(latency, bandwidth, single, single, single * base.flops_64bit / base.flops_32bit)
+
+
+def _link(moves: Sequence[Sample], base: Cluster, fallback: Link) -> Link:
+    """A collective's time is linear in the latency and in the time per byte. Unit links give the coefficients."""
+
+    def coefficients(latency: float, bandwidth: float) -> np.ndarray:
+        unit = dataclasses.replace(base, within_node=Link(latency, bandwidth), between_nodes=Link(latency, bandwidth))
+        return np.array([step_seconds(dataclasses.replace(x.plan, cluster=unit), x.step) for x in moves])
+
+    if not moves:
+        return fallback
+    starts, sizes, seconds = coefficients(1, np.inf), coefficients(0, 1), np.array([x.seconds for x in moves])
+    latency = statistics.median((seconds / starts)[sizes < TINY].tolist() or [fallback.latency])
+    return Link(latency, _rate(sizes, seconds, latency * starts))

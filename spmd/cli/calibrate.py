@@ -1,0 +1,49 @@
+"""`spmd calibrate`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from spmd.cli import options
+from spmd.cli.output import become_ranks, ranks_text, say, say_json
+from spmd.errors import Error
+from spmd.launch.environment import launched_rank
+
+
+def calibrate(
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The profile to write, TOML or JSON.")] = Path(
+        "cluster.toml"
+    ),
+    ranks: Annotated[int, typer.Option(min=1, help="How many ranks to start, unless under mpirun.")] = 2,
+    runs: Annotated[int, typer.Option(min=1, max=1000, help="How often each probe is timed.")] = 4,
+    json: options.Json = False,
+) -> None:
+    """Measure this machine, and write a profile of it for --cluster."""
+    if not launched_rank() and (os.path.isdir(out) or not os.access(out.parent, os.W_OK)):
+        raise Error(f"Cannot write {out}. Give --out a file in a folder that exists and may be written to.")
+    become_ranks(ranks, virtual=False)
+    from spmd.cli.probes import samples
+    from spmd.launch.world import nodes_of_job
+    from spmd.mesh.cluster import Cluster
+    from spmd.mesh.profiles import as_profile, write_profile
+    from spmd.report.text import size_text, time_text
+    from spmd.sim.calibration import fit
+
+    nodes, per_node = (1, 1) if launched_rank() is None else nodes_of_job()
+    say(f"Timing small training runs on {ranks_text(nodes * per_node)}.")
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // per_node
+    base = Cluster(memory=memory) if nodes == 1 else Cluster(ranks_per_node=per_node, memory=memory)
+    cluster = fit(list(samples(nodes, per_node, runs)), base)
+    if not launched_rank():
+        write_profile(cluster, out)
+    device, link = cluster.device, cluster.within_node
+    say(f"A rank: {device.flops_32bit / 1e9:.1f} GFLOP/s in float32, {size_text(device.bandwidth)}/s of memory.")
+    if per_node > 1:
+        say(f"Within a node: {size_text(link.bandwidth)}/s after {time_text(link.latency)}.")
+    say(f"Wrote {out}. Plan with --cluster {out}.")
+    if json:
+        say_json({"file": str(out), "ranks": nodes * per_node, **as_profile(cluster)})
