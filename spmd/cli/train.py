@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from spmd.cli import options
+from spmd.cli import options, search_options
 from spmd.cli.output import say_json
 from spmd.errors import Error
 
@@ -31,6 +31,10 @@ def train(
     text_key: Annotated[str, typer.Option(metavar="KEY", help="Where a JSONL record has its text.")] = "text",
     mesh: Annotated[str | None, typer.Option(metavar="AXES", help="The process mesh, such as dp=2,tp=4.")] = None,
     strategy: options.Strategy = None,
+    auto: search_options.Auto = False,
+    memory: search_options.Memory = None,
+    cluster: search_options.Cluster = None,
+    time_limit: search_options.TimeLimit = None,
     steps: Annotated[int, _count("Steps in all, with those before --resume.", 1)] = 20,
     batch: options.Batch = 4,
     seq: options.Seq = None,
@@ -73,21 +77,22 @@ def train(
     from spmd.mesh.process_mesh import parse_mesh
     from spmd.train.data import DEMO_TEXT
     from spmd.train.recipe import Recipe
-    from spmd.train.strategies import parallelism
+    from spmd.train.strategies import AUTO, parallelism
 
     if data is None and model != "demo":
         raise Error("Training needs a text. Give --data FILE.")
-    if strategy and mesh is None:
-        raise Error("--strategy needs a mesh to work on. Add one, such as --mesh tp=2.")
+    if (strategy or auto) and mesh is None:
+        raise Error(f"{'--auto' if auto else '--strategy'} needs a mesh to work on. Add one, such as --mesh tp=2.")
+    parallel = parallelism(strategy or (AUTO if auto else None), parse_mesh(mesh or "dp=1"))
 
     def is_given(name: str) -> bool:
         return (source := context.get_parameter_source(name)) is not None and source.name == "COMMANDLINE"
 
     values |= {
         "data": data or DEMO_TEXT,
-        "parallel": parallelism(strategy, parse_mesh(mesh or "dp=1")),
+        "parallel": parallel,
         "given": {x.name: values[x.name] for x in fields(Recipe) if is_given(x.name)},
-        "planning": {} if fuse else {"fuse": False},
+        "planning": search_options.planning(auto or parallel.auto, memory, cluster, time_limit) | {"fuse": fuse},
     }
     report = run(Job(**{x.name: values[x.name] for x in fields(Job)}))
     if json:

@@ -67,7 +67,7 @@ def run(job: Job) -> dict[str, Any]:
         export(job.export, source, state, team)
         say(f"Exported the model to {job.export}.")
     if job.sample_tokens:
-        new = generate(source.model, job.parallel, state["params"], prompt, job.sample_tokens)
+        new = generate(source.model, job.parallel, state["params"], prompt, job.sample_tokens, job.planning["fuse"])
         report["sample"] = Tokenizer(source.tokenizer).decode([*prompt.tolist(), *new])
         encoding = sys.stdout.encoding or "ascii"
         say(f"Sample: {report['sample']!r}".encode(encoding, "backslashreplace").decode(encoding))
@@ -102,10 +102,18 @@ def _train(
     say(f"with {ranks_text(parallel.mesh.size)}: mesh {parallel.mesh}, strategy {parallel}.")
     evaluate = None
     if held_out is not None:
-        evaluate = Evaluator(model, parallel, trainer.state["params"], held_out, step.batch_shape[-2:])
+        evaluate = Evaluator(
+            model, parallel, trainer.state["params"], held_out, step.batch_shape[-2:], job.planning["fuse"]
+        )
     report = Loop(job, recipe, trainer, evaluate, team, data_crc).run(batches)
-    facts = {"mesh": str(parallel.mesh), "strategy": str(parallel), "bytes_received": trainer.plan.bytes_received}
-    return trainer.state, report | facts | {"sample": None}
+    return trainer.state, report | {
+        "mesh": str(parallel.mesh),
+        "strategy": str(parallel),
+        "bytes_received": trainer.plan.bytes_received,
+        "predicted_step_s": trainer.plan.step_s,
+        "peak_bytes": trainer.plan.peak_bytes,
+        "sample": None,
+    }
 
 
 def _go_on_from(checkpoint: Checkpoint, job: Job, step: TrainStep, data_crc: int, team: Team) -> None:

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from spmd.errors import Error
+from spmd.files import read_json
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.notation import parse_layout
 from spmd.mesh.process_mesh import ProcessMesh
-from spmd.train.files import read_json
 from spmd.train.tensor_files import CODES
 
 FORMAT, VERSION, INDEX = "spmd-checkpoint", 1, "index.json"

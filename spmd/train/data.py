@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from spmd.errors import Error, suggest
+from spmd.files import read_text
 from spmd.mesh.block import Array
 from spmd.rules.layers import IGNORED
-from spmd.train.files import read_text
 from spmd.train.tokenizer import Tokenizer
 
 DEMO_TEXT = Path(__file__).with_name("demo.txt")

@@ -24,31 +24,29 @@ def logits(model: Model, params: Params, ids: Tensor) -> Tensor:
     return model.logits(InUse(params), ids, nn.Random(0), 0.0)
 
 
-def _planned(function: Callable[..., Any], model: Model, parallel: Parallelism, *args: Any, **planning: Any) -> Plan:
-    return plan(function, *args, mesh=parallel.mesh, layouts=parallel.layouts(model, {}), strict=True, **planning)
+def _planned(function: Callable[..., Any], model: Model, parallel: Parallelism, *args: Any, fuse: bool) -> Plan:
+    return plan(function, *args, mesh=parallel.mesh, layouts=parallel.layouts(model, {}), strict=True, fuse=fuse)
 
 
 class Evaluator:
     """The mean loss of a text's tokens, without dropout."""
 
     def __init__(
-        self, model: Model, parallel: Parallelism, params: Params, tokens: Array, shape: Sequence[int], **planning: Any
+        self, model: Model, parallel: Parallelism, params: Params, tokens: Array, shape: Sequence[int], fuse: bool
     ) -> None:
         def total_loss(params: Params, batch: Batch) -> Tensor:
             return nn.cross_entropy(logits(model, params, batch["ids"]), batch["labels"], reduction="sum")
 
         batch = dict.fromkeys(("ids", "labels"), ArraySpec(shape, np.int32))
         self.tokens, self.shape = tokens, shape
-        self.plan = _planned(total_loss, model, parallel, params, batch, **planning)
+        self.plan = _planned(total_loss, model, parallel, params, batch, fuse=fuse)
 
     def __call__(self, params: Params) -> float:
         totals = (float(self.plan(params, batch)) for batch in in_order(self.tokens, *self.shape))
         return sum(totals) / (len(self.tokens) - 1)
 
 
-def generate(
-    model: Model, parallel: Parallelism, params: Params, prompt: Array, count: int, **planning: Any
-) -> list[int]:
+def generate(model: Model, parallel: Parallelism, params: Params, prompt: Array, count: int, fuse: bool) -> list[int]:
     """The `count` tokens that follow the prompt, each the likeliest. It keeps no cache, so it is for short samples."""
 
     def likeliest(params: Params, batch: Batch, position: Tensor) -> Tensor:
@@ -56,7 +54,7 @@ def generate(
 
     # Attention is causal, so the padding after the last token changes nothing, and one plan serves all lengths.
     ids, tokens = np.zeros((1, min(len(prompt) + count - 1, model.max_seq)), np.int32), prompt.tolist()
-    step = _planned(likeliest, model, parallel, params, {"ids": ids}, np.int64(0), **planning)
+    step = _planned(likeliest, model, parallel, params, {"ids": ids}, np.int64(0), fuse=fuse)
     for _ in range(count):
         seen = tokens[-ids.size :]
         ids[0, : len(seen)] = seen

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from spmd.errors import Error, suggest
-from spmd.train.files import read_json
+from spmd.files import read_json
 from spmd.train.model import Config, Model
 from spmd.train.models.gpt2 import GPT2
 from spmd.train.models.llama import Llama

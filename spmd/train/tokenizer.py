@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from spmd.errors import Error
+from spmd.files import read_text
 from spmd.mesh.block import Array
-from spmd.train.files import read_text
 from spmd.train.sources import hub_library
 
 MAX_TOKENIZER_BYTES = 256 << 20

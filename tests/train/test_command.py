@@ -20,7 +20,7 @@ TP = ("--mesh", "tp=2", "--strategy", "tp+sp")
 
 
 def train(*args):
-    return cli_json("train", "demo", *args)
+    return cli_json("train", "demo", "--sample-tokens", 2, *args)
 
 
 def exported(folder):
@@ -90,6 +90,13 @@ def test_float16_skips_what_overflows_and_resumes_with_its_scale(tmp_path):
     assert [(row["loss_scale"], row["skipped"]) for row in rows[:2]] == [(65536, True), (32768, True)]
     assert rows[2]["loss_scale"] == 16384
     assert not rows[-1]["skipped"]
+
+
+def test_a_searched_plan_passes_the_check_and_goes_on_from_a_checkpoint(straight):
+    folder, expected = straight
+    report = train("--mesh", "x=2", "--auto", "--resume", folder / "saved" / "step-00000015", "--steps", 17, "--check")
+    assert (report["strategy"], report["check"]["ok"]) == ("auto", True)
+    np.testing.assert_allclose(report["losses"], expected["losses"][15:17], rtol=1e-9)
 
 
 @pytest.mark.parametrize(

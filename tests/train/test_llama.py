@@ -12,6 +12,7 @@ from spmd.train.step import TrainStep
 from spmd.train.strategies import parallelism
 from spmd.train.trainer import Trainer
 from spmd.train.weights import random_reader
+from support import cli_json
 
 CONFIG = {
     "model_type": "llama",
@@ -88,3 +89,15 @@ def test_the_presets_have_their_published_sizes(name, parameters):
 def test_a_config_that_asks_for_what_we_lack_is_refused_by_name(tmp_path, changes, named):
     with pytest.raises(spmd.Error, match=named):
         llama(tmp_path, **changes)
+
+
+def test_llama3s_rope_scaling_gives_the_frequencies_of_transformers():
+    frequencies = np.array(find_model("llama3-8b", with_weights=False).model.frequencies)
+    np.testing.assert_allclose(frequencies[[1, 30, 33, 63]], [0.8146172, 1.3718937e-3, 3.1269365e-4, 3.068926e-7], 1e-6)
+
+
+def test_smollm2_on_two_ranks_gives_the_loss_of_transformers(tmp_path):
+    (text := tmp_path / "text.txt").write_text("Nine heads do not divide by two, but the plan runs on two ranks.")
+    run = "--mesh", "tp=2", "--strategy", "tp+sp", "--batch", 1, "--seq", 17, "--steps", 1, "--sample-tokens", 0
+    report = cli_json("train", "HuggingFaceTB/SmolLM2-135M-Instruct", "--data", text, *run)
+    assert report["losses"] == pytest.approx([5.08088], rel=1e-5)
