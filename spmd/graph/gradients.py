@@ -83,8 +83,12 @@ def _record(tracer: Tracer, function: Function, args: Sequence[Any], argnums: An
 
     args = [map_leaves(own_variable, x, str(i)) if i in numbers else x for i, x in enumerate(args)]
     chosen = [map_leaves(lambda _, leaf: leaf.variable, args[number]) for number in numbers]
-    first = len(tracer.nodes)
-    returned = function(*args)
+    # A gradient taken inside this one is itself differentiated, which a fused op's gradient may not allow.
+    first, patterns, tracer.patterns = len(tracer.nodes), tracer.patterns, ()
+    try:
+        returned = function(*args)
+    finally:
+        tracer.patterns = patterns
     if has_aux != isinstance(returned, tuple | list | dict):
         raise Error("A differentiated function returns one loss, or (loss, extra) with has_aux=True.")
     loss = tracer.lift(returned[0] if has_aux else returned)

@@ -133,6 +133,13 @@ def test_attention_whose_weights_are_used_elsewhere_is_left_alone():
         plan.check(*args)
 
 
+def test_a_gradient_of_a_gradient_is_left_alone():
+    second = spmd.grad(lambda qkv: np.square(training(causal_with_where)(qkv, np.zeros(1))[1][0]).sum())
+    plan = spmd.plan(second, qkv := normal(2, 5, 3, 3, 4), mesh="x=2", layouts={"qkv": "x,..."})
+    assert fired(plan) == []
+    plan.check(qkv)
+
+
 def test_a_softmax_over_the_queries_is_not_attention():
     args = [normal(2, 3, 3, 3)] * 3
     assert fired(spmd.plan(lambda q, k, v: nn.softmax(q @ k.mT, -2) @ v, *args, mesh="x=1")) == []
