@@ -39,7 +39,7 @@ def run(job: Job) -> dict[str, Any]:
     job.refuse_mistakes()
     mesh, recipe = job.parallel.mesh, Recipe(**job.given)
     # Fetched before the ranks start, so that they find it on disk.
-    source = find_model(job.model, with_weights=True, with_companions=bool(job.export) and launched_rank() is None)
+    source = find_model(job.model, with_weights=True, with_companions=bool(job.export) and not launched_rank())
     if not job.resume:
         _refuse_too_large(recipe.step(source.model), 1 if launched_rank() is None else mesh.size)
     become_ranks(mesh.size, job.virtual)

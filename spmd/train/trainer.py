@@ -10,6 +10,7 @@ import numpy as np
 from spmd.graph.function import ArraySpec
 from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.block import Array, Block
+from spmd.planner.compare import mismatch
 from spmd.planner.sharded import ShardedArray
 from spmd.train.optimizer import State, global_norm
 from spmd.train.step import TrainStep, unscaled
@@ -37,7 +38,7 @@ class Trainer:
         resumed: bool = False,
         **planning: Any,
     ) -> None:
-        self.definition, self.parallel, self.plan = step, parallel, step.plan(parallel, comm, **planning)
+        self.definition, self.plan = step, step.plan(parallel, comm, **planning)
         layouts, transport = self.plan.layouts, self.plan._transport
         read = read if resumed else _fresh(leaves(step.first_state), read)
 
@@ -76,6 +77,8 @@ class Trainer:
             loss, expected = step.loss_and_grads(before, batch)
             # Adam magnifies the rounding in tiny gradients, so both updates start from the same ones.
             state, norm = step.updated(before, grads, global_norm(grads)), global_norm(expected)
+            if step.dtype == "float32" and not overflowed:
+                expected |= _in_float64(step, before, batch, _missed(grads, expected, float(GRADIENT_FLOOR * norm)))
             found = {"loss": loss, "grad_norm": unscaled(norm, before), "grads": expected, "state": state}
             return leaves(found | {"floor": GRADIENT_FLOOR * norm})
 
@@ -87,6 +90,19 @@ class Trainer:
                 floor = float(expected.get("floor", 0)) if name.startswith("grads.") else 0
                 referee.compare(name, actual, expected.get(name), floor, precision)
         return referee.conclude(leaves({"state": before, "batch": batch}))
+
+
+def _missed(grads: Mapping[str, Array], expected: Mapping[str, Array], floor: float) -> list[str]:
+    return [name for name, grad in grads.items() if mismatch(name, grad, expected[name], floor)]
+
+
+def _in_float64(step: TrainStep, state: State, batch: Mapping[str, Array], names: list[str]) -> dict[str, Array]:
+    """These gradients without the reference's own rounding, which in a real model can use up half the bound."""
+    if not names:
+        return {}
+    params = {name: x.astype(np.float64) for name, x in state["params"].items()}
+    _, exact = step.loss_and_grads(state | {"params": params}, batch)
+    return {name: exact[name].astype(step.dtype) for name in names}
 
 
 def _fresh(first_state: Mapping[str, Any], read: Reader) -> Callable[[str, Block], Array]:

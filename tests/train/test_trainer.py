@@ -80,6 +80,23 @@ def assert_caught(run, change):
     assert f"The first tensor that differs: {name} " in str(caught.value)
 
 
+@pytest.mark.parametrize("side", ["reference", "plan"])
+def test_float64_decides_which_side_a_float32_gradient_is_off_on(monkeypatch, side):
+    exact, name = TrainStep.loss_and_grads, "transformer.ln_f.weight"
+
+    def slightly_off(step, state, batch):
+        loss, grads = exact(step, state, batch)
+        is_off = isinstance(loss, np.generic) == (side == "reference") and loss.dtype == np.float32
+        return loss, grads | ({name: grads[name] * 1.0002} if is_off else {})
+
+    monkeypatch.setattr(TrainStep, "loss_and_grads", slightly_off)
+    if side == "reference":
+        assert checked_step(trainer("tp=2", "tp", "float32")) < 1e-4
+    else:
+        with pytest.raises(spmd.CheckError, match=name):
+            checked_step(trainer("tp=2", "tp", "float32"))
+
+
 @pytest.mark.parametrize("backward", [False, True])
 def test_the_check_names_the_tensor_whose_collective_was_dropped(backward):
     def drop(steps, slots, inputs):
