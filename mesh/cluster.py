@@ -74,13 +74,13 @@ class Cluster:
         return _neighbours(self.ranks_per_node, mesh, axes)
 
     def ring_seconds(self, mesh: ProcessMesh, axes: Axes, received: float, phases: int = 1) -> float:
-        """A gather or a reduction. A byte enters a node once, through all of its members' links."""
+        """A gather or a reduction, in two stages: a byte enters a node once, and is then passed around within it."""
         count, near = mesh.count(axes), self.neighbours(mesh, axes)
-        latency, bandwidth = self.within_node.latency * math.log2(near), self.within_node.bandwidth
-        if near < count:
-            latency += self.between_nodes.latency * math.log2(count / near)
-            bandwidth = min(bandwidth, near * self.between_nodes.bandwidth)
-        return phases * latency + received / bandwidth
+        latency = self.within_node.latency * math.log2(near) + self.between_nodes.latency * math.log2(count / near)
+        far = (count / near - 1) / max(count - 1, 1)
+        return phases * latency + received * (
+            far / self.between_nodes.bandwidth + (1 - far) / self.within_node.bandwidth
+        )
 
     def direct_seconds(self, received: float, senders: int, far: float) -> float:
         """Messages straight from `senders` ranks, with the fraction `far` coming from other nodes."""

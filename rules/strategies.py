@@ -50,9 +50,16 @@ class Call:
 
     @cached_property
     def flops_per_point(self) -> float:
+        return self._flops_per_point(self.signatures[0].sizes)
+
+    def flops(self, local: Mapping[str, int]) -> float:
+        """Of the busiest rank, whose blocks have these sizes of the factors."""
+        return self._flops_per_point(local) * math.prod(local.values())
+
+    def _flops_per_point(self, local: Mapping[str, int]) -> float:
         if not callable(self.op.flops):
             return self.op.flops
-        return call(self.op.flops, [], {"sizes": self.signatures[0].sizes, **dict(self.attrs)})
+        return call(self.op.flops, [], {"sizes": self.signatures[0].sizes, "local": local, **dict(self.attrs)})
 
 
 @dataclass(frozen=True)
@@ -107,9 +114,9 @@ def build(node: Call, signature: Signature, mesh: ProcessMesh, splits: Splits, p
         layout(dims, [*passed, *(axis for axis, name in reduced.items() if name not in factors_in(dims))])
         for dims in signature.outputs
     ]
-    points = math.prod(longest(dim, mesh) for name, dim in layouts.items() if name not in rule.windows)
+    local = {name: longest(dim, mesh) for name, dim in layouts.items() if name not in rule.windows}
     touched = sum(x.largest_block * t.dtype.itemsize for x, t in zip(inputs + outputs, node.types + node.results))
-    return Strategy(tuple(inputs), tuple(outputs), staged, node.flops_per_point * points, touched)
+    return Strategy(tuple(inputs), tuple(outputs), staged, node.flops(local), touched)
 
 
 def _is_added(node: Call, signature: Signature, index: int, name: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,13 @@ def _rule(q: Shape, k: Shape, v: Shape, seed: Shape, *mask: Shape) -> Rule:
 
 def _flops(over_d: int, over_e: int) -> Any:
     """Each product spans only one of the factors d and e, while the grid has both."""
-    return lambda *, causal, sizes: (1 if causal else 2) * (over_d / max(sizes["e"], 1) + over_e / max(sizes["d"], 1))
+
+    def per_point(*, causal: bool, sizes: Mapping[str, int], local: Mapping[str, int]) -> float:
+        # Under a causal mask the rank with the last queries sees the most keys.
+        seen = 1 - local["s"] / max(2 * sizes["s"], 1) if causal else 1
+        return 2 * seen * (over_d / max(sizes["e"], 1) + over_e / max(sizes["d"], 1))
+
+    return per_point
 
 
 def _example(d: Draw) -> Example:

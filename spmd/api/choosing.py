@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from spmd.errors import Error
+from spmd.errors import Error, suggest
 from spmd.mesh.cluster import Cluster
 from spmd.mesh.profiles import find_cluster, parse_bytes
 from spmd.planner.chosen import Chosen, Finish
@@ -18,6 +18,7 @@ from spmd.planner.problem import Problem
 from spmd.planner.propagate import propagate
 from spmd.report.figures import memory_text
 from spmd.report.text import size_text
+from spmd.rules.op import OPS
 
 DEFAULT_TIME_LIMIT = 30.0
 
@@ -34,12 +35,17 @@ def goal_of(auto: Any, memory: Any, cluster: Any, time_limit: Any) -> Goal:
         raise Error(f"auto is {auto!r}. Give True or False.")
     if time_limit is not None and not (isinstance(time_limit, numbers.Real) and 0 < float(time_limit) < math.inf):
         raise Error(f"The time limit is {time_limit!r}. Give a positive number of seconds.")
+    machines = find_cluster(cluster)
+    if unknown := [name for name, _ in machines.slowdowns if name not in OPS]:
+        raise Error(
+            f"The cluster {machines.name} has a slowdown for {unknown[0]!r}, which is no op. {suggest(unknown[0], OPS)}"
+        )
     cap = None if memory is None else parse_bytes(memory)
-    return Goal(auto, cap, find_cluster(cluster), float(time_limit or DEFAULT_TIME_LIMIT))
+    return Goal(auto, cap, machines, float(time_limit or DEFAULT_TIME_LIMIT))
 
 
 def choose(problem: Problem, goal: Goal, donated: Collection[str], finish: Finish) -> Chosen:
-    if goal.auto:
+    if goal.auto and problem.choices:
         from spmd.planner.search.solve import search
 
         cap = goal.memory or goal.cluster.memory

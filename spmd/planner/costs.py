@@ -44,12 +44,12 @@ def work(call: Call, layouts: Sequence[DistAttr]) -> tuple[float, int]:
     splits: dict[str, DimLayout] = {}
     for dims, layout in zip(signature.inputs + signature.outputs, layouts):
         splits |= project(signature, dims, layout)
-    sizes = (
-        longest(splits[name], layouts[0].mesh) if name in splits else size
+    local = {
+        name: longest(splits[name], layouts[0].mesh) if name in splits else size
         for name, size in signature.sizes.items()
         if name not in signature.rule.windows
-    )
-    return call.flops_per_point * math.prod(sizes), touched
+    }
+    return call.flops(local), touched
 
 
 def step_seconds(plan: Plan, step: Compute | Move) -> float:

@@ -9,6 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from spmd.errors import Error
 from spmd.graph.ir import Var
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import DimLayout, Factor, canonical, is_whole, size_of
@@ -22,6 +23,7 @@ from spmd.rules.value import TensorType
 
 # A dim seen as (outer)(split)(inner).
 Grain = tuple[int, int, int]
+MOST_LAYOUTS = 1000
 
 
 class Options:
@@ -32,6 +34,7 @@ class Options:
 
     def __init__(self, problem: Problem, choices: Iterable[Choice]) -> None:
         self.problem, mesh = problem, problem.mesh
+        _refuse_too_many_layouts(problem)
         choices = list(choices)
         given = [choice.fixed.outputs[0] for choice in choices if choice.fixed]
         self.meshes = tuple(dict.fromkeys([mesh, *(layout.mesh for layout in given)]))
@@ -67,6 +70,17 @@ class Options:
         given = (dim for on, dim in self.given_dims if on == mesh and size_of(dim) == size)
         return tuple(
             dict.fromkeys((*_grained(((1, size, 1), *self.grains.get(size, ())), mesh, self.is_small), *given))
+        )
+
+
+def _refuse_too_many_layouts(problem: Problem) -> None:
+    """Each axis is replicated, is partial, or takes a place in the order of some dim's axes."""
+    axes = sum(size > 1 for size in problem.mesh.shape)
+    dims = max((len(problem.graph.types[var].shape) for var in problem.makers), default=0)
+    if math.prod(range(dims + 2, dims + 2 + axes)) > MOST_LAYOUTS:
+        raise Error(
+            f"A tensor of {dims} dims has too many layouts on {problem.mesh} to search; the limit is about "
+            f"{MOST_LAYOUTS}. Merge mesh axes that have the same links, or give layouts in place of searching."
         )
 
 

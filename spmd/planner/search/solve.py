@@ -93,7 +93,7 @@ class _Search:
             self.bound = max(self.bound, bound - (self.price * self.cap if self.price else 0))
             fast, lean = relaxation.bracket(room)
             if lean is None:
-                if self.price * latest.peak > LAST_SHARE * fast.seconds:
+                if not fast.peak or self.price * fast.peak >= LAST_SHARE * fast.seconds:
                     return fast, None
                 if relaxation.held(latest) <= room:
                     relaxation.watch(latest)
