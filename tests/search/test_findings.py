@@ -38,7 +38,8 @@ def assert_no_named_strategy_is_faster(plan, strategies, *setting, cap=80e9):
     named = [planned(*setting, strategy) for strategy in strategies]
     assert (fitting := [x for x in named if x.peak_bytes <= cap])
     assert plan.lower_bound_s <= plan.objective_s <= min(x.objective_s for x in fitting)
-    assert plan.step_s <= min(x.step_s for x in fitting)
+    # The objective does not see which collectives can hide behind ops.
+    assert plan.step_s <= 1.02 * min(x.step_s for x in fitting)
 
 
 def test_a_small_model_with_a_large_batch_is_data_parallel():
