@@ -60,7 +60,8 @@ def is_user_file(file: str) -> bool:
 def user_line() -> Source | None:
     """The innermost frame that belongs neither to spmd nor to an installed library."""
     frame = sys._getframe(1)
-    while not is_user_file(frame.f_code.co_filename):
+    # A dataclass's generated constructor has no file of its own.
+    while not is_user_file(frame.f_code.co_filename) or frame.f_code.co_qualname.startswith("__create_fn__"):
         if frame.f_back is None:
             return None
         frame = frame.f_back

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 
+import spmd.graph.marks
+import spmd.rules.ops  # noqa: F401  (these two declare the ops)
 from spmd.report.declarations import describe
 from spmd.rules.op import OPS, Op
 from spmd.sim.verify import call_of, examples

@@ -7,10 +7,12 @@ import spmd.graph.marks  # noqa: F401
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reductions import is_float
 from spmd.planner.compare import mismatch
+from spmd.report import ops_page
 from spmd.rules.draw import Example
 from spmd.rules.op import OPS
 from spmd.rules.strategies import legal_strategies
 from spmd.sim import verify
+from support import ROOT
 
 ALL = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 
@@ -39,3 +41,7 @@ def test_tuned_kernel_matches_the_plain_one_in_lower_precision(op, dtype):
         results = verify.run_strategy(node, whole, arrays, np.random.default_rng(0))
         for (actual,), expected in zip(results, op.evaluate(arrays, node.attrs)):
             assert not mismatch("result", actual, expected, floor=1e-1)
+
+
+def test_the_page_of_ops_is_current():
+    assert (ROOT / "docs" / "ops.md").read_text() == ops_page.page(), "regenerate it with the command in its header"
