@@ -85,8 +85,8 @@ def cross_entropy(logits, label, soft_label, axis, ignore_index, **_):
         log_softmax = nn.log_softmax(logits, axis)
         return np.exp(log_softmax), -(label * log_softmax).sum(axis, keepdims=True)
     last = np.moveaxis(logits, axis, -1)
-    loss, log_total = ops.loss.cross_entropy(last, label.squeeze(axis), ignore_index=ignore_index)
-    return np.exp(logits - np.expand_dims(log_total, axis)), np.expand_dims(loss, axis)
+    loss, top, total = ops.loss.cross_entropy(last, label.squeeze(axis), ignore_index=ignore_index)
+    return np.exp(logits - np.expand_dims(top + np.log(total), axis)), np.expand_dims(loss, axis)
 
 
 def flash_attention(q, k, v, seed, mask, causal, **_):

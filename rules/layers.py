@@ -172,7 +172,7 @@ def cross_entropy(
         raise Error(f"Labels of shape {labels.shape} do not fit logits of {np.shape(logits)}. Give one per row.")
     if not 0 <= label_smoothing <= 1:
         raise Error(f"A label smoothing of {label_smoothing} is out of range. Give 0 to 1.")
-    losses, _ = ops.loss.cross_entropy(*_floats(logits), labels, smoothing=label_smoothing, ignore_index=ignore_index)
+    losses, *_ = ops.loss.cross_entropy(*_floats(logits), labels, smoothing=label_smoothing, ignore_index=ignore_index)
     if reduction != "mean":
         return losses.sum() if reduction == "sum" else losses
     return losses.sum() / np.maximum((labels != ignore_index).sum(dtype=losses.dtype), 1)

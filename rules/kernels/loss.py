@@ -26,28 +26,30 @@ def sum_exp(site: Site) -> Writer | None:
 
 
 @kernel
-def _log_total(x: Array, out: Array) -> None:
+def _summaries(x: Array, top: Array, total: Array) -> None:
     for row in range(len(x)):
-        top = largest(x[row])
-        out[row] = top + np.log(sum_of_exps(x[row], top))
+        top[row] = largest(x[row])
+        total[row] = sum_of_exps(x[row], top[row])
 
 
 def cross_entropy(site: Site, *, smoothing: float, ignore_index: int) -> Writer | None:
-    def write(logits: Array, labels: Array, loss: Array, log_total: Array) -> None:
-        _log_total(rows(logits), flat(log_total))
+    def write(logits: Array, labels: Array, loss: Array, top: Array, total: Array) -> None:
+        _summaries(rows(logits), flat(top), flat(total))
         target = target_logit.kernel(logits, labels, smoothing=smoothing, ignore_index=ignore_index, at=site)
-        loss[...] = np.where(labels != ignore_index, log_total - target, 0)
+        loss[...] = np.where(labels != ignore_index, top - target + np.log(total), 0)
 
     return write if _one_per_row(site, 0) else None
 
 
 @exact
-def _gradient(dy: Array, x: Array, places: Array, log_total: Array, peak: float, floor: float, out: Array) -> None:
+def _gradient(
+    dy: Array, x: Array, places: Array, top: Array, total: Array, peak: float, floor: float, out: Array
+) -> None:
     uniform = x.dtype.type(floor)
     for row in range(len(x)):
-        weight, shift = dy[row], log_total[row]
+        weight, shift, inverse = dy[row], top[row], x.dtype.type(1) / total[row]
         for i in range(x.shape[1]):
-            out[row, i] = weight * (exp(x[row, i] - shift) - uniform)
+            out[row, i] = weight * (exp(x[row, i] - shift) * inverse - uniform)
         if places[row] >= 0:
             out[row, places[row]] -= weight * peak
 
@@ -55,9 +57,9 @@ def _gradient(dy: Array, x: Array, places: Array, log_total: Array, peak: float,
 def cross_entropy_grad(site: Site, *, smoothing: float, ignore_index: int) -> Writer | None:
     block = site.inputs[1]
 
-    def write(dy: Array, logits: Array, labels: Array, log_total: Array, out: Array) -> None:
+    def write(dy: Array, logits: Array, labels: Array, top: Array, total: Array, out: Array) -> None:
         weights, places = np.where(labels != ignore_index, dy, 0), label_places(labels, ignore_index, block)
         peak, floor = 1.0 - smoothing, smoothing / block.global_shape[-1]
-        _gradient(flat(weights), rows(logits), flat(places), flat(log_total), peak, floor, rows(out))
+        _gradient(flat(weights), rows(logits), flat(places), flat(top), flat(total), peak, floor, rows(out))
 
     return write if _one_per_row(site, 1) else None

@@ -64,36 +64,41 @@ def target_logit(logits: Array, labels: Array, *, smoothing: float, ignore_index
 
 
 @op(
-    Rule("... v, ... -> ..., ...", staged="v"),
+    Rule("... v, ... -> ..., ..., ...", staged="v"),
     dtypes=lambda logits, labels: accumulator(logits),
-    saved=1,
+    saved=2,
     tuned=tuned_in("loss", "cross_entropy"),
     example=_labelled,
 )
 def cross_entropy(
     logits: Array, labels: Array, *, smoothing: float = 0.0, ignore_index: int = -100
-) -> tuple[Array, Array]:
-    """Each token's loss, and the log of its softmax's denominator."""
+) -> tuple[Array, ...]:
+    """Each token's loss, its largest logit, and its softmax's denominator.
+
+    Rounded into one log-sum-exp, the last two would give probabilities that miss 1 by an ulp of the logits.
+    A trained model's backward pass magnifies that error.
+    """
     top = logits.max(-1, initial=-np.inf)
-    log_total = top.astype(accumulator(top.dtype)) + np.log(sum_exp(logits, top))
-    loss = log_total - target_logit(logits, labels, smoothing=smoothing, ignore_index=ignore_index)
-    return np.where(labels != ignore_index, loss, 0), log_total
+    total = sum_exp(logits, top)
+    top = top.astype(total.dtype)
+    loss = top - target_logit(logits, labels, smoothing=smoothing, ignore_index=ignore_index) + np.log(total)
+    return np.where(labels != ignore_index, loss, 0), top, total
 
 
 @cross_entropy.gradient
 def _(dy: Tensor, logits: Tensor, labels: Tensor, *, out: Tensor, **attrs: Any) -> tuple[Tensor, None]:
-    return cross_entropy_grad(dy[0], logits, labels, out[1], **attrs), None
+    return cross_entropy_grad(dy[0], logits, labels, *out[1:], **attrs), None
 
 
 def _grad_example(d: Draw) -> Example:
     (logits, labels), attrs = _labelled(d)
-    return example(d.floats(labels.shape), logits, labels, d.floats(labels.shape), **attrs)
+    return example(d.floats(labels.shape), logits, labels, *cross_entropy(logits, labels, **attrs)[1:], **attrs)
 
 
 @op(
-    "..., ... v, ..., ... -> ... v",
+    "..., ... v, ..., ..., ... -> ... v",
     linear="dy",
-    dtypes=lambda dy, logits, labels, log_total: logits,
+    dtypes=lambda dy, logits, labels, top, total: logits,
     precise=True,
     tuned=tuned_in("loss", "cross_entropy_grad"),
     example=_grad_example,
@@ -102,7 +107,8 @@ def cross_entropy_grad(
     dy: Array,
     logits: Array,
     labels: Array,
-    log_total: Array,
+    top: Array,
+    total: Array,
     *,
     smoothing: float,
     ignore_index: int,
@@ -111,4 +117,5 @@ def cross_entropy_grad(
     block = at.inputs[1]
     is_label = block.indices(-1) == labels[..., None]
     target = is_label * logits.dtype.type(1 - smoothing) + smoothing / block.global_shape[-1]
-    return np.where(labels != ignore_index, dy, 0)[..., None] * (np.exp(logits - log_total[..., None]) - target)
+    softmax = np.exp(logits - top[..., None]) / total[..., None]
+    return np.where(labels != ignore_index, dy, 0)[..., None] * (softmax - target)

@@ -50,3 +50,12 @@ def test_conv2d_is_the_textbook_formula():
         patch = padded[:, f // 3 * 2 : f // 3 * 2 + 2, 2 * i : 2 * i + 5 : 2, 2 * j : 2 * j + 3 : 2]
         expected[:, f, i, j] = (patch * w[f]).sum((1, 2, 3))
     np.testing.assert_allclose(nn.conv2d(x, w, stride=2, padding=1, dilation=2, groups=2), expected)
+
+
+def test_the_loss_gradient_sums_to_zero_however_large_the_logits():
+    # GPT-2's logits lie near -100, where a float32 log-sum-exp is off by 4e-6.
+    logits, labels = (RNG.normal(size=(40, 500)) - 100).astype(np.float32), np.arange(40)
+    gradient = spmd.grad(lambda x: nn.cross_entropy(x, labels) * 40)
+    plans = (spmd.plan(gradient, logits, mesh="x=2", layouts={"x": layout}) for layout in ("_,x", "x,_"))
+    for run in (gradient, *plans):
+        assert np.abs(np.asarray(run(logits)).sum(1, np.float64)).max() < 5e-7
