@@ -137,7 +137,8 @@ def check_finite_and_unscale(*tensors):
 
 
 def adam(param, grad, lr, first, second, _, power1, power2, *unused, beta1, beta2, epsilon, coeff=0.0, **attrs):
-    scalars = np.stack(ops.optimizer.AdamScalars(lr[0], beta1, beta2, epsilon, coeff, power1[0], power2[0], 1.0))
+    others = {"l2": 0.0, "grad_scale": 1.0, "skip": 0.0, "beta1_power": power1[0], "beta2_power": power2[0]}
+    scalars = np.stack(ops.optimizer.AdamScalars(lr[0], beta1, beta2, epsilon, coeff, **others))
     return *ops.optimizer.adam(param, grad, first, second, scalars), None, power1 * beta1, power2 * beta2, None
 
 
