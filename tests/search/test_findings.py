@@ -137,3 +137,9 @@ def test_the_plan_does_not_depend_on_the_hash_seed_even_when_time_runs_out():
 @pytest.mark.parametrize("mesh", ["x=2", "a=2,b=2"])
 def test_searched_plans_pass_the_check_under_mpirun(mesh):
     assert cli_json("check", "examples/moe.py:moe", "--mesh", mesh, "--auto")["ok"]
+
+
+def test_a_searched_training_step_under_a_cap_passes_the_check_under_mpirun():
+    shape = ("demo", "--mesh", "x=4", "--batch", 16, "--auto")
+    cap = int(0.8 * cli_json("plan", *shape)["peak_bytes"])
+    assert cli_json("train", *shape, "--memory", cap, "--steps", 2, "--check")["check"]["ok"]
