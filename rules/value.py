@@ -91,7 +91,20 @@ def write_out(out: Any, result: Tensor) -> Tensor:
 _signature = cache(inspect.signature)
 
 
+@cache
+def _parameter_names(function: Any) -> list[str]:
+    try:
+        parameters = _signature(function).parameters.values()
+    except ValueError:
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
 def call_numpy(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if "out" in (names := _parameter_names(function)):
+        # `out` may come by position, and what follows it is then taken by name.
+        at = names.index("out")
+        args, kwargs = args[:at], {**dict(zip(names[at:], args[at:])), **kwargs}
     result, options = NotImplemented, {name: x for name, x in kwargs.items() if name != "out"}
     if handler := NUMPY.get(function):
         try:

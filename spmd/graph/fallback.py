@@ -29,7 +29,7 @@ def call_without_rule(function: Any, args: Sequence[Any], kwargs: Mapping[str, A
     traced = {path: leaf for path, leaf in given.items() if isinstance(leaf, Value)}
 
     def run(*arrays: Array) -> Any:
-        filled = given | dict(zip(traced, arrays))
+        filled = given | dict(zip(traced, map(_read_only, arrays)))
         new_args, new_kwargs = map_leaves(lambda path, _: filled[path], (tuple(args), dict(kwargs)))
         token = RECORDER.set(None)
         try:
@@ -58,6 +58,13 @@ def call_without_rule(function: Any, args: Sequence[Any], kwargs: Mapping[str, A
     for value in by_path.values():
         value.in_c_order = value.ndim < 2
     return map_leaves(lambda path, _: by_path[path], sample)
+
+
+def _read_only(array: Array) -> Array:
+    """A write to an operand would not show in the trace, so it must fail."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
 
 
 def _name(function: Any) -> str:

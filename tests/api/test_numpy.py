@@ -46,6 +46,8 @@ def out_and_where(x, w, i, e, s):
     np.exp(x, out=y, where=x > 0)
     np.matmul(x, w, out=z)
     np.sum(x, axis=1, out=z[:, 0])
+    np.clip(y, 0, 2, y)
+    x[:, :3].sum(1, None, z[:, 1:2], True)
     return y, z
 
 
@@ -169,6 +171,7 @@ def reads_after_an_ambiguous_write(x):
         (lambda x: np.bincount(x[0].astype(int)), "Pass minlength"),
         (lambda x: ARGS[0][x.argmax()], r"np.take\(table, ids, 0\)"),
         (lambda x: np.add(x, 1, out=ARGS[0]), "array from outside the function"),
+        (lambda x: np.median(x, overwrite_input=True), "has no rule, and failed on sample operands"),
         (lambda x: x @ x, "do not fit the signature"),
         (lambda x: x.reshape(7), "cannot reshape"),
         (lambda x: x[9], "out of bounds"),
