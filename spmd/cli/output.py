@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import shutil
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from spmd.launch.environment import launched_rank
+from spmd.report.text import joined
 
 # Tells the ranks that their output ends in a terminal this wide, which mpirun's pipes hide from them.
 TERMINAL_WIDTH = "SPMD_TERMINAL_WIDTH"
@@ -16,7 +19,13 @@ TERMINAL_WIDTH = "SPMD_TERMINAL_WIDTH"
 
 def say(text: str) -> None:
     if not launched_rank():
-        print(text, flush=True)
+        encoding = sys.stdout.encoding or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def show(lines: Iterable[str]) -> None:
+    """Prints a report within 80 columns, in colour if it goes to a terminal that wants it."""
+    say(joined(lines, sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"))
 
 
 def say_json(content: dict[str, Any]) -> None:

@@ -1,0 +1,112 @@
+"""Turns a command line that cannot be parsed into an error that says what to type instead."""
+
+from __future__ import annotations
+
+import difflib
+import shlex
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+
+from spmd.errors import Error, suggest
+
+# What a missing argument or option might be, by its name.
+EXAMPLES = {"target": "examples/mlp.py:mlp", "model": "demo", "mesh": "dp=2,tp=2", "shape": "8,16"}
+
+
+def run(app: typer.Typer, words: Sequence[str] | None = None) -> None:
+    """Runs the command that the words name, and exits with its status."""
+    words = list(sys.argv[1:] if words is None else words) or ["--help"]
+    if words == ["--version"]:
+        from importlib.metadata import version
+
+        print(f"spmd {version('spmd-planner')}")
+        return
+    group: Any = typer.main.get_command(app)
+    if words[0] == "help":
+        words = [*words[1:2], "--help"]
+    if words[0] not in group.commands and words[0] not in ("-h", "--help"):
+        if later := [word for word in words if word in group.commands]:
+            words.remove(later[0])
+            raise Error(f"The command comes first. Type: spmd {later[0]} {shlex.join(words)}")
+        raise Error(f"There is no command {words[0]!r}. {suggest(words[0], group.commands)}")
+    if words[0] in group.commands:
+        parse(group.commands[words[0]], words[1:])
+    app(words, prog_name="spmd")
+
+
+def parse(command: Any, words: Sequence[str]) -> Any:
+    """The context of a command with these arguments."""
+    name = f"spmd {command.name}"
+    try:
+        context = command.make_context(name, list(words), allow_extra_args=True, help_option_names=["-h", "--help"])
+    except typer.Exit as ended:
+        sys.exit(ended.exit_code)
+    except Exception as error:
+        # Typer's own copy of Click does not export its usage errors.
+        if not hasattr(error, "format_message"):
+            raise
+        raise Error(_unparsed(error, command, words) or f"{error.format_message()} See {name} --help.") from None
+    if context.args:
+        raise Error(_left_over(context.args[0], command, words))
+    return context
+
+
+def _flags(command: Any) -> dict[str, Any]:
+    return {flag: x for x in command.params for flag in (*x.opts, *x.secondary_opts) if flag.startswith("--")}
+
+
+def _example(parameter: Any) -> str:
+    default = parameter.default if isinstance(parameter.default, int | float) and parameter.default else None
+    if parameter.name == "target" and parameter.opts[0].startswith("--"):
+        return str(parameter.metavar)
+    return EXAMPLES.get(parameter.name) or str(default or parameter.metavar or "N")
+
+
+def _unparsed(error: Any, command: Any, words: Sequence[str]) -> str | None:
+    flags, kind, parameter = _flags(command), type(error).__name__, getattr(error, "param", None)
+    if kind == "NoSuchOption":
+        typed = next((word for word in words if word.startswith(error.option_name)), error.option_name)
+        return _no_option(typed.partition("=")[0], command)
+    if kind == "BadOptionUsage" and (parameter := flags.get(error.option_name)):
+        if parameter.is_flag:
+            return f"{error.option_name} takes no value. Type it alone."
+        return f"{error.option_name} needs a value, as in {error.option_name} {_example(parameter)}."
+    if parameter is None:
+        return None
+    flag = parameter.opts[0] if parameter.opts[0] in flags else None
+    if kind != "MissingParameter":
+        return f"{error.format_message().rstrip('.')}. Write it like {flag} {_example(parameter)}." if flag else None
+    if flag:
+        return f"spmd {command.name} needs {flag}. Add it, as in {flag} {_example(parameter)}."
+    return f"spmd {command.name} needs a {parameter.name}, as in: spmd {command.name} {_example(parameter)}"
+
+
+def _no_option(typed: str, command: Any) -> str:
+    flags = _flags(command)
+    name = "--" + typed.lstrip("-\N{EN DASH}\N{EM DASH}").lower().replace("_", "-")
+    near = [x for x in flags if x == name] or [x for x in flags if name.startswith(x) or x.startswith(name)]
+    if near := difflib.get_close_matches(name, near or flags, n=1, cutoff=0 if near else 0.7):
+        return f"spmd {command.name} has no option {typed}. Did you mean {near[0]}?"
+    return f"spmd {command.name} has no option {typed}. Choose from: {', '.join(flags)}."
+
+
+def _left_over(word: str, command: Any, words: Sequence[str]) -> str:
+    flags = _flags(command)
+    if word[:1] in ("\N{EN DASH}", "\N{EM DASH}") or f"--{word.partition('=')[0]}" in flags:
+        return _no_option(word.partition("=")[0], command)
+    at = len(words) - 1 - list(reversed(words)).index(word)
+    if at >= 2 and (option := flags.get(words[at - 2])) and not option.is_flag:
+        if option.multiple and "=" in word:
+            return (
+                f"Each value needs its own {words[at - 2]}. Type: {' '.join(words[at - 2 : at])} {words[at - 2]} {word}"
+            )
+        if option.name in ("mesh", "strategy"):
+            joint = "," if option.name == "mesh" else "+"
+            whole = joint.join(filter(None, (x.strip(joint) for x in words[at - 1 : at + 1])))
+            return f"The value of {words[at - 2]} has no spaces. Write it like {words[at - 2]} {whole}."
+    if "=" in word and "--mesh" in flags:
+        return f"{word!r} follows no option. If it is the mesh, type --mesh {word}."
+    return f"{word!r} follows no option. Leave it out, or put its option before it: {', '.join(flags)}."
