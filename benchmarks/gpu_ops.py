@@ -13,10 +13,10 @@ from torch.nn import functional
 from spmd.mesh.profiles import find_cluster
 
 
-def measured(function, repeats=20):
-    """Seconds per call, with calls queued back to back."""
-    times = []
-    for _ in range(5):
+def measured(function, seconds=0.4):
+    """Seconds per call, with calls queued back to back for long enough that the power limit sets the clock."""
+    times, repeats = [], 10
+    for _ in range(7):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
         for _ in range(repeats):
@@ -24,7 +24,8 @@ def measured(function, repeats=20):
         end.record()
         end.synchronize()
         times.append(start.elapsed_time(end) / 1e3 / repeats)
-    return statistics.median(times[1:])
+        repeats = min(max(round(seconds / times[-1]), 10), 5000)
+    return statistics.median(times[4:])
 
 
 def half(*shape):
@@ -36,11 +37,12 @@ def cases():
     for m, k, n in (
         (8192, 4096, 4096), (8192, 4096, 14336), (8192, 4096, 1024), (2048, 8192, 28672), (16384, 8192, 3584),
         (16384, 1024, 8192), (16384, 8192, 128), (1024, 16384, 53248), (512, 1024, 1024),
+        (8192, 16384, 6656), (8192, 16384, 2048),
     ):  # fmt: skip
         x, w = half(m, k), half(n, k)
         yield f"matmul {m}x{k}x{n}", "einsum", 2 * m * k * n, 2 * (m * k + k * n + m * n), lambda x=x, w=w: x @ w.T
-    for batch, heads, seq in ((1, 32, 8192), (2, 8, 8192), (8, 32, 2048)):
-        q, k, v = (half(batch, count, seq, 128).requires_grad_() for count in (heads, heads // 4, heads // 4))
+    for batch, heads, shared, seq in ((1, 32, 8, 8192), (1, 16, 1, 8192), (2, 8, 2, 8192), (8, 32, 8, 2048)):
+        q, k, v = (half(batch, count, seq, 128).requires_grad_() for count in (heads, shared, shared))
 
         def forward(q=q, k=k, v=v):
             return functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
@@ -74,8 +76,10 @@ def main():
     for title, op, flops, touched, function in cases():
         real, predicted = measured(function), cluster.slowdown(op) * cluster.device.seconds(touched, flops, 2)
         errors.append(abs(predicted / real - 1))
+        rate = f"{flops / real / 1e12:.0f} TFLOP/s" if flops else f"{touched / real / 1e9:.0f} GB/s"
         print(
-            f"{title:32} measured {real * 1e6:8.1f} us predicted {predicted * 1e6:8.1f} us {predicted / real - 1:+.0%}"
+            f"{title:28} {rate:>12} measured {real * 1e6:8.1f} us predicted {predicted * 1e6:8.1f} us "
+            f"{predicted / real - 1:+.0%}"
         )
     print(json.dumps({"ops": len(errors), "median_error": statistics.median(errors), "max_error": max(errors)}))
 

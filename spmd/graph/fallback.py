@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,31 +25,55 @@ _SHAPE_FROM_VALUES = (
 _WRITERS = (np.put, np.place, np.putmask, np.fill_diagonal, np.copyto, np.put_along_axis)
 
 
-def call_without_rule(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], strict: bool) -> Any:
-    name, given = _name(function), leaves((tuple(args), dict(kwargs)))
-    traced = {path: leaf for path, leaf in given.items() if isinstance(leaf, Value)}
+@dataclass(frozen=True)
+class Operand:
+    """Stands among a call's arguments for one of the op's operands."""
 
-    def run(*arrays: Array) -> Any:
-        filled = given | dict(zip(traced, map(_read_only, arrays)))
-        new_args, new_kwargs = map_leaves(lambda path, _: filled[path], (tuple(args), dict(kwargs)))
+    number: int
+
+
+class NumpyCall(NamedTuple):
+    """`arguments` are the positional ones and the keywords."""
+
+    function: Any
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def run(self, *arrays: Array) -> Any:
+        def filled(_: str, leaf: Any) -> Any:
+            return _read_only(arrays[leaf.number]) if isinstance(leaf, Operand) else leaf
+
+        args, kwargs = map_leaves(filled, self.arguments)
         token = RECORDER.set(None)
         try:
-            return function(*new_args, **new_kwargs)
+            return self.function(*args, **kwargs)
         finally:
             RECORDER.reset(token)
 
+
+@dataclass(eq=False, repr=False)
+class GatheredOp(Op):
+    """It knows the call that it makes, so that a plan which has it can be saved."""
+
+    numpy_call: NumpyCall = field(kw_only=True)
+
+
+def call_without_rule(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], strict: bool) -> Any:
+    name, given = numpy_name(function), leaves((tuple(args), dict(kwargs)))
+    traced = {path: leaf for path, leaf in given.items() if isinstance(leaf, Value)}
+    places = {path: Operand(number) for number, path in enumerate(traced)}
+    call = NumpyCall(function, map_leaves(places.get, (tuple(args), dict(kwargs))))
     if function in _WRITERS or (function is np.nan_to_num and kwargs.get("copy", args[1:2] != (False,)) is False):
         raise Error(f"{name} writes in place and has no rule. Assign with x[index] = value instead.")
     if any(isinstance(leaf, Symbolic) for leaf in given.values()) or any(is_symbolic(x.shape) for x in traced.values()):
         raise Error(f"{name} has no rule, so its result's shape is unknown for symbolic sizes. Give numbers.")
     if all(value.is_constant for value in traced.values()):
-        return run(*(np.array(value.concrete("be folded")) for value in traced.values()))
+        return call.run(*(np.array(value.concrete("be folded")) for value in traced.values()))
     if function in _SHAPE_FROM_VALUES:
         raise _shape_depends_on_values(name)
     if strict:
         raise Error(f"{name} has no sharding rule. Declare one with spmd.op, or plan without strict=True.")
-    sample = _sample(name, run, list(traced.values()))
-    op = _gathered_op(name, run, list(traced.values()), _types(sample))
+    sample = _sample(name, call.run, list(traced.values()))
+    op = gathered_op(call, [x.ndim for x in traced.values()], _types(sample))
     source, size = user_line(), sum(value.nbytes for value in traced.values())
     message = f"{name} has no sharding rule, so each rank runs it on whole operands ({size} bytes)."
     file, line = source or ("<unknown>", 0)
@@ -67,7 +92,7 @@ def _read_only(array: Array) -> Array:
     return view
 
 
-def _name(function: Any) -> str:
+def numpy_name(function: Any) -> str:
     owner = getattr(function, "__self__", None)
     prefix = f"numpy.{owner.__name__}" if isinstance(owner, np.ufunc) else getattr(function, "__module__", "numpy")
     return f"{'numpy' if prefix.startswith('spmd') else prefix}.{function.__name__}"
@@ -109,15 +134,17 @@ def _sample(name: str, run: Any, values: list[Value]) -> Any:
     return sample
 
 
-def _gathered_op(name: str, run: Any, values: list[Value], results: list[TensorType]) -> Op:
+def gathered_op(call: NumpyCall, ndims: Sequence[int], results: list[TensorType]) -> Op:
+    name = numpy_name(call.function)
+
     def kernel(*arrays: Array) -> tuple[Array, ...]:
-        returned = run(*arrays)
+        returned = call.run(*arrays)
         if _types(returned) != results:
             raise _shape_depends_on_values(name)
         return tuple(leaves(returned).values())
 
-    inputs = [names(x.ndim, f"a{index}_") for index, x in enumerate(values)]
+    inputs = [names(ndim, f"a{index}_") for index, ndim in enumerate(ndims)]
     outputs = [names(len(x.shape), f"r{index}_") for index, x in enumerate(results)]
     sizes = {dim: size for dims, x in zip(outputs, results) for dim, size in zip(dims, x.shape)}
     rule = Rule(spell(inputs, *outputs), sizes=sizes, whole=list(sizes))
-    return Op(name, kernel, rule, dtypes=lambda *_: tuple(x.dtype for x in results))
+    return GatheredOp(name, kernel, rule, dtypes=lambda *_: tuple(x.dtype for x in results), numpy_call=call)

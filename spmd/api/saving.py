@@ -1,0 +1,135 @@
+"""Saves a plan as JSON, and loads it as a plan that runs without its function."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import uuid
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from spmd.api.choosing import no_collection
+from spmd.api.custom_ops import CustomOp
+from spmd.api.planning import Lowered, Plan
+from spmd.errors import Error, suggest
+from spmd.files import read_text
+from spmd.graph.function import WRITTEN, name_of
+from spmd.graph.ir import evaluate
+from spmd.graph.tree import leaves, map_leaves
+from spmd.planner.chosen import Chosen
+from spmd.planner.fusion import fuse_locally
+from spmd.planner.plan import Fusion
+from spmd.planner.saved.reading import from_content
+from spmd.planner.saved.schema import FORMAT, MAX_BYTES
+from spmd.planner.saved.writing import Saved, as_text
+from spmd.report.writing import FilePath, write_text
+from spmd.rules.op import Op
+
+
+def save_plan(plan: Plan, path: FilePath, sizes: Mapping[str, int] | None = None) -> None:
+    target = _as_path(path)
+    text = as_text(plan._saved if isinstance(plan, LoadedPlan) and not sizes else _saved(plan, dict(sizes or {})))
+    if os.path.exists(target) and not os.path.isfile(target):
+        return write_text(target, text)
+    # Every rank may save to one path, and then load from it while another still writes.
+    target = Path(os.path.realpath(target))
+    scratch = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        scratch.write_text(text, "utf-8")
+        scratch.replace(target)
+    except OSError as error:
+        raise Error(f"Cannot write {path}: {error.strerror}. Give another path.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            scratch.unlink()
+
+
+def _saved(plan: Plan, sizes: dict[str, int]) -> Saved:
+    for name, size in sizes.items():
+        if name not in plan._nominal:
+            raise Error(f"The plan has no symbolic size {name!r}. {suggest(str(name), plan._nominal)}")
+        if isinstance(size, bool) or not isinstance(size, int | np.integer) or size < 0:
+            raise Error(f"The size {name} is {size!r}. Give a whole number.")
+    if missing := {name: size for name, size in plan._nominal.items() if name not in sizes}:
+        raise Error(f"Layouts are chosen for fixed sizes. Say which to save the plan for, as in sizes={missing}.")
+    lowered = plan._at({name: int(size) for name, size in sizes.items()})
+    traced = replace(plan._traced, graph=lowered.graph)
+    sources = {node.rewrite: node.source for node in lowered.graph.nodes if node.rewrite}
+    rewrites = tuple(Fusion(pattern, source) for (pattern, _), source in sources.items())
+    return Saved(name_of(plan._function), plan._names, traced, lowered.chosen.lowered, bool(plan._patterns), rewrites)
+
+
+def load_plan(path: FilePath, *, ops: Iterable[CustomOp] = (), comm: Any = None) -> Plan:
+    """Reads what `plan.save` wrote, and verifies every op's layouts against its rule.
+
+    ops: the ops of the plan that were declared with `spmd.op`, since code is not saved.
+    comm: the mpi4py communicator to run on, by default the whole job's.
+    """
+    declared, text = _by_name(ops), read_text(_as_path(path), MAX_BYTES)
+    with no_collection():
+        try:
+            content = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise Error(f"{path} is not valid JSON ({error}). Correct it, or save the plan again.") from None
+        try:
+            return LoadedPlan(from_content(content, declared), comm)
+        except Error as error:
+            raise Error(f"{path}: {error.message}") from None
+
+
+def is_saved_plan(path: FilePath) -> bool:
+    """Whether a file says that it is one, however damaged the rest may be."""
+    try:
+        return os.path.isfile(path) and bool(re.search(rf'"format"\s*:\s*"{FORMAT}"', read_text(Path(path), MAX_BYTES)))
+    except Error:
+        return False
+
+
+def _as_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise Error(f"{path!r} is no path. Give the name of a file, such as 'plan.json'.")
+    return Path(path)
+
+
+def _by_name(ops: Any) -> dict[str, Op]:
+    given = list(ops) if isinstance(ops, Iterable) else [ops]
+    if not all(isinstance(x, CustomOp) for x in given):
+        raise Error(f"ops is {ops!r}. Give a list of functions that were declared with spmd.op.")
+    return {x._op.name: x._op for x in given}
+
+
+class LoadedPlan(Plan):
+    """Its sizes are fixed, and its check compares with the saved ops run in one process."""
+
+    def __init__(self, saved: Saved, comm: Any) -> None:
+        graph, lowered = saved.traced.graph, saved.lowered
+        program = fuse_locally(lowered, graph) if saved.fuse else lowered
+        chosen = Chosen(lowered, replace(program, fused=saved.rewrites + program.fused))
+        self.mesh, self._comm, self._saved, self._watch = lowered.mesh, comm, saved, None
+        self._function, self._names, self._traced = _in_one_process(saved), saved.arguments, saved.traced
+        self._written = [name.removeprefix(WRITTEN) for name in graph.outputs if name.startswith(WRITTEN)]
+        self._donated, self._nominal = lowered.donated, {}
+        self._shown = Lowered(graph, chosen.program, lambda: self._transport, chosen)
+
+
+def _in_one_process(saved: Saved) -> Callable[..., Any]:
+    graph = saved.traced.graph
+
+    def function(*args: Any) -> Any:
+        given = leaves(dict(zip(saved.arguments, args)))
+        values = evaluate(
+            graph, {name: np.array(given[name], graph.types[x].dtype) for name, x in graph.inputs.items()}
+        )
+        for name, var in graph.outputs.items():
+            if name.startswith(WRITTEN):
+                given[name.removeprefix(WRITTEN)][...] = values[var]
+        return map_leaves(lambda _, name: values[graph.outputs[name]], saved.traced.results)
+
+    function.__name__ = saved.name
+    return function
