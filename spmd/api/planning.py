@@ -14,6 +14,7 @@ from spmd.api.arguments import blocks_for, refuse_aliases, sizes_of
 from spmd.api.arrays import as_mesh, pick_transport
 from spmd.api.checking import Referee
 from spmd.api.choosing import Goal, choose, goal_of, no_collection
+from spmd.api.showing import Shown
 from spmd.errors import Error
 from spmd.graph.function import WRITTEN, ArraySpec, TracedFunction, argument_names, name_of, trace, type_of
 from spmd.graph.ir import Graph
@@ -28,9 +29,10 @@ from spmd.planner.fusion import fuse_locally
 from spmd.planner.given import matched, pose
 from spmd.planner.interpreter import Interpreter, Watch
 from spmd.planner.memory import Memory
+from spmd.planner.problem import Problem
 from spmd.planner.sharded import ShardedArray, give_up, moved
 from spmd.planner.transport import Transport
-from spmd.report.listing import listing
+from spmd.report.view import View
 from spmd.rules.symbols import Symbolic, bound
 from spmd.sim.timeline import Timeline, timeline_of
 
@@ -47,6 +49,7 @@ class Lowered:
     program: data.Plan
     connect: Callable[[], Transport]
     chosen: Chosen
+    problem: Problem | None = None
 
     @property
     def memory(self) -> Memory:
@@ -97,7 +100,7 @@ def plan(
         return Plan(function, args, as_mesh(mesh), layouts, out_layouts, donate, comm, strict, fuse, goal)
 
 
-class Plan:
+class Plan(Shown):
     """What `spmd.plan` returns. Print it, call it like the function, or `check` it."""
 
     def __init__(
@@ -178,8 +181,11 @@ class Plan:
         program = self._shown.program
         return map_leaves(lambda _, name: program.slots[program.outputs[name]].layout, self._traced.results)
 
-    def __str__(self) -> str:
-        return self._report(listing)
+    @cached_property
+    def _view(self) -> View:
+        shown = self._shown
+        types = (self._traced.graph if self._holds(self._nominal) else shown.graph).types
+        return View(name_of(self._function), shown.chosen, shown.timeline, types, self._nominal, shown.problem)
 
     def _report(self, render: Callable[..., str]) -> str:
         symbolic = self._traced.graph if self._holds(self._nominal) else self._shown.graph
@@ -236,7 +242,7 @@ class Plan:
             return fuse_locally(program, problem.graph) if self._patterns else program
 
         chosen = choose(problem, self._goal, self._donated, finish)
-        return Lowered(problem.graph, chosen.program, lambda: self._transport, chosen)
+        return Lowered(problem.graph, chosen.program, lambda: self._transport, chosen, problem)
 
     def _trace_again(self, sizes: Mapping[str, int]) -> TracedFunction:
         graph = self._traced.graph

@@ -9,7 +9,7 @@ import time
 
 import typer
 
-from spmd.cli import calibrate, check, plan, reshard, rule, train
+from spmd.cli import calibrate, check, doctor, mistakes, plan, reshard, rule, train
 from spmd.errors import CheckError, Error
 from spmd.launch.environment import launched_rank
 from spmd.launch.failures import abort
@@ -22,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (plan.plan, check.check, train.train, rule.rule, reshard.reshard, calibrate.calibrate):
+for command in (plan.plan, check.check, train.train, rule.rule, reshard.reshard, calibrate.calibrate, doctor.doctor):
     app.command()(command)
 
 # How long another rank waits for rank 0 to report an error that they probably share.
@@ -31,7 +31,7 @@ GRACE_SECONDS = 2
 
 def main() -> None:
     try:
-        app(prog_name="spmd")
+        mistakes.run(app)
     except Error as error:
         _fail(str(error), 1 if isinstance(error, CheckError) else 2)
     except MemoryError:
