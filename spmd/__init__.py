@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from spmd.api.arrays import from_local, rank
     from spmd.api.custom_ops import op, verify
     from spmd.api.planning import Plan, plan
+    from spmd.api.saving import load_plan
     from spmd.graph.function import ArraySpec
     from spmd.graph.gradients import grad, value_and_grad
     from spmd.graph.marks import constrain
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ArraySpec", "CheckError", "DistAttr", "Error", "NoRuleWarning", "Plan", "ProcessMesh", "ShardedArray",
-    "constrain", "from_local", "grad", "load", "nn", "op", "optim", "pattern", "plan", "rank", "save",
+    "constrain", "from_local", "grad", "load", "load_plan", "nn", "op", "optim", "pattern", "plan", "rank", "save",
     "value_and_grad", "verify",
 ]  # fmt: skip
 
@@ -33,6 +34,7 @@ _HOMES = {
     "api.arrays": ("from_local", "rank"),
     "api.custom_ops": ("op", "verify"),
     "api.planning": ("Plan", "plan"),
+    "api.saving": ("load_plan",),
     "graph.function": ("ArraySpec",),
     "graph.gradients": ("grad", "value_and_grad"),
     "graph.marks": ("constrain",),

@@ -216,6 +216,12 @@ class Plan(Shown):
         referee = self._referee(sizes_of(self._traced, given))
         return referee.check_call(self._function, dict(zip(self._names, args)), results)
 
+    def save(self, path: str | os.PathLike[str], sizes: Mapping[str, int] | None = None) -> None:
+        """Writes it as JSON for `spmd.load_plan`. A plan with symbolic sizes is saved for the `sizes` given."""
+        from spmd.api.saving import save_plan
+
+        save_plan(self, path, sizes)
+
     def _referee(self, sizes: Mapping[str, int]) -> Referee:
         return Referee(self._at(sizes).graph, self._at(sizes).interpreter)
 
