@@ -1,32 +1,67 @@
-"""Ends the whole job when one rank fails."""
+"""Ends the whole job when one rank fails, with one message."""
 
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import os
 import stat
 import sys
 import time
-from types import TracebackType
+from collections.abc import Callable
 from typing import NoReturn
+
+from spmd.launch import lifeline, roll_call
+from spmd.launch.environment import launched_rank, running_mpi
+from spmd.launch.host import unlink_shared_memory
+
+# How long a rank that leaves the report to another waits for that one to end the job.
+SILENCE_SECONDS = 4
+
+
+def _print_error(message: str) -> None:
+    print(f"spmd: {message}", file=sys.stderr)
+
+
+# The commands put their own form of an error here.
+report_error: Callable[[str], None] = _print_error
+
+
+def fail(message: str, status: int = 1) -> NoReturn:
+    end_job(lambda _: report_error(message), status)
+
+
+def end_job(report: Callable[[dict[int, str]], None], status: int = 1) -> NoReturn:
+    """Of the ranks that fail at about the same time, one calls `report`, with where each other rank is."""
+    try:
+        if (others := roll_call.call()) is None:
+            time.sleep(SILENCE_SECONDS)
+        elif not others:
+            # Before MPI runs the ranks cannot agree on who speaks, so the lower ones go first.
+            time.sleep(min(1.5 * (launched_rank() or 0), SILENCE_SECONDS + 2))
+        report(others or {})
+    finally:
+        abort(status)
 
 
 def abort(status: int) -> NoReturn:
     """Ends every rank. Leaving in the ordinary way would wait for ranks that wait for this one."""
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    lifeline.say_failed(status)
+    unlink_shared_memory()
     # The launcher drops output that it has not yet forwarded when the job is aborted.
     time.sleep(0.2)
-    mpi = sys.modules.get("mpi4py.MPI")
-    if not (mpi and mpi.Is_initialized()):
-        _tell_launcher(status)
-    elif not mpi.Is_finalized():
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    # On a dead link, MPI may not get as far as ending this process.
+    faulthandler.dump_traceback_later(2, file=2, exit=True)
+    if not _tell_launcher(status) and (mpi := running_mpi()):
         mpi.COMM_WORLD.Abort(status)
     os._exit(status)
 
 
-def _tell_launcher(status: int) -> None:
+def _tell_launcher(status: int) -> bool:
     """MPICH's launcher overlooks a rank that leaves before it starts MPI, and the others wait for it forever.
 
     Starting MPI here could hang too, so this sends the abort of the PMI-1 protocol on the launcher's socket.
@@ -36,14 +71,5 @@ def _tell_launcher(status: int) -> None:
         if descriptor.isdigit() and stat.S_ISSOCK(os.fstat(int(descriptor)).st_mode):
             os.write(int(descriptor), f"cmd=abort exitcode={status}\n".encode())
             time.sleep(1)
-
-
-def end_job_on_exception(rank: int) -> None:
-    previous = sys.excepthook
-
-    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        print(f"spmd: rank {rank} failed, which ends the job.", file=sys.stderr)
-        previous(kind, error, traceback)
-        abort(1)
-
-    sys.excepthook = hook
+            return True
+    return False

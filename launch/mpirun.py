@@ -6,7 +6,6 @@ import importlib.util
 import os
 import shlex
 import shutil
-import subprocess
 import sys
 import sysconfig
 from collections.abc import Sequence
@@ -52,10 +51,7 @@ def command(ranks: int, python_args: Sequence[str]) -> tuple[list[str], dict[str
 
 def mpirun(ranks: int, python_args: Sequence[str], environment: dict[str, str]) -> int:
     """Runs the job to its end, and returns its exit status."""
+    from spmd.launch.supervisor import supervise
+
     line, inherited = command(ranks, python_args)
-    with subprocess.Popen(line, env=inherited | environment, stdin=subprocess.DEVNULL) as job:
-        try:
-            return job.wait()
-        except KeyboardInterrupt:
-            job.terminate()
-            raise
+    return supervise(line, inherited | environment)

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import sys
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from spmd.errors import Error
-from spmd.launch.environment import THREAD_VARIABLES, usable_cores
+from spmd.launch import exits, watchdog
+from spmd.launch.environment import THREAD_VARIABLES, running_mpi, usable_cores
+from spmd.launch.host import unlink_shared_memory
 from spmd.launch.mpirun import NO_MPI
 from spmd.mesh.process_mesh import ProcessMesh
 
 if TYPE_CHECKING:
-    from spmd.launch.transport import MpiTransport
+    from spmd.launch.member import Member
 
-_transports: list[tuple[Any, MpiTransport]] = []
+_members: list[Member] = []
 
 
-def transport_for(mesh: ProcessMesh, comm: Any = None) -> MpiTransport:
+def transport_for(mesh: ProcessMesh, comm: Any = None) -> Member:
     """The transport on `comm`, or on the whole job. Every rank of it must call this."""
     comm = _mpi().COMM_WORLD if comm is None else comm
     if not isinstance(comm, _mpi().Intracomm) or comm == _mpi().COMM_NULL:
@@ -27,15 +31,42 @@ def transport_for(mesh: ProcessMesh, comm: Any = None) -> MpiTransport:
             f"{mesh!r} has {mesh.size} ranks, but the job has {comm.size}. "
             f"Start it with mpirun -n {mesh.size}, or give a mesh whose sizes multiply to {comm.size}."
         )
-    for known, transport in _transports:
-        if known == comm:
-            return transport
-    from spmd.launch.transport import MpiTransport
+    return comm.Get_attr(_member_key()) or _join(comm)
 
-    transport = MpiTransport(comm)
-    _share_cores(transport.hosts.count(transport.hosts[comm.rank]))
-    _transports.append((comm, transport))
-    return transport
+
+def _join(comm: Any) -> Member:
+    from spmd.launch.member import Member
+
+    with watchdog.joining(comm.size == _mpi().COMM_WORLD.size):
+        member = Member(comm)
+    unlink_shared_memory()
+    _share_cores(member.hosts.count(member.hosts[comm.rank]))
+    comm.Set_attr(_member_key(), member)
+    _members.append(member)
+    return member
+
+
+@cache
+def _member_key() -> int:
+    """A member is kept on its communicator, and goes when the user frees that."""
+
+    def on_free(comm: Any, key: int, member: Member) -> None:
+        if member in _members:
+            _members.remove(member)
+            member.close()
+
+    # MPI begins its end by freeing COMM_SELF. That is how this rank hears of the user's own call of Finalize.
+    _mpi().COMM_SELF.Set_attr(_mpi().Comm.Create_keyval(delete_fn=lambda *_: exits.leave()), True)
+    exits.farewells.append(_part)
+    return _mpi().Comm.Create_keyval(delete_fn=on_free)
+
+
+def _part(how: str, status: int, deadline: float) -> bool:
+    from spmd.launch.meetings import part
+
+    groups = [member.meetings for member in _members]
+    _members.clear()
+    return bool(running_mpi()) and part(groups, how, status, deadline)
 
 
 def nodes_of_job() -> tuple[int, int]:
@@ -49,11 +80,30 @@ def nodes_of_job() -> tuple[int, int]:
 
 @cache
 def _mpi() -> Any:
+    exits.guard()
+    watchdog.start()
     try:
+        if "mpi4py.MPI" not in sys.modules:
+            _start_mpi()
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise Error(f"MPI cannot be loaded ({str(error).splitlines()[0]}). {NO_MPI}") from None
     return MPI
+
+
+def _start_mpi() -> None:
+    """mpi4py would hold the GIL while it waits for the other ranks to start, and so shut out the watchdog."""
+    import mpi4py
+
+    mpi4py.rc(initialize=False, finalize=True)
+    from mpi4py import MPI
+
+    if not MPI.Is_initialized():
+        level = getattr(MPI, f"THREAD_{mpi4py.rc.thread_level.upper()}")
+        with watchdog.joining(True):
+            ctypes.CDLL(MPI.__file__).MPI_Init_thread(None, None, level, ctypes.byref(ctypes.c_int()))
+        for comm in (MPI.COMM_WORLD, MPI.COMM_SELF):
+            comm.Set_errhandler(MPI.ERRORS_RETURN)
 
 
 def _share_cores(neighbours: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from spmd.api.agreement import refuse_unequal_copies
 from spmd.errors import Error
 from spmd.graph.tracer import check_dtype
 from spmd.launch.environment import launched_rank
@@ -15,6 +16,7 @@ from spmd.mesh.block import Array, Shape
 from spmd.mesh.notation import LayoutSpec, parse_layout, split_axes
 from spmd.mesh.process_mesh import ProcessMesh, parse_mesh
 from spmd.planner.sharded import ShardedArray
+from spmd.planner.tables import shared_rows
 from spmd.planner.transport import Transport
 from spmd.sim.virtual import VirtualTransport
 
@@ -75,25 +77,22 @@ def from_local(
                 f"Rank {rank} has a block of shape {found}, but of {whole} as {str(parsed)!r} it holds "
                 f"{expected}. A dim is cut into chunks of ceil(size / ranks), so only the last ranks hold less."
             )
-    return ShardedArray(parsed, dtype, blocks, transport, mesh)
+    array = ShardedArray(parsed, dtype, blocks, transport, mesh)
+    advice = f"Give them equal blocks, or a layout in place of {str(parsed)!r} that splits the array between them."
+    refuse_unequal_copies({"The block": array}, mesh, transport, advice)
+    return array
 
 
 def _all_shapes(blocks: dict[int, Array], mesh: ProcessMesh, transport: Transport) -> dict[int, Shape]:
     """Every rank's shape, known to all, so that all refuse a bad block together."""
-    tables = {rank: np.zeros((mesh.size, 2 + MAX_DIMS), np.int64) for rank in blocks}
-    for rank, block in blocks.items():
-        tables[rank][mesh.ranks.index(rank), : 2 + block.ndim] = (
-            ord(block.dtype.kind) * 256 + block.itemsize,
-            block.ndim,
-            *block.shape,
-        )
-    totals = {rank: table.copy() for rank, table in tables.items()}
-    if mesh.size > 1:
-        transport.all_reduce(tuple(mesh.ranks), tables, totals, "sum")
-    rows = next(iter(totals.values())).tolist()
-    if len({tuple(row[:2]) for row in rows}) > 1:
+    own = {
+        rank: [ord(x.dtype.kind) * 256 + x.itemsize, x.ndim, *x.shape, *[0] * (MAX_DIMS - x.ndim)]
+        for rank, x in blocks.items()
+    }
+    rows = shared_rows(own, mesh, transport, "from_local")
+    if len({tuple(row[:2]) for row in rows.values()}) > 1:
         raise Error("The ranks' blocks differ in dtype or in their number of dimensions. Make them agree.")
-    return {rank: tuple(row[2 : 2 + row[1]]) for rank, row in zip(mesh.ranks, rows)}
+    return {rank: tuple(row[2 : 2 + row[1]]) for rank, row in rows.items()}
 
 
 def _global_shape(shapes: dict[int, Shape], mesh: ProcessMesh, layout: LayoutSpec) -> Shape:

@@ -6,10 +6,9 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
 from spmd.errors import Error
 from spmd.mesh.process_mesh import ProcessMesh
+from spmd.planner.tables import shared_rows
 from spmd.planner.transport import Transport
 
 
@@ -19,18 +18,14 @@ class Team:
 
     def each(self, work: Callable[[int], int | None], failing: str) -> dict[int, int]:
         """Every rank's `work(rank)`, known to all. `failing` is the message for an `OSError`, with `{}` for it."""
-        mesh, faults = self.mesh, {}
-        tables = {rank: np.zeros((mesh.size, 2), np.int64) for rank in self.transport.ranks}
-        for rank, table in tables.items():
+        own, faults = {}, {}
+        for rank in self.transport.ranks:
             try:
-                table[mesh.ranks.index(rank), 0] = work(rank) or 0
+                own[rank] = [work(rank) or 0, False]
             except (OSError, Error) as error:
                 faults[rank] = error.message if isinstance(error, Error) else failing.replace("{}", _cause(error))
-                table[mesh.ranks.index(rank), 1] = 1
-        totals = {rank: table.copy() for rank, table in tables.items()}
-        if mesh.size > 1:
-            self.transport.all_reduce(tuple(mesh.ranks), tables, totals, "sum")
-        rows = dict(zip(mesh.ranks, next(iter(totals.values())).tolist()))
+                own[rank] = [0, True]
+        rows = shared_rows(own, self.mesh, self.transport, "the reading or writing of files")
         for rank in (rank for rank, (_, failed) in rows.items() if failed):
             raise Error(self.transport.announce(rank, faults.get(rank, "")))
         return {rank: result for rank, (result, _) in rows.items()}

@@ -1,0 +1,58 @@
+"""What a rank can see of its own host, through Linux's /proc. Elsewhere these find nothing and do nothing."""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+import struct
+from contextlib import suppress
+from pathlib import Path
+
+_LEAVING = "spmd: leaving"
+_RANK = re.compile(rb"(?:^|\0)(?:PMI_RANK|OMPI_COMM_WORLD_RANK)=([0-9]+)")
+
+
+def unlink_shared_memory() -> None:
+    """MPI libraries remove their files at their end, which a killed job never reaches. A mapping outlives its name.
+
+    Call this only when the host's other ranks have started MPI too, or when the job is ending.
+    """
+    with suppress(OSError):
+        maps = Path("/proc/self/maps").read_text(errors="replace")
+        for path in {*re.findall(r" (/dev/shm/mpich_shm_\w+)$", maps, re.MULTILINE)}:
+            Path(path).unlink(missing_ok=True)
+
+
+def show_as_leaving() -> None:
+    """Renames this process, for `absent_neighbour` in those ranks that cannot be sent a message yet."""
+    with suppress(OSError):
+        Path("/proc/self/comm").write_text(_LEAVING)
+
+
+def absent_neighbour() -> str | None:
+    """A rank on this host that has left or is leaving, in words."""
+    expected = os.environ.get("MPI_LOCALNRANKS") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE")
+    if not expected:
+        return None
+    present = set()
+    with suppress(OSError, ValueError):
+        for listing in Path(f"/proc/{_launcher()}/task").glob("*/children"):
+            for process in (Path("/proc", pid) for pid in listing.read_text().split()):
+                with suppress(FileNotFoundError, ProcessLookupError):
+                    if found := _RANK.search((process / "environ").read_bytes()):
+                        present.add(int(found[1]))
+                        if (process / "comm").read_text().strip() == _LEAVING:
+                            return f"rank {int(found[1])}"
+        if "PMI_FD" in os.environ and 0 < len(present) < int(expected):
+            is_only_host = expected == os.environ.get("PMI_SIZE")
+            return f"rank {min({*range(int(expected))} - present)}" if is_only_host else "a rank of this host"
+    return None
+
+
+def _launcher() -> int:
+    """The process that started this host's ranks. A script may stand between it and this one."""
+    if "PMI_FD" not in os.environ or not hasattr(socket, "SO_PEERCRED"):
+        return os.getppid()
+    with socket.fromfd(int(os.environ["PMI_FD"]), socket.AF_UNIX, socket.SOCK_STREAM) as link:
+        return struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]

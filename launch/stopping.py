@@ -1,0 +1,29 @@
+"""Ctrl-C, and the signals that schedulers send before pre-emption, as a request to stop at a good moment."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from spmd.launch.environment import launched_rank
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
+
+@contextmanager
+def stop_requests() -> Iterator[list[int]]:
+    """Yields the signals received so far. A second Ctrl-C interrupts at once, except on a rank."""
+    received: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        # A rank may get one Ctrl-C twice, from the terminal and from its launcher.
+        if number == signal.SIGINT and number in received and launched_rank() is None:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    with ExitStack() as handlers:
+        for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            handlers.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
+        yield received

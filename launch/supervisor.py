@@ -1,0 +1,124 @@
+"""Runs a launcher to its end. It passes signals on, names a rank that was killed, and leaves no process behind."""
+
+from __future__ import annotations
+
+import os
+import re
+import selectors
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
+
+from spmd.errors import Error
+from spmd.launch.lifeline import Lifelines
+from spmd.launch.stopping import stop_requests
+
+# How long the launcher gets to end a job that has failed. With a host out of reach it would wait for ever.
+CLEANUP_SECONDS = 2
+# What MPICH's launcher prints when a rank dies. It names no rank, and a message of ours takes its place.
+_BANNER = re.compile(
+    rb"\n=+\n=   BAD TERMINATION .*?EXIT CODE: ([0-9]+)\n.*?\n=+\n"
+    rb"|YOUR APPLICATION TERMINATED WITH .*?\n|This typically refers to a problem .*?\n|Please see the FAQ page .*?\n",
+    re.DOTALL,
+)
+
+
+class Job:
+    """`write` takes the ranks' output. Their errors go there too if `stderr` is `subprocess.STDOUT`."""
+
+    def __init__(
+        self,
+        line: Sequence[str],
+        environment: Mapping[str, str],
+        write: Callable[[bytes], object],
+        stderr: int | None = None,
+    ) -> None:
+        self._selector, self._write = selectors.DefaultSelector(), write
+        self._lifelines, self._death, self._has_output = Lifelines(self._selector), 0, True
+        # In a session of its own the launcher does not see Ctrl-C, at which some would kill the ranks.
+        self.launcher = subprocess.Popen(
+            line,
+            env={**environment, **self._lifelines.environment},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=stderr,
+            start_new_session=True,
+        )
+        assert self.launcher.stdout
+        self._output = self.launcher.stdout
+        self._selector.register(self._output, selectors.EVENT_READ, self._forward)
+
+    def wait(self, until: Callable[[], object]) -> int | None:
+        """The job's exit status, or None if `until()` holds while all its ranks are well."""
+        lifelines = self._lifelines
+        self._serve(lambda: self._has_ended() or lifelines.status or lifelines.killed or until())
+        if not (self._has_ended() or lifelines.status or lifelines.killed):
+            return None
+        self._serve(lambda: self._has_ended() and not self._has_output and not lifelines, CLEANUP_SECONDS)
+        status = self.launcher.poll() or int(bool(lifelines.killed))
+        return lifelines.status or (status if status >= 0 else 128 - status)
+
+    def death(self) -> str | None:
+        """Says which rank died without a word, if one did."""
+        if self._lifelines.status or not (self._lifelines.killed or self._death):
+            return None
+        who = f"Rank {self._lifelines.killed[0]}" if self._lifelines.killed else "A rank on another host"
+        number = (self._death or abs(self.launcher.poll() or 0)) & 127
+        if number == signal.SIGKILL:
+            return f"{who} was killed by SIGKILL, which ends the job. The system does that when memory runs out."
+        if number in (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTERM):
+            return f"{who} was killed by {signal.Signals(number).name}, which ends the job."
+        return f"{who} was killed, or left without warning, which ends the job."
+
+    def close(self) -> None:
+        """Ends whatever is left of the job."""
+        self._write = lambda _: None
+        if not self._has_ended() or self._lifelines:
+            self._lifelines.cut()
+            self._serve(self._has_ended, 1 if self._lifelines else 0)
+            # The launcher's helpers kill their ranks when they lose it, so they get a moment longer.
+            self.launcher.kill()
+            self._serve(lambda: not self._lifelines and not self._has_output, 1)
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.launcher.pid, signal.SIGKILL)
+        self.launcher.wait()
+        for resource in (self._lifelines, self._output, self._selector):
+            resource.close()
+
+    def _has_ended(self) -> bool:
+        return self.launcher.poll() is not None
+
+    def _serve(self, until: Callable[[], object], seconds: float = float("inf")) -> None:
+        deadline = time.monotonic() + seconds
+        while not until() and time.monotonic() < deadline:
+            for key, _ in self._selector.select(0.1 if self._has_output else 0.005):
+                key.data()
+
+    def _forward(self) -> None:
+        if not (data := os.read(self._output.fileno(), 1 << 20)):
+            self._selector.unregister(self._output)
+            self._has_output = False
+        for status in filter(None, _BANNER.findall(data)):
+            self._death = self._death or int(status)
+        self._write(_BANNER.sub(b"", data))
+
+
+def supervise(line: Sequence[str], environment: Mapping[str, str]) -> int:
+    """Returns the job's exit status. A signal asks the ranks to stop; a second Ctrl-C kills them."""
+
+    def write(data: bytes) -> None:
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+
+    with stop_requests() as signals, closing(Job(line, environment, write)) as job:
+        if (status := job.wait(until=lambda: signals)) is None:
+            # Every launcher passes this one on. It kills a rank that has nothing to save.
+            job.launcher.send_signal(signal.SIGUSR1)
+            status = job.wait(until=lambda: False)
+            return 128 + signals[0] if job.death() or (status or 0) > 128 else status or 0
+        if death := job.death():
+            raise Error(death)
+        return status
