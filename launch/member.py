@@ -18,16 +18,14 @@ class Member(MpiTransport):
         self.meetings.meet(_versions(), advice="Install the same versions on every host.")
         super().__init__(comm)
 
-    def meet(self, occasion: str, key: str = "") -> None:
-        self.meetings.meet(occasion, key)
-
     def announce(self, sender: int, text: str) -> str:
-        self.meet(f"word from rank {sender}")
+        self.meetings.meet(f"word from rank {sender}")
         return super().announce(sender, text)
 
     def close(self) -> None:
         self.meetings.close()
-        super().close()
+        for comm in self._groups.values():
+            comm.Free()
 
 
 def _versions() -> str:

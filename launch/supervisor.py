@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
+from pathlib import Path
 
 from spmd.errors import Error
 from spmd.launch.lifeline import Lifelines
@@ -35,6 +36,7 @@ class Job:
         environment: Mapping[str, str],
         write: Callable[[bytes], object],
         stderr: int | None = None,
+        folder: Path | None = None,
     ) -> None:
         self._selector, self._write = selectors.DefaultSelector(), write
         self._lifelines, self._death, self._has_output = Lifelines(self._selector), 0, True
@@ -42,6 +44,7 @@ class Job:
         self.launcher = subprocess.Popen(
             line,
             env={**environment, **self._lifelines.environment},
+            cwd=folder,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=stderr,

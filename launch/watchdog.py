@@ -78,7 +78,7 @@ def _give_up(doing: str, limit: float) -> NoReturn:
     def report(others: dict[int, str]) -> None:
         failures.report_error(
             f"rank {launched_rank()} has waited {limit:g} s {doing}, which ends the job. "
-            + (f"The others are here: {who_says_what(others)}. " if others else "")
+            + (f"The others: {who_says_what(others)}. " if others else "")
             + f"Every rank must make the same calls. If one is only slow, raise {TIMEOUT}."
         )
 

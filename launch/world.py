@@ -37,7 +37,7 @@ def transport_for(mesh: ProcessMesh, comm: Any = None) -> Member:
 def _join(comm: Any) -> Member:
     from spmd.launch.member import Member
 
-    with watchdog.joining(comm.size == _mpi().COMM_WORLD.size):
+    with watchdog.joining(comm.size == job_size()):
         member = Member(comm)
     unlink_shared_memory()
     _share_cores(member.hosts.count(member.hosts[comm.rank]))
@@ -69,9 +69,13 @@ def _part(how: str, status: int, deadline: float) -> bool:
     return bool(running_mpi()) and part(groups, how, status, deadline)
 
 
+def job_size() -> int:
+    return _mpi().COMM_WORLD.size
+
+
 def nodes_of_job() -> tuple[int, int]:
     """How many hosts the job has, and how many ranks each. Every rank must call this."""
-    hosts = transport_for(ProcessMesh(job=_mpi().COMM_WORLD.size)).hosts
+    hosts = transport_for(ProcessMesh(job=job_size())).hosts
     count = hosts.count(hosts[0])
     if hosts != [host for host in dict.fromkeys(hosts) for _ in range(count)]:
         raise Error("The hosts must each have the same number of consecutive ranks. Place the ranks by node.")

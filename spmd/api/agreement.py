@@ -14,11 +14,12 @@ from spmd.errors import Error, Source
 from spmd.mesh.block import Array
 from spmd.mesh.pieces import chunks
 from spmd.mesh.process_mesh import ProcessMesh
+from spmd.planner.meeting import meet, shared_rows
 from spmd.planner.plan import Plan
 from spmd.planner.sharded import ShardedArray
-from spmd.planner.tables import shared_rows
 from spmd.planner.transport import Transport
 from spmd.rules.op import Op
+from spmd.rules.ops.creation import Literal
 
 # Explanations may quote a path, which can differ between hosts.
 _REMARKS = ("source", "why")
@@ -30,20 +31,26 @@ class Agreement:
 
     def __init__(self, plan: Plan, transport: Transport) -> None:
         self.plan, self.transport = plan, transport
-        # A plan that moves nothing may be called by some of the ranks only.
-        is_needed = len(transport.ranks) < plan.mesh.size and bool(plan.collectives)
-        self._occasion = f"a call of plan {fingerprint(plan)}" if is_needed else ""
+        self._occasion = _named(plan) if len(transport.ranks) < plan.mesh.size else ""
         self._is_first_call = True
 
     def require(self, arguments: Mapping[str, Any]) -> None:
-        if not self._occasion:
+        if not self._occasion or not (self._is_first_call or self.plan.collectives):
             return
-        self.transport.meet(self._occasion)
+        meet(self.transport, self._occasion)
         if self._is_first_call:
             plain = {name: x for name in self.plan.inputs if isinstance(x := arguments[name], _PLAIN)}
             advice = "Give every rank the same array, or use spmd.from_local for data that each loads for itself."
             refuse_unequal_copies(plain, self.plan.mesh, self.transport, advice)
             self._is_first_call = False
+
+
+def _named(plan: Plan) -> str:
+    text = f"a call of plan {fingerprint(plan)}"
+    for first in plan.collectives[:1]:
+        over, source = f" over {'+'.join(first.axes)}" * bool(first.axes), f" of {first.source}" * bool(first.source)
+        text += f", whose first collective is the {first.kind}{over}{source},"
+    return text
 
 
 def fingerprint(plan: Plan) -> str:
@@ -69,8 +76,8 @@ def fingerprint(plan: Plan) -> str:
             return sorted(map(digest, x.items() if isinstance(x, Mapping) else x))
         if isinstance(x, tuple | list):
             return [*map(digest, x)]
-        if hasattr(x, "__array__"):
-            return [digest(np.asarray(x))]
+        if isinstance(x, Literal):
+            return [digest(x.array)]
         return [getattr(x, "__qualname__", type(x).__name__).encode()]
 
     return digest((plan.mesh, plan.slots, plan.inputs, plan.outputs, plan.steps)).hex()[:8]

@@ -15,8 +15,8 @@ from spmd.launch.world import transport_for
 from spmd.mesh.block import Array, Shape
 from spmd.mesh.notation import LayoutSpec, parse_layout, split_axes
 from spmd.mesh.process_mesh import ProcessMesh, parse_mesh
+from spmd.planner.meeting import shared_rows
 from spmd.planner.sharded import ShardedArray
-from spmd.planner.tables import shared_rows
 from spmd.planner.transport import Transport
 from spmd.sim.virtual import VirtualTransport
 

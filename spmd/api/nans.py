@@ -11,6 +11,7 @@ from spmd.errors import Error
 from spmd.mesh.block import Array
 from spmd.mesh.reductions import is_float
 from spmd.planner.interpreter import Interpreter
+from spmd.planner.meeting import meet
 from spmd.planner.plan import Compute, Move, Plan, Repeat, Step, walk
 from spmd.planner.transport import Blocks, Transport
 
@@ -70,7 +71,7 @@ class NanFinder:
         if len(self.transport.ranks) == self.plan.mesh.size:
             return self._flags
         (rank,), total = self.transport.ranks, np.empty_like(self._flags)
-        self.transport.meet("the search for a NaN")
+        meet(self.transport, "the search for a NaN")
         self.transport.all_reduce(tuple(self.plan.mesh.ranks), {rank: self._flags}, {rank: total}, "sum")
         return total
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from spmd.errors import Error
 from spmd.mesh.process_mesh import ProcessMesh
-from spmd.planner.tables import shared_rows
+from spmd.planner.meeting import shared_rows
 from spmd.planner.transport import Transport
 
 

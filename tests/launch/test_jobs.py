@@ -42,8 +42,8 @@ def test_ranks_share_the_cores_under_the_users_own_launcher(tmp_path, monkeypatc
     assert run_ranks(2, script).stdout == f"{max(1, usable_cores() // 2)};" * 2
 
 
-def test_the_check_catches_arguments_that_differ_between_ranks(tmp_path):
-    done = job(tmp_path, "plan.check(x + spmd.rank())")
+def test_the_check_catches_arguments_that_come_to_differ_between_ranks(tmp_path):
+    done = job(tmp_path, "plan(x)\nplan.check(x + spmd.rank())")
     assert done.returncode != 0
     assert "out is 8.0, but 6.0 in one process" in done.stderr
 

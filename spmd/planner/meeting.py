@@ -1,4 +1,4 @@
-"""A few whole numbers from each rank, made known to all."""
+"""What ranks do together outside a plan's steps: make sure that they agree, and share a few numbers."""
 
 from __future__ import annotations
 
@@ -10,6 +10,13 @@ from spmd.mesh.process_mesh import ProcessMesh
 from spmd.planner.transport import Transport
 
 
+def meet(transport: Transport, occasion: str, key: str = "") -> None:
+    """Raises on every rank unless all have come for the same occasion, in words, and have the same key."""
+    # Ranks in one process cannot disagree, so their transport holds no meetings.
+    if meetings := getattr(transport, "meetings", None):
+        meetings.meet(occasion, key)
+
+
 def shared_rows(
     own: Mapping[int, Sequence[int]], mesh: ProcessMesh, transport: Transport, occasion: str
 ) -> dict[int, list[int]]:
@@ -19,6 +26,6 @@ def shared_rows(
     ((rank, row),) = own.items()
     table = np.zeros((mesh.size, len(row)), np.int64)
     table[mesh.ranks.index(rank)] = row
-    transport.meet(occasion, str(len(row)))
+    meet(transport, occasion, str(len(row)))
     transport.all_reduce(tuple(mesh.ranks), {rank: table}, {rank: (total := np.empty_like(table))}, "sum")
     return dict(zip(mesh.ranks, total.tolist()))
