@@ -53,7 +53,7 @@ def find_cluster(name: str | os.PathLike[str] | Cluster | None) -> Cluster:
     path = Path(name)
     content = _parsed(path)
     try:
-        return _cluster(content, path.stem)
+        return cluster_from(content, path.stem)
     except Error as error:
         raise Error(f"{path}: {error.message}") from None
 
@@ -68,7 +68,7 @@ def _parsed(path: Path) -> dict[str, Any]:
         raise Error(f"{path} is not valid TOML ({error}). Correct it.") from None
 
 
-def _cluster(content: dict[str, Any], name: str) -> Cluster:
+def cluster_from(content: dict[str, Any], name: str) -> Cluster:
     _refuse_unknown(content, KEYS, "")
     if type(version := content.get("version", VERSION)) is not int or version != VERSION:
         raise Error(f"version is {version!r}, but this spmd reads version {VERSION}. Correct it, or upgrade spmd.")

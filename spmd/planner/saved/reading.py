@@ -16,7 +16,7 @@ from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.notation import parse_layout
 from spmd.mesh.presets import PRESETS
 from spmd.mesh.process_mesh import ProcessMesh, parse_mesh
-from spmd.mesh.profiles import _cluster as cluster_from
+from spmd.mesh.profiles import cluster_from
 from spmd.mesh.reshard import plan_reshard
 from spmd.planner.lower import Builder
 from spmd.planner.plan import Compute, Fusion, Move, Plan, Repeat, Slot
