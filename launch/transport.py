@@ -6,26 +6,45 @@ import itertools
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from mpi4py import MPI
 
+from spmd.launch.window import Window
 from spmd.mesh.block import Array
 from spmd.mesh.pieces import chunks
-from spmd.planner.moves import reduce_scatter
+from spmd.planner.moves import in_chunks, reduce_scatter
 from spmd.planner.transport import Blocks, Message
+from spmd.rules.tape import AT_ONCE, Tape
 
-# Messages are cut into chunks, which keeps counts below MPI's 2**31 and packed copies in cache.
-CHUNK_BYTES = 1 << 20
 BYTES_IN_FLIGHT = 4 << 20
-# Within a host, MPI's own all-reduce wins only while latency dominates.
-SMALL_REDUCTION = 1 << 16
+# Within a host, MPI's own messages and all-reduce win only while latency dominates.
+SMALL_MESSAGE = 1 << 14
+# Says that a tray is full, or has been read.
+NOTICE = np.empty(0, np.uint8)
 
 
-def _as_bytes(array: Array) -> list[Any]:
-    return [array.reshape(-1).view(np.uint8), MPI.BYTE]
+class Parcel(NamedTuple):
+    """At most a chunk, to or from one peer: the messages' arrays, or parts of them, and their `take`s."""
+
+    peer: int
+    arrays: list[Array]
+    takes: list[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in self.arrays)
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it travels with no packing."""
+        return len(self.arrays) == 1 and self.arrays[0].flags.c_contiguous and not self.takes[0]
+
+    def places(self, packed: Array) -> Iterator[Array]:
+        for x, end in zip(self.arrays, itertools.accumulate(x.nbytes for x in self.arrays)):
+            yield packed[end - x.nbytes : end].view(x.dtype).reshape(x.shape)
 
 
 class MpiTransport:
@@ -37,63 +56,110 @@ class MpiTransport:
         self.comm.Allgather(np.array([zlib.crc32(MPI.Get_processor_name().encode())], np.int64), hosts)
         self.hosts: list[int] = hosts.tolist()
         self._groups = {tuple(range(comm.size)): self.comm}
+        self._window = Window(self.comm)
 
-    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
+    def close(self) -> None:
+        """Every rank must call this."""
+        self._window.close()
+        for comm in self._groups.values():
+            comm.Free()
+
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message], tape: Tape = AT_ONCE) -> None:
         # A rank sends to the one k places on while it receives from the one k places back. Every rank
-        # takes (k, chunk) in ascending order, so the lowest unfinished pair can always finish.
-        turns: defaultdict[tuple[int, int], list[tuple[bool, int, Array]]] = defaultdict(list)
-        for is_send, messages in ((False, receives), (True, sends)):
-            counters: defaultdict[int, itertools.count[int]] = defaultdict(itertools.count)
-            for sender, receiver, array in messages:
-                distance = (receiver - sender) % self.comm.size
-                for chunk in chunks(array, CHUNK_BYTES // array.itemsize):
-                    turns[distance, next(counters[distance])].append((is_send, receiver if is_send else sender, chunk))
-        batch: list[tuple[bool, int, Array]] = []
-        size = 0
-        for turn in sorted(turns):
-            batch += turns[turn]
-            size += sum(chunk.nbytes for _, _, chunk in turns[turn] if not chunk.flags.c_contiguous) + 1024
-            if size >= BYTES_IN_FLIGHT:
-                self._transfer(batch)
-                batch, size = [], 0
-        self._transfer(batch)
+        # takes (k, parcel) in ascending order, so the lowest unfinished pair can always finish.
+        outgoing, incoming = self._parcels(sends), self._parcels(receives)
+        batch: tuple[list[Parcel], list[Parcel]] = [], []
+        packed = 0
+        for turn in sorted({*outgoing, *incoming}):
+            for side, parcels in zip(batch, (outgoing, incoming)):
+                if parcel := parcels.get(turn):
+                    side.append(parcel)
+                    # A tray holds one parcel at a time.
+                    packed += BYTES_IN_FLIGHT if self._by_tray(parcel) else 1024 if parcel.is_bare else parcel.nbytes
+            if packed >= BYTES_IN_FLIGHT:
+                self._transfer(*batch, tape)
+                batch, packed = ([], []), 0
+        if any(batch):
+            self._transfer(*batch, tape)
 
-    def _transfer(self, batch: list[tuple[bool, int, Array]]) -> None:
-        requests, unpack = [], []
-        for is_send, peer, chunk in batch:
-            if is_send:
-                requests.append(self.comm.Isend(_as_bytes(np.ascontiguousarray(chunk)), peer))
-                continue
-            if not chunk.flags.c_contiguous:
-                unpack.append((chunk, chunk := np.empty(chunk.shape, chunk.dtype)))
-            requests.append(self.comm.Irecv(_as_bytes(chunk), peer))
-        MPI.Request.Waitall(requests)
-        for place, packed in unpack:
-            np.copyto(place, packed)
+    def _parcels(self, messages: Sequence[Message]) -> dict[tuple[int, int], Parcel]:
+        by_pair: defaultdict[tuple[int, int], list[Message]] = defaultdict(list)
+        for message in messages:
+            by_pair[message.sender, message.receiver].append(message)
+        found = {}
+        for (sender, receiver), group in by_pair.items():
+            takes = {id(message.array): message.take for message in group}
+            for number, arrays in enumerate(in_chunks([message.array for message in group])):
+                parcel = Parcel(sender + receiver - self.rank, arrays, [takes.get(id(x)) for x in arrays])
+                found[(receiver - sender) % self.comm.size, number] = parcel
+        return found
 
-    def all_reduce(self, group: tuple[int, ...], parts: Blocks, totals: Blocks, reduction: str) -> None:
-        part, total = parts[self.rank].reshape(-1), totals[self.rank].reshape(-1)
+    def _by_tray(self, parcel: Parcel) -> bool:
+        return parcel.nbytes > SMALL_MESSAGE and parcel.peer in self._window.trays
+
+    def _transfer(self, sends: list[Parcel], receives: list[Parcel], tape: Tape) -> None:
+        def home(parcel: Parcel, sender: int) -> Array:
+            if self._by_tray(parcel):
+                return self._window.trays[sender]
+            return parcel.arrays[0] if parcel.is_bare else tape.scratch((parcel.nbytes,), np.uint8)
+
+        def wire(parcels: list[Parcel], homes: list[Array]) -> list[tuple[Any, int]]:
+            buffers = (NOTICE if self._by_tray(x) else y.reshape(-1).view(np.uint8) for x, y in zip(parcels, homes))
+            return [([buffer, MPI.BYTE], x.peer) for buffer, x in zip(buffers, parcels)]
+
+        with tape.scope():
+            sources, targets = [home(x, self.rank) for x in sends], [home(x, x.peer) for x in receives]
+            for parcel, packed in zip(sends, sources):
+                for x, place in zip(parcel.arrays, parcel.places(packed)) if packed is not parcel.arrays[0] else ():
+                    tape.copy(x, place)
+            tape.call(self._swap, wire(sends, sources), wire(receives, targets), 0)
+            for parcel, packed in zip(receives, targets):
+                places = parcel.places(packed) if packed is not parcel.arrays[0] else ()
+                for x, take, arrived in zip(parcel.arrays, parcel.takes, places):
+                    take(arrived) if take else tape.copy(arrived, x)
+        receipts = [[([NOTICE, MPI.BYTE], x.peer) for x in side if self._by_tray(x)] for side in (receives, sends)]
+        if any(receipts):
+            tape.call(self._swap, *receipts, 1)
+
+    def _swap(self, sends: list[tuple[Any, int]], receives: list[tuple[Any, int]], tag: int) -> None:
+        comm, sync = self.comm, self._window.sync
+        sync()
+        if len(sends) == len(receives) == 1:
+            comm.Sendrecv(*sends[0], tag, *receives[0], tag)
+        else:
+            requests = [comm.Irecv(*each, tag) for each in receives] + [comm.Isend(*each, tag) for each in sends]
+            MPI.Request.Waitall(requests)
+        sync()
+
+    def all_reduce(
+        self, group: tuple[int, ...], parts: Blocks, totals: Blocks, reduction: str, tape: Tape = AT_ONCE
+    ) -> None:
+        part, total = tape.flat(parts[self.rank]), totals[self.rank].reshape(-1)
         # MPI's max and min may lose a NaN, and it has no half precision or saturating booleans.
         is_plain_sum = reduction == "sum" and total.dtype.kind in "iuf" and total.itemsize in (4, 8)
-        if is_plain_sum and (total.nbytes <= SMALL_REDUCTION or len({self.hosts[rank] for rank in group}) > 1):
-            limit = 64 * CHUNK_BYTES // total.itemsize
+        if is_plain_sum and (total.nbytes <= SMALL_MESSAGE or len({self.hosts[rank] for rank in group}) > 1):
+            limit, part = (64 << 20) // total.itemsize, part if part.flags.c_contiguous else tape.copied(part)
             for source, target in zip(chunks(part, limit), chunks(total, limit)):
-                self._communicator(group).Allreduce(np.ascontiguousarray(source), target)
+                tape.call(self._sum, group, source, target)
             return
         edges = [total.size * number // len(group) for number in range(len(group) + 1)]
         shares = {rank: slice(*ends) for rank, ends in zip(group, itertools.pairwise(edges))}
         own, others = total[shares[self.rank]], [rank for rank in group if rank != self.rank]
         outgoing = {self.rank: {rank: [part[share]] for rank, share in shares.items()}}
-        reduce_scatter(self, group, outgoing, {self.rank: [own]}, reduction, total.dtype)
+        reduce_scatter(self, outgoing, {self.rank: [own]}, reduction, tape)
         self.exchange(
             [Message(self.rank, rank, own) for rank in others],
             [Message(rank, self.rank, total[shares[rank]]) for rank in others],
+            tape,
         )
+
+    def _sum(self, group: tuple[int, ...], part: Array, total: Array) -> None:
+        self._communicator(group).Allreduce(part, total)
 
     def _communicator(self, group: tuple[int, ...]) -> MPI.Intracomm:
         """One for each set of mesh axes, made by its members alone when they first need it."""
         if group not in self._groups:
-            self._groups[group] = self.comm.Create_group(self.comm.Get_group().Incl(group), tag=1)
+            self._groups[group] = self.comm.Create_group(self.comm.Get_group().Incl(group), tag=2)
         return self._groups[group]
 
     def announce(self, sender: int, text: str) -> str:

@@ -18,7 +18,7 @@ GOLDEN, FIRST, SECOND = (
 
 
 def mix(stream: Any, index: Any) -> Any:
-    """Draw number `index` of a stream. Both are uint64, and numba compiles this too."""
+    """Draw number `index` of a stream. Both are uint64, as arrays or inside a kernel."""
     z = stream + (index + np.uint64(1)) * GOLDEN
     z = (z ^ (z >> np.uint64(30))) * FIRST
     z = (z ^ (z >> np.uint64(27))) * SECOND

@@ -17,11 +17,12 @@ from spmd.mesh.reductions import REDUCTIONS, DType, accumulator, is_float
 from spmd.rules.draw import Draw, Example
 from spmd.rules.signature import Rule, Signature, bind
 from spmd.rules.symbols import is_symbolic
+from spmd.rules.tape import Tape
 from spmd.rules.value import RECORDER, Tensor, TensorType, Value, recorder
 
 Attrs = tuple[tuple[str, Any], ...]
 Function = Callable[..., Any]
-# Takes the operands, then C-ordered arrays to write the results into.
+# Takes a `Tape` to put its calls on, the operands, and then C-ordered arrays to write the results into.
 Writer = Callable[..., object]
 
 OPS: dict[str, Op] = {}
@@ -181,6 +182,15 @@ class Op:
         write = call(self.tuned, [wide], dict(attrs))
         return _through_float32(write, len(site.inputs)) if write and wide != site else write
 
+    def any_writer(self, attrs: Attrs, site: Site) -> Writer:
+        """The tuned kernel, or else the plain one, whose results are then copied."""
+
+        def plain(*arrays: Array) -> None:
+            for out, result in zip(arrays[len(site.inputs) :], self.run(arrays[: len(site.inputs)], attrs, site)):
+                np.copyto(out, result)
+
+        return self.writer(attrs, site) or (lambda tape, *arrays: tape.call(plain, *arrays))
+
     def overwritten(self, results: int) -> list[tuple[int, int]]:
         """`overwrites`, for a call with this many results."""
         taken, given = self.merges or (0, results)
@@ -191,13 +201,12 @@ class Op:
 def _through_float32(write: Writer, operands: int) -> Writer:
     """Lets a tuned kernel, and so BLAS, serve half precision."""
 
-    def widened(*arrays: Array) -> None:
+    def widened(tape: Tape, *arrays: Array) -> None:
         inputs, outputs = arrays[:operands], arrays[operands:]
-        wide = [x if x.dtype == accumulator(x.dtype) else np.empty(x.shape, np.float32) for x in outputs]
-        write(*(x.astype(accumulator(x.dtype), copy=False) for x in inputs), *wide)
+        wide = [x if x.dtype == accumulator(x.dtype) else tape.scratch(x.shape, np.float32) for x in outputs]
+        write(tape, *(x if x.dtype == accumulator(x.dtype) else tape.copied(x, np.float32) for x in inputs), *wide)
         for out, result in zip(outputs, wide):
-            if out is not result:
-                np.copyto(out, result, casting="unsafe")
+            tape.copy(result, out)
 
     return widened
 
@@ -250,7 +259,7 @@ def op(rule: Rule | Function | str, name: str = "", **facts: Any) -> Callable[[F
 
 
 def tuned_in(module: str, name: str) -> Callable[..., Writer | None]:
-    """A kernel of `spmd.rules.kernels`, imported when it first runs so that planning never loads numba."""
+    """A kernel of `spmd.rules.kernels`, imported when it first runs so that planning never loads LLVM."""
 
     def make(site: Site, **attrs: Any) -> Writer | None:
         floats = {dtype for dtype in site.input_dtypes + site.output_dtypes if is_float(dtype)}

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 
-import numpy as np
-
 from spmd.errors import Error
 from spmd.mesh.block import Array
 from spmd.mesh.reductions import REDUCTIONS, accumulator
 from spmd.planner.transport import Blocks, Message
+from spmd.rules.tape import AT_ONCE, Tape
 
 MAX_VIRTUAL_RANKS = 1024
 
@@ -26,19 +25,27 @@ class VirtualTransport:
         self.bytes_received: Counter[int] = Counter()
         self.bytes_sent: Counter[int] = Counter()
 
-    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message], tape: Tape = AT_ONCE) -> None:
         in_flight: defaultdict[tuple[int, int], deque[Array]] = defaultdict(deque)
-        for sender, receiver, array in sends:
+        for sender, receiver, array, _ in sends:
             in_flight[sender, receiver].append(array)
-        for sender, receiver, place in receives:
+        for sender, receiver, place, take in receives:
             array = in_flight[sender, receiver].popleft()
             assert array.shape == place.shape, "a message does not fit its place"
-            np.copyto(place, array)
-            self._count(sender, receiver, place.nbytes)
+            if take:
+                take(array)
+            else:
+                tape.copy(array, place)
+            tape.call(self._count, sender, receiver, place.nbytes)
         assert not any(in_flight.values()), "a message has no receiver"
 
-    def all_reduce(self, group: tuple[int, ...], parts: Blocks, totals: Blocks, reduction: str) -> None:
-        """A ring: each chunk goes round once to be combined, and once more to be handed out."""
+    def all_reduce(
+        self, group: tuple[int, ...], parts: Blocks, totals: Blocks, reduction: str, tape: Tape = AT_ONCE
+    ) -> None:
+        tape.call(self._ring, group, parts, totals, reduction)
+
+    def _ring(self, group: tuple[int, ...], parts: Blocks, totals: Blocks, reduction: str) -> None:
+        """Each chunk goes round once to be combined, and once more to be handed out."""
         flat, count = {rank: parts[rank].reshape(-1) for rank in group}, len(group)
         size, dtype = flat[group[0]].size, flat[group[0]].dtype
         for number in range(count):

@@ -5,69 +5,102 @@ from __future__ import annotations
 import numpy as np
 
 from spmd.mesh.block import Array
-from spmd.rules.kernels.simd import alike, exact, exp, flat, kernel, normalize, rows
+from spmd.rules.native.flow import Fold, count, lanes
+from spmd.rules.native.functions import exp
+from spmd.rules.native.grids import Grid
+from spmd.rules.native.kernel import Kernel
+from spmd.rules.native.numbers import Number, larger, number, select
 from spmd.rules.op import Site, Writer
 from spmd.rules.ops.activation import GELU_CUBIC, GELU_SCALE
+from spmd.rules.tape import Tape
+
+# (1 + tanh(u)) / 2 is the sigmoid of 2u.
+_LINEAR, _CUBIC = 2 * GELU_SCALE, 2 * GELU_SCALE * GELU_CUBIC
 
 
-@exact
-def gelu_into(x: Array, out: Array) -> None:
-    # (1 + tanh(u)) / 2 is the sigmoid of 2u.
-    one, a, b = x.dtype.type(1), x.dtype.type(2 * GELU_SCALE), x.dtype.type(2 * GELU_SCALE * GELU_CUBIC)
-    for i in range(len(x)):
-        out[i] = x[i] / (one + exp(-x[i] * (a + b * x[i] * x[i])))
+def gelu_of(x: Number) -> Number:
+    return x / (1 + exp(-x * (_LINEAR + _CUBIC * x * x)))
 
 
-def gelu(site: Site) -> Writer:
-    return lambda x, out: gelu_into(flat(x), flat(out))
+def relu_of(x: Number) -> Number:
+    return select(x <= 0, 0, x)
 
 
-@exact
-def _gelu_grad(dy: Array, x: Array, out: Array) -> None:
-    one, a, b = x.dtype.type(1), x.dtype.type(2 * GELU_SCALE), x.dtype.type(2 * GELU_SCALE * GELU_CUBIC)
-    for i in range(len(x)):
-        cubic = b * x[i] * x[i]
-        gate = one / (one + exp(-x[i] * (a + cubic)))
-        out[i] = dy[i] * gate * (one + x[i] * (one - gate) * (a + cubic + cubic + cubic))
+def _on_flat_arrays(kernel: Kernel, site: Site) -> Writer | None:
+    def write(tape: Tape, *arrays: Array) -> None:
+        kernel(tape, *map(tape.flat, arrays))
+
+    return write if len({block.shape for block in site.inputs}) == 1 else None
+
+
+@Kernel
+def _gelu(x: Grid, out: Grid) -> None:
+    for i in lanes(x.shape[0]):
+        out[i] = gelu_of(x[i])
+
+
+def gelu(site: Site) -> Writer | None:
+    return _on_flat_arrays(_gelu, site)
+
+
+@Kernel
+def _gelu_grad(dy: Grid, xs: Grid, out: Grid) -> None:
+    for i in lanes(xs.shape[0]):
+        x = xs[i]
+        cubic = _CUBIC * x * x
+        gate = 1 / (1 + exp(-x * (_LINEAR + cubic)))
+        out[i] = dy[i] * gate * (1 + x * (1 - gate) * (_LINEAR + 3 * cubic))
 
 
 def gelu_grad(site: Site) -> Writer | None:
-    return (lambda dy, x, out: _gelu_grad(flat(dy), flat(x), flat(out))) if alike(site, 0, 1) else None
+    return _on_flat_arrays(_gelu_grad, site)
 
 
-@exact
-def _swiglu(gate: Array, value: Array, out: Array) -> None:
-    one = gate.dtype.type(1)
-    for i in range(len(gate)):
-        out[i] = gate[i] / (one + exp(-gate[i])) * value[i]
+@Kernel
+def _swiglu(gate: Grid, value: Grid, out: Grid) -> None:
+    for i in lanes(gate.shape[0]):
+        out[i] = gate[i] / (1 + exp(-gate[i])) * value[i]
 
 
 def swiglu(site: Site) -> Writer | None:
-    return (lambda *arrays: _swiglu(*map(flat, arrays))) if alike(site, 0, 1) else None
+    return _on_flat_arrays(_swiglu, site)
 
 
-@exact
-def _swiglu_grad(dy: Array, gate: Array, value: Array, d_gate: Array, d_value: Array) -> None:
-    one = gate.dtype.type(1)
-    for i in range(len(gate)):
-        opening = one / (one + exp(-gate[i]))
-        d_gate[i] = dy[i] * value[i] * opening * (one + gate[i] * (one - opening))
-        d_value[i] = dy[i] * gate[i] * opening
+@Kernel
+def _swiglu_grad(dys: Grid, gates: Grid, value: Grid, d_gate: Grid, d_value: Grid) -> None:
+    for i in lanes(gates.shape[0]):
+        dy, gate = dys[i], gates[i]
+        opening = 1 / (1 + exp(-gate))
+        d_gate[i] = dy * value[i] * opening * (1 + gate * (1 - opening))
+        d_value[i] = dy * gate * opening
 
 
 def swiglu_grad(site: Site) -> Writer | None:
-    return (lambda *arrays: _swiglu_grad(*map(flat, arrays))) if alike(site, 0, 1, 2) else None
+    return _on_flat_arrays(_swiglu_grad, site)
 
 
-@kernel
-def _softmax(x: Array) -> None:
-    for row in range(len(x)):
-        normalize(x[row])
+def largest(row: Grid) -> Number:
+    """It passes over a NaN, which then shows in the exponentials that follow."""
+    top = Fold(larger, number(-np.inf, row.dtype))
+    for i in lanes(row.shape[0]):
+        top.take(row[i], i)
+    return top.result
+
+
+@Kernel
+def _softmax(x: Grid, out: Grid) -> None:
+    for row in count(x.shape[0]):
+        top, total = largest(x.at(row)), Fold(lambda a, b: a + b, number(0, x.dtype))
+        for i in lanes(x.shape[1]):
+            out[row, i] = weight = exp(x[row, i] - top)
+            total.take(weight, i)
+        inverse = 1 / total.result
+        for i in lanes(x.shape[1]):
+            out[row, i] *= inverse
 
 
 def softmax(site: Site, *, axis: int) -> Writer | None:
-    def write(x: Array, out: Array) -> None:
-        np.copyto(out, x)
-        _softmax(rows(out))
+    def write(tape: Tape, x: Array, out: Array) -> None:
+        _softmax(tape, tape.rows(x), tape.rows(out))
 
     return write if axis == len(site.inputs[0].shape) - 1 else None

@@ -1,143 +1,230 @@
-"""Attention in tiles of queries. It never holds all the scores, and skips the keys that a tile cannot see."""
+"""Attention in tiles of queries. It never holds all the scores, and skips the keys that a tile cannot see.
+
+A tile's queries lie along the lanes of a vector, so the softmax over keys needs no work across lanes.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from spmd.mesh.block import Array, Block
-from spmd.rules.counter import stream_of
-from spmd.rules.kernels.dropout import drop_in_place
-from spmd.rules.kernels.simd import exact, exp, flat, kernel, normalize
+from spmd.mesh.block import Array
+from spmd.rules.kernels.products import times_panel
+from spmd.rules.kernels.random import Dropping, row_starts
+from spmd.rules.native.flow import Lanes, Variable, count, lanes, ragged_lanes
+from spmd.rules.native.functions import exp, log
+from spmd.rules.native.grids import Grid
+from spmd.rules.native.kernel import Kernel, lanes_of
+from spmd.rules.native.numbers import Number, larger, number, select, smaller
 from spmd.rules.op import Site, Writer
 from spmd.rules.ops.attention import score_grid, visible_keys
-
-QUERIES_PER_TILE = 64
-SCORES_PER_TILE = 1 << 16
+from spmd.rules.tape import Tape
 
 
-@kernel
-def _softmax(scores: Array, visible: Array, log_total: Array) -> None:
-    for head in range(len(scores)):
-        for query in range(len(visible)):
-            row = scores[head, query]
-            log_total[head, query] = normalize(row[: visible[query]])
-            row[visible[query] :] = 0
+def _pack(x: Grid, out: Grid, start: Any = 0, rows: Any = None) -> None:
+    """Copies rows into consecutive memory: those of one head lie so far apart that they share few cache lines."""
+    for row in count(x.shape[0] if rows is None else rows):
+        for i in lanes(x.shape[1]):
+            out[row, i.padded] = x[start + row, i]
 
 
-@exact
-def _weights(scores: Array, visible: Array, log_total: Array) -> None:
-    for head in range(len(scores)):
-        for query in range(len(visible)):
-            row, shift = scores[head, query], log_total[head, query]
-            for i in range(visible[query]):
-                row[i] = exp(row[i] - shift)
-            row[visible[query] :] = 0
+class _Head:
+    """One key head of one batch row, with the memory for a tile of its queries."""
+
+    def __init__(self, shared: Sequence[Any], memory: Sequence[Grid]) -> None:
+        self.q, self.k, self.v, self.masks, self.visible, self.groups, self.scale, self.fill, dropout = shared
+        self.keys, self.values, self.queries, self.weights = memory
+        self.dropping, self.starts = Dropping.of(*dropout[1:]) if dropout else None, dropout and dropout[0]
+        self.whole, self.dtype = Lanes(number(0)), self.q.dtype
+
+    def each(self) -> Iterator[tuple[Number, Number]]:
+        for row in count(self.q.shape[0]):
+            for head in count(self.k.shape[2]):
+                _pack(self.k.at(row, slice(None), head), self.keys)
+                _pack(self.v.at(row, slice(None), head), self.values)
+                yield row, head
+
+    def tiles(self, row: Number, head: Number) -> Iterator[_Tile]:
+        for member in count(self.groups):
+            for at in ragged_lanes(self.q.shape[1]):
+                yield _Tile(self, row, head * self.groups + member, at)
 
 
-@exact
-def _score_grad(weights: Array, d_weights: Array, mean: Array) -> None:
-    for head in range(len(weights)):
-        for query in range(weights.shape[1]):
-            row, d_row, shift = weights[head, query], d_weights[head, query], mean[head, query]
-            for i in range(len(row)):
-                d_row[i] = row[i] * (d_row[i] - shift)
+class _Tile:
+    def __init__(self, head: _Head, row: Number, query_head: Number, at: Lanes) -> None:
+        self.head, self.row, self.query_head, self.at = head, row, query_head, at
+        self.visible, self.seen = head.visible[at], number(0)
+        for query in at.each:
+            self.seen = larger(self.seen, head.visible[query].to(np.int64))
+        self.transpose(head.q, head.queries, head.scale)
+
+    def own(self, x: Grid) -> Grid:
+        """`[seq, dim]` of a `[batch, seq, heads, dim]` array."""
+        return x.at(self.row, slice(None), self.query_head)
+
+    def transpose(self, x: Grid, out: Grid, scale: Any = 1) -> None:
+        for dim in count(x.shape[3]):
+            out[dim, self.head.whole] = self.own(x)[self.at, dim] * scale
+
+    def with_keys(self, rows: Grid, panel: Grid, put: Any) -> None:
+        """For each key that is seen, its row times the panel."""
+        whole = self.head.whole
+        times_panel(self.seen, panel.shape[0], lambda t, d: rows[t, d], lambda d: panel[d, whole], put, rows.dtype)
+
+    def over_keys(self, rows: Grid, weights: Grid, out: Grid, scale: Number) -> None:
+        """The keys' rows, summed by each query's weights."""
+
+        def put(dim: Number, total: Number) -> None:
+            self.own(out)[self.at, dim] = total * scale
+
+        whole = self.head.whole
+        times_panel(out.shape[3], self.seen, lambda d, t: rows[t, d], lambda t: weights[t, whole], put, rows.dtype)
+
+    def mask(self, mask: Grid, key: Number) -> Number:
+        return mask[self.row, self.query_head, self.at, key]
+
+    def exponentials(self) -> tuple[Number, Number]:
+        """Leaves them in the head's weights. Returns the largest score, which they are relative to, and their sum."""
+        head, whole = self.head, self.head.whole
+        top, total = (Variable(number(first, head.dtype).spread()) for first in (-np.inf, 0))
+
+        def put(key: Number, score: Number) -> None:
+            for mask in head.masks:
+                given = self.mask(mask, key)
+                score = select(given, score, head.fill) if mask.dtype == bool else score + given
+            head.weights[key, whole] = score = select(key.to(np.int32) < self.visible, score, -np.inf)
+            top.value = larger(score, top.value)
+
+        self.with_keys(head.keys, head.queries, put)
+        for key in count(self.seen):
+            head.weights[key, whole] = weight = exp(head.weights[key, whole] - top.value)
+            total.value += weight
+        return top.value, total.value
+
+    def dropper(self) -> Any:
+        """A function from a key and vectors to those vectors after dropout."""
+        if not (dropping := self.head.dropping):
+            return lambda key, *vectors: vectors
+        starts = self.head.starts[self.row, self.query_head, self.at]
+
+        def drop(key: Number, *vectors: Number) -> list[Number]:
+            kept = dropping.keeps(starts + key.to(np.uint64))
+            return [select(kept, x * dropping.gain, 0) for x in vectors]
+
+        return drop
 
 
-class _Tiles:
-    """A tile is one batch row, some key heads with one query head each, and a run of queries."""
-
-    def __init__(self, query: Block, key: Block, causal: bool, fill: float, rate: float) -> None:
-        batch, seq, heads, _ = query.shape
-        self.keys, self.groups, self.fill, self.rate = key.shape[1], heads // key.shape[2], fill, rate
-        self.visible = visible_keys(query, self.keys, causal)
-        self.indices, self.shape = score_grid(query, self.keys)
-        self.at_once = max(1, SCORES_PER_TILE // (min(seq, QUERIES_PER_TILE) * self.keys))
-        self.starts = range(batch), range(0, key.shape[2], self.at_once), range(self.groups)
-
-    def __iter__(self) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...]]]:
-        """Indices into `[batch, heads, seq]` of each tile's queries, and of the keys that they see."""
-        for row, head, member in itertools.product(*self.starts):
-            heads = slice(head * self.groups + member, (head + self.at_once) * self.groups, self.groups)
-            for start in range(0, len(self.visible), QUERIES_PER_TILE):
-                queries = slice(start, start + QUERIES_PER_TILE)
-                seen = slice(self.visible[queries][-1])
-                yield (row, heads, queries), (row, slice(head, head + self.at_once), seen)
-
-    def scores(self, q: Array, k: Array, masks: list[Array], queries: Any, keys: Any) -> Array:
-        scores = np.matmul(q[queries], k[keys].mT, order="C")
-        for mask in masks:
-            if mask.dtype == bool:
-                np.copyto(scores, self.fill, where=~self.part(mask, q, queries, keys))
-            else:
-                scores += self.part(mask, q, queries, keys)
-        return scores
-
-    def part(self, mask: Array, q: Array, queries: Any, keys: Any) -> Array:
-        return np.broadcast_to(mask, (*q.shape[:3], self.keys))[(*queries, keys[2])]
-
-    def drop(self, x: Array, queries: Any, stream: np.uint64) -> None:
-        row, heads, run = queries
-        picks = (slice(row, row + 1), heads, run, slice(x.shape[-1]))
-        drop_in_place(x, [index[pick] for index, pick in zip(self.indices, picks)], self.shape, stream, self.rate)
+@Kernel
+def _forward(out: Grid, log_total: Grid, shared: Sequence[Any], memory: Sequence[Grid]) -> None:
+    head = _Head(shared, memory)
+    for row, key_head in head.each():
+        for tile in head.tiles(row, key_head):
+            top, total = tile.exponentials()
+            log_total[row, tile.query_head, tile.at] = top + log(total)
+            if head.dropping:
+                drop = tile.dropper()
+                for key in count(tile.seen):
+                    (head.weights[key, head.whole],) = drop(key, head.weights[key, head.whole])
+            tile.over_keys(head.values, head.weights, out, 1 / total)
 
 
-def _heads_first(*arrays: Array) -> list[Array]:
-    return [x.swapaxes(1, 2) for x in arrays]
+@Kernel
+def _backward(
+    dy: Grid, out: Grid, results: Sequence[Grid], shared: Sequence[Any], memory: Sequence[Grid], more: Sequence[Grid]
+) -> None:
+    """The softmax is made anew: under a mask as large as -1e9, rounding has taken the sum out of the log total."""
+    head, (dq, dk, dv), (d_keys, d_values, d_outs, d_scores, tile_rows) = _Head(shared, memory), results, more
+    whole = head.whole
+
+    def add_by_key(tile: _Tile, weights: Grid, x: Grid, totals: Grid) -> None:
+        queries = smaller(x.shape[1] - tile.at.start, weights.shape[1])
+        _pack(tile.own(x), tile_rows, tile.at.start, queries)
+
+        def columns(at: Lanes) -> None:
+            def put(key: Number, total: Number) -> None:
+                totals[key, at] += total
+
+            times_panel(tile.seen, queries, lambda t, s: weights[t, s], lambda s: tile_rows[s, at], put, x.dtype)
+
+        for at in ragged_lanes(x.shape[3]):
+            columns(at.padded)
+
+    def one(tile: _Tile) -> None:
+        inverse, mean, drop = 1 / tile.exponentials()[1], Variable(number(0, dy.dtype).spread()), tile.dropper()
+        tile.transpose(dy, d_outs)
+        for dim in count(dy.shape[3]):
+            mean.value += d_outs[dim, whole] * tile.own(out)[tile.at, dim]
+
+        def put(key: Number, d_weight: Number) -> None:
+            weight = head.weights[key, whole] * inverse
+            head.weights[key, whole], d_weight = drop(key, weight, d_weight)
+            d_score = weight * (d_weight - mean.value)
+            if head.masks and head.masks[-1].dtype == bool:
+                d_score = select(tile.mask(head.masks[-1], key), d_score, 0)
+            d_scores[key, whole] = d_score
+
+        tile.with_keys(head.values, d_outs, put)
+        tile.over_keys(head.keys, d_scores, dq, head.scale)
+        add_by_key(tile, d_scores, head.q, d_keys)
+        add_by_key(tile, head.weights, dy, d_values)
+
+    for row, key_head in head.each():
+        for totals in (d_keys, d_values):
+            for key in count(totals.shape[0]):
+                for i in ragged_lanes(totals.shape[1]):
+                    totals[key, i.padded] = 0
+        for tile in head.tiles(row, key_head):
+            one(tile)
+        for totals, result, scale in ((d_keys, dk, head.scale), (d_values, dv, 1)):
+            for key in count(result.shape[1]):
+                for i in lanes(result.shape[3]):
+                    result[row, key, key_head, i] = totals[key, i.padded] * scale
 
 
-def attention(site: Site, *, causal: bool, scale: float, fill: float, rate: float, key: int) -> Writer | None:
-    tiles = _Tiles(site.inputs[0], site.inputs[1], causal, fill, rate)
+class _Setting:
+    """The arguments that both kernels take, for the site of the query `site.inputs[first]`."""
 
-    def write(q: Array, k: Array, v: Array, seed: Array, *rest: Array) -> None:
-        *masks, out, log_total = rest
-        q, k, v, out = _heads_first(q * scale, k, v, out)
-        stream = stream_of(seed, key) if rate else np.uint64()
-        for queries, keys in tiles:
-            weights = tiles.scores(q, k, masks, queries, keys)
-            logs = np.empty(weights.shape[:2], weights.dtype)
-            _softmax(weights, tiles.visible[queries[2]], logs)
-            log_total[queries] = logs
-            if rate:
-                tiles.drop(weights, queries, stream)
-            np.matmul(weights, v[keys], out=out[queries])
+    def __init__(self, site: Site, first: int, causal: bool, scale: float, fill: float, rate: float, key: int) -> None:
+        query, (_, self.keys, heads, _) = site.inputs[first], site.inputs[first + 1].shape
+        self.visible, self.dtype = visible_keys(query, self.keys, causal).astype(np.int32), site.output_dtypes[0]
+        self.numbers = [query.shape[2] // heads, float(scale), float(fill)]
+        self.dropout = (row_starts(*score_grid(query, self.keys)), key, rate) if rate else None
+        self.lanes = lanes_of(self.dtype)
+        self.dims = [site.inputs[first + offset].shape[3] for offset in (1, 2)]
 
-    return write if tiles.visible.all() else None
+    def shared(self, q: Array, k: Array, v: Array, seed: Array, *masks: Array) -> list[Any]:
+        spread = [np.broadcast_to(mask, (q.shape[0], q.shape[2], q.shape[1], self.keys)) for mask in masks]
+        dropout = self.dropout and [self.dropout[0], *Dropping.arguments(seed, *self.dropout[1:])]
+        return [q, k, v, spread, self.visible, *self.numbers, dropout]
+
+    def memory(self, tape: Tape, panel_rows: int) -> list[Array]:
+        """A row for each key, of both dims, and panels with a row for each dim and each key."""
+        by_key = [(self.keys, self.padded(dim)) for dim in self.dims]
+        return [
+            tape.scratch(shape, self.dtype) for shape in (*by_key, (panel_rows, self.lanes), (self.keys, self.lanes))
+        ]
+
+    def padded(self, dim: int) -> int:
+        return -(-dim // self.lanes) * self.lanes
 
 
-def attention_grad(site: Site, *, causal: bool, scale: float, fill: float, rate: float, key: int) -> Writer | None:
-    tiles = _Tiles(site.inputs[3], site.inputs[4], causal, fill, rate)
+def attention(site: Site, **attrs: Any) -> Writer | None:
+    setting = _Setting(site, 0, **attrs)
 
-    def write(dy: Array, out: Array, log_total: Array, q: Array, k: Array, v: Array, *rest: Array) -> None:
-        seed, *masks, dq_out, dk_out, dv_out = rest
-        mean = np.einsum("bshe,bshe->bhs", dy, out)
-        dy, q, k, v, dq = _heads_first(dy, q * scale, k, v, dq_out)
-        # Sums are kept head by head, so that a tile adds to consecutive memory.
-        dk, dv = np.zeros(k.shape, k.dtype), np.zeros(v.shape, v.dtype)
-        stream = stream_of(seed, key) if rate else np.uint64()
-        for queries, keys in tiles:
-            weights = tiles.scores(q, k, masks, queries, keys)
-            rows = weights.shape[:2]
-            if masks:
-                # Under a mask as large as -1e9, rounding has taken the sum out of the log total.
-                _softmax(weights, tiles.visible[queries[2]], np.empty(rows, weights.dtype))
-            else:
-                _weights(weights, tiles.visible[queries[2]], flat(log_total[queries]).reshape(rows))
-            d_scores = np.matmul(dy[queries], v[keys].mT, order="C")
-            if rate:
-                tiles.drop(d_scores, queries, stream)
-            _score_grad(weights, d_scores, flat(mean[queries]).reshape(rows))
-            if masks and masks[-1].dtype == bool:
-                d_scores *= tiles.part(masks[-1], q, queries, keys)
-            if rate:
-                tiles.drop(weights, queries, stream)
-            np.matmul(d_scores, k[keys], out=dq[queries])
-            dk[keys] += d_scores.mT @ q[queries]
-            dv[keys] += weights.mT @ dy[queries]
-        dq_out *= scale
-        dk_out[...], dv_out[...] = _heads_first(dk, dv)
+    def write(tape: Tape, *arrays: Array) -> None:
+        _forward(tape, *arrays[-2:], setting.shared(*arrays[:-2]), setting.memory(tape, setting.dims[0]))
 
-    return write if tiles.visible.all() else None
+    return write if setting.visible.all() else None
+
+
+def attention_grad(site: Site, **attrs: Any) -> Writer | None:
+    setting = _Setting(site, 3, **attrs)
+
+    def write(tape: Tape, dy: Array, out: Array, _: Array, *arrays: Array) -> None:
+        memory, more = (setting.memory(tape, dim) for dim in setting.dims)
+        more.append(tape.scratch((setting.lanes, setting.padded(max(setting.dims))), setting.dtype))
+        _backward(tape, dy, out, list(arrays[-3:]), setting.shared(*arrays[:-3]), memory, more)
+
+    return write if setting.visible.all() else None

@@ -1,14 +1,14 @@
-"""A two-operand contraction as one call of `np.matmul`, with transposes left to BLAS."""
+"""A two-operand contraction as one matrix product, with transposes left to BLAS."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from spmd.mesh.block import Array, Shape
+from spmd.rules.kernels.products import multiply
 from spmd.rules.op import Site, Writer
+from spmd.rules.tape import Tape
 
 
 def contraction(left: str, right: str, result: str, site: Site, shapes: Sequence[Shape] = ()) -> Writer | None:
@@ -22,7 +22,7 @@ def contraction(left: str, right: str, result: str, site: Site, shapes: Sequence
     inner = [c for c in left if c not in result]
     if rows and columns and result.index(columns[0]) < result.index(rows[0]):
         swapped = contraction(right, left, result, site, shapes[::-1])
-        return swapped and (lambda x, y, out: swapped(y, x, out))
+        return swapped and (lambda tape, x, y, out: swapped(tape, y, x, out))
 
     def grouped(term: str, first: list[str], second: list[str]) -> tuple[list[int], list[int]]:
         order = [term.index(c) for c in batch + first + second]
@@ -32,13 +32,13 @@ def contraction(left: str, right: str, result: str, site: Site, shapes: Sequence
     out_order, out_shape = grouped(result, rows, columns)
     in_order = out_order == sorted(out_order)
 
-    def write(x: Array, y: Array, out: Array) -> None:
-        a = x.reshape(shapes[0]).transpose(x_order).reshape(x_shape)
-        b = y.reshape(shapes[1]).transpose(y_order).reshape(y_shape)
-        if in_order:
-            np.matmul(a, b, out=out.reshape(out_shape))
-        else:
+    def write(tape: Tape, x: Array, y: Array, out: Array) -> None:
+        a = tape.reshaped(x.reshape(shapes[0]).transpose(x_order), x_shape)
+        b = tape.reshaped(y.reshape(shapes[1]).transpose(y_order), y_shape)
+        product = out.reshape(out_shape) if in_order else tape.scratch(out_shape, out.dtype)
+        multiply(tape, a, b, product)
+        if not in_order:
             target = out.transpose(out_order)
-            target[...] = np.matmul(a, b).reshape(target.shape)
+            tape.copy(product.reshape(target.shape), target)
 
     return write

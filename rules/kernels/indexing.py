@@ -1,28 +1,87 @@
-"""The gradient of an embedding: whole rows added by index."""
+"""An embedding and its gradient: whole rows read, or added, by index."""
 
 from __future__ import annotations
 
-import numpy as np
+import math
 
-from spmd.mesh.block import Array
-from spmd.rules.kernels.simd import exact, flat
+from spmd.mesh.block import Array, Block
+from spmd.rules.native.flow import count, lanes, require, when
+from spmd.rules.native.grids import Grid
+from spmd.rules.native.kernel import Kernel
+from spmd.rules.native.numbers import INDEX, Number, select
 from spmd.rules.op import Site, Writer
 from spmd.rules.ops.indexing import locate
+from spmd.rules.tape import Tape
 
 
-@exact
-def _add_rows(updates: Array, places: Array, out: Array) -> None:
-    for row in range(len(places)):
-        if places[row] >= 0:
-            target = out[places[row]]
-            for i in range(len(target)):
-                target[i] += updates[row, i]
+def span(block: Block, dim: int) -> tuple[int, int] | None:
+    """The first index that the block holds along a dim, and the dim's size, if it holds one run."""
+    starts, _ = block.runs(dim)
+    return (int(starts[0]), block.global_shape[dim]) if len(starts) == 1 else None
+
+
+def _place(index: Number, table: Grid, start: Number, size: Number) -> tuple[Number, Number]:
+    """The local row, and whether the table has it."""
+    index = index.to(INDEX)
+    require((index >= -size) & (index < size))
+    place = select(index < 0, index + size, index) - start
+    return place, (place >= 0) & (place < table.shape[0])
+
+
+@Kernel
+def _take_rows(table: Grid, index: Grid, start: Number, size: Number, out: Grid) -> None:
+    for row in count(index.shape[0]):
+        place, held = _place(index[row], table, start, size)
+        source = table.at(select(held, place, 0))
+        for i in lanes(table.shape[1]):
+            out[row, i] = select(held, source[i], 0)
+
+
+@Kernel
+def _add_rows(table: Grid, index: Grid, start: Number, size: Number, updates: Grid) -> None:
+    for row in count(index.shape[0]):
+        place, held = _place(index[row], table, start, size)
+        with when(held):
+            if len(table.shape) == 1:
+                table[place] += updates[row]
+            else:
+                for i in lanes(table.shape[1]):
+                    table[place, i] += updates[row, i]
+
+
+def _by_rows(kernel: Kernel, block: Block, axis: int, indices: int) -> Writer | None:
+    if axis or indices != 1 or not all(block.shape) or not (held := span(block, 0)):
+        return None
+    row = [math.prod(block.shape[1:])] * (len(block.shape) > 1 or kernel is _take_rows)
+
+    def write(tape: Tape, table: Array, index: Array, rows: Array) -> None:
+        table, rows = (tape.reshaped(x, (length, *row)) for x, length in ((table, len(table)), (rows, index.size)))
+        kernel(tape, table, tape.flat(index), *held, rows, otherwise=lambda: locate(block, 0, [index]))
+
+    return write
+
+
+def gather(site: Site, *, axis: int) -> Writer | None:
+    return _by_rows(_take_rows, site.inputs[0], axis, len(site.inputs) - 1)
 
 
 def scatter_sum(site: Site, *, axis: int) -> Writer | None:
-    def write(updates: Array, index: Array, out: Array) -> None:
-        (place,), held = locate(site.outputs[0], 0, [index])
-        out.fill(0)
-        _add_rows(flat(updates).reshape(index.size, -1), flat(np.where(held, place, -1)), out.reshape(len(out), -1))
+    if not (add := _by_rows(_add_rows, site.outputs[0], axis, len(site.inputs) - 1)):
+        return None
 
-    return write if axis == 0 and len(site.inputs) == 2 and all(site.outputs[0].shape) else None
+    def write(tape: Tape, updates: Array, index: Array, out: Array) -> None:
+        tape.call(out.fill, 0)
+        add(tape, out, index, updates)
+
+    return write
+
+
+def scatter_add(site: Site, *, axis: int) -> Writer | None:
+    if not (add := _by_rows(_add_rows, site.outputs[0], axis, len(site.inputs) - 2)):
+        return None
+
+    def write(tape: Tape, total: Array, updates: Array, index: Array, out: Array) -> None:
+        tape.copy(total, out)
+        add(tape, out, index, updates)
+
+    return write

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
-import numpy as np
+from typing import Any
 
 from spmd.mesh.block import Array
-from spmd.rules.kernels.simd import exact, exp, flat, kernel, largest, rows, sum_of_exps
+from spmd.rules.kernels.activation import largest
+from spmd.rules.kernels.indexing import span
+from spmd.rules.native.flow import count, lanes, require, summed, when
+from spmd.rules.native.functions import exp, log
+from spmd.rules.native.grids import Grid
+from spmd.rules.native.kernel import Kernel
+from spmd.rules.native.numbers import DOUBLE, INDEX, Number, select
 from spmd.rules.op import Site, Writer
-from spmd.rules.ops.loss import label_places, target_logit
+from spmd.rules.ops.loss import label_places
+from spmd.rules.tape import Tape
+
+# The labels, the ignored one, the first class of this block, the number of classes, and the smoothing.
+Labels = tuple[Grid, Number, Number, Number, Number]
 
 
 def _one_per_row(site: Site, logits: int) -> bool:
@@ -15,51 +25,92 @@ def _one_per_row(site: Site, logits: int) -> bool:
     return all(block.shape == shape for index, block in enumerate(site.inputs) if index != logits)
 
 
-@kernel
-def _sum_exp(x: Array, shift: Array, out: Array) -> None:
-    for row in range(len(x)):
-        out[row] = sum_of_exps(x[row], shift[row])
+def _with_labels(kernel: Kernel, site: Site, logits: int, smoothing: float, ignore_index: int) -> Writer | None:
+    """The kernel takes the logits and the labels that follow them first, and then the other arrays."""
+    block = site.inputs[logits]
+    if not _one_per_row(site, logits) or not (held := span(block, -1)):
+        return None
+
+    def write(tape: Tape, *arrays: Array) -> None:
+        x, labels = arrays[logits : logits + 2]
+        others = (tape.rows(y) if y.ndim == x.ndim else tape.flat(y) for y in arrays[:logits] + arrays[logits + 2 :])
+        facts = [tape.flat(labels), int(ignore_index), *held, float(smoothing)]
+        kernel(tape, tape.rows(x), facts, *others, otherwise=lambda: label_places(labels, ignore_index, block))
+
+    return write
+
+
+def _label(x: Grid, row: Number, labels: Labels) -> tuple[Number, Number, Number]:
+    """Whether the row counts, whether its label is in this block, and where."""
+    given, ignored, start, classes, _ = labels
+    label = given[row].to(INDEX)
+    counts, place = label != ignored, label - start
+    require(~counts | ((label >= 0) & (label < classes)))
+    held = counts & (place >= 0) & (place < x.shape[1])
+    return counts, held, select(held, place, 0)
+
+
+def _sum_of_exps(row: Grid, shift: Number) -> Number:
+    return summed(row.shape[0], lambda i: exp(row[i] - shift), DOUBLE).to(row.dtype)
+
+
+@Kernel
+def _sum_exp(x: Grid, shift: Grid, out: Grid) -> None:
+    for row in count(x.shape[0]):
+        out[row] = _sum_of_exps(x.at(row), shift[row])
 
 
 def sum_exp(site: Site) -> Writer | None:
-    return (lambda x, shift, out: _sum_exp(rows(x), flat(shift), flat(out))) if _one_per_row(site, 0) else None
-
-
-@kernel
-def _summaries(x: Array, top: Array, total: Array) -> None:
-    for row in range(len(x)):
-        top[row] = largest(x[row])
-        total[row] = sum_of_exps(x[row], top[row])
-
-
-def cross_entropy(site: Site, *, smoothing: float, ignore_index: int) -> Writer | None:
-    def write(logits: Array, labels: Array, loss: Array, top: Array, total: Array) -> None:
-        _summaries(rows(logits), flat(top), flat(total))
-        target = target_logit.kernel(logits, labels, smoothing=smoothing, ignore_index=ignore_index, at=site)
-        loss[...] = np.where(labels != ignore_index, top - target + np.log(total), 0)
+    def write(tape: Tape, x: Array, shift: Array, out: Array) -> None:
+        _sum_exp(tape, tape.rows(x), tape.flat(shift), tape.flat(out))
 
     return write if _one_per_row(site, 0) else None
 
 
-@exact
-def _gradient(
-    dy: Array, x: Array, places: Array, top: Array, total: Array, peak: float, floor: float, out: Array
-) -> None:
-    uniform = x.dtype.type(floor)
-    for row in range(len(x)):
-        weight, shift, inverse = dy[row], top[row], x.dtype.type(1) / total[row]
-        for i in range(x.shape[1]):
-            out[row, i] = weight * (exp(x[row, i] - shift) * inverse - uniform)
-        if places[row] >= 0:
-            out[row, places[row]] -= weight * peak
+def _put_target(x: Grid, row: Number, labels: Labels, out: Grid) -> Number:
+    (counts, held, place), (*_, classes, smoothing) = _label(x, row, labels), labels
+    out[row] = picked = select(held, x[row, place], 0)
+    with when(smoothing != 0):
+        mean = (summed(x.shape[1], lambda i: x[row, i], DOUBLE) / classes.to(DOUBLE)).to(x.dtype)
+        out[row] = (1 - smoothing) * picked + smoothing * mean
+    return counts
 
 
-def cross_entropy_grad(site: Site, *, smoothing: float, ignore_index: int) -> Writer | None:
-    block = site.inputs[1]
+@Kernel
+def _target(x: Grid, labels: Labels, out: Grid) -> None:
+    for row in count(x.shape[0]):
+        _put_target(x, row, labels, out)
 
-    def write(dy: Array, logits: Array, labels: Array, top: Array, total: Array, out: Array) -> None:
-        weights, places = np.where(labels != ignore_index, dy, 0), label_places(labels, ignore_index, block)
-        peak, floor = 1.0 - smoothing, smoothing / block.global_shape[-1]
-        _gradient(flat(weights), rows(logits), flat(places), flat(top), flat(total), peak, floor, rows(out))
 
-    return write if _one_per_row(site, 1) else None
+def target_logit(site: Site, **attrs: Any) -> Writer | None:
+    return _with_labels(_target, site, 0, **attrs)
+
+
+@Kernel
+def _loss(x: Grid, labels: Labels, loss: Grid, tops: Grid, totals: Grid) -> None:
+    for row in count(x.shape[0]):
+        tops[row] = top = largest(x.at(row))
+        totals[row] = total = _sum_of_exps(x.at(row), top)
+        counts = _put_target(x, row, labels, loss)
+        loss[row] = select(counts, top - loss[row] + log(total), 0)
+
+
+def cross_entropy(site: Site, **attrs: Any) -> Writer | None:
+    return _with_labels(_loss, site, 0, **attrs)
+
+
+@Kernel
+def _gradient(x: Grid, labels: Labels, dy: Grid, tops: Grid, totals: Grid, out: Grid) -> None:
+    *_, classes, smoothing = labels
+    uniform = smoothing / classes.to(x.dtype)
+    for row in count(x.shape[0]):
+        counts, held, place = _label(x, row, labels)
+        weight, top, inverse = select(counts, dy[row], 0), tops[row], 1 / totals[row]
+        for i in lanes(x.shape[1]):
+            out[row, i] = weight * (exp(x[row, i] - top) * inverse - uniform)
+        with when(held):
+            out[row, place] -= weight * (1 - smoothing)
+
+
+def cross_entropy_grad(site: Site, **attrs: Any) -> Writer | None:
+    return _with_labels(_gradient, site, 1, **attrs)

@@ -2,97 +2,82 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from spmd.mesh.block import Array
-from spmd.rules.kernels.simd import alike, flat, kernel, rows
-from spmd.rules.op import Site, Writer
+from spmd.rules.native.flow import count, lanes, summed
+from spmd.rules.native.functions import sqrt
+from spmd.rules.native.grids import Grid
+from spmd.rules.native.kernel import Kernel
+from spmd.rules.native.numbers import Number
+from spmd.rules.op import Function, Site, Writer
+from spmd.rules.tape import Tape
 
 
-@kernel
-def _layer_norm(x: Array, scale: Array, bias: Array, eps: float, y: Array, means: Array, rstds: Array) -> None:
-    real, width = x.dtype.type, x.shape[1]
-    for row in range(len(x)):
-        total, squares = real(0), real(0)
-        for i in range(width):
-            total += x[row, i]
-        mean = total / real(width)
-        for i in range(width):
-            squares += (x[row, i] - mean) * (x[row, i] - mean)
-        rstd = real(1 / np.sqrt(squares / width + eps))
-        for i in range(width):
-            y[row, i] = (x[row, i] - mean) * rstd * scale[i] + bias[i]
-        means[row], rstds[row] = mean, rstd
+def _mean(x: Grid, term: Function) -> Number:
+    return summed(x.shape[1], term, x.dtype) / x.shape[1].to(x.dtype)
+
+
+@Kernel
+def _norm(xs: Grid, scale: Grid, bias: Grid | None, eps: Number, y: Grid, means: Grid | None, rstds: Grid) -> None:
+    """With no bias and no means it is the RMS norm."""
+
+    def one(row: Number) -> None:
+        x, mean = xs.at(row), 0 if means is None else _mean(xs, lambda i: xs[row, i])
+        rstds[row] = rstd = 1 / sqrt(_mean(xs, lambda i: (x[i] - mean) * (x[i] - mean)) + eps)
+        for i in lanes(xs.shape[1]):
+            scaled = (x[i] - mean) * rstd * scale[i]
+            y[row, i] = scaled if bias is None else scaled + bias[i]
+        if means is not None:
+            means[row] = mean
+
+    for row in count(xs.shape[0]):
+        one(row)
 
 
 def layer_norm(site: Site, *, eps: float) -> Writer:
-    def write(x: Array, scale: Array, bias: Array, y: Array, mean: Array, rstd: Array) -> None:
-        _layer_norm(rows(x), flat(scale), flat(bias), float(eps), rows(y), flat(mean), flat(rstd))
+    def write(tape: Tape, x: Array, scale: Array, bias: Array, y: Array, mean: Array, rstd: Array) -> None:
+        _norm(tape, tape.rows(x), scale, bias, float(eps), tape.rows(y), tape.flat(mean), tape.flat(rstd))
 
     return write
 
 
-@kernel
-def _layer_norm_grad(
-    dy: Array, x: Array, scale: Array, means: Array, rstds: Array, dx: Array, d_scale: Array, d_bias: Array
+def rms_norm(site: Site, *, eps: float) -> Writer:
+    def write(tape: Tape, x: Array, scale: Array, y: Array, rstd: Array) -> None:
+        _norm(tape, tape.rows(x), scale, None, float(eps), tape.rows(y), None, tape.flat(rstd))
+
+    return write
+
+
+@Kernel
+def _norm_grad(
+    dys: Grid, xs: Grid, scale: Grid, means: Grid | None, rstds: Grid, dx: Grid, d_scale: Grid, d_bias: Grid | None
 ) -> None:
-    real, width = x.dtype.type, x.shape[1]
-    for row in range(len(x)):
-        mean, rstd, plain, weighted = means[row], rstds[row], real(0), real(0)
-        for i in range(width):
-            plain += dy[row, i] * scale[i]
-            weighted += dy[row, i] * scale[i] * (x[row, i] - mean)
-        plain, weighted = plain / real(width), weighted * rstd * rstd / real(width)
-        for i in range(width):
-            dx[row, i] = rstd * (dy[row, i] * scale[i] - plain - (x[row, i] - mean) * weighted)
-        for i in range(width):
-            d_scale[i] += dy[row, i] * (x[row, i] - mean) * rstd
-            d_bias[i] += dy[row, i]
+    def one(row: Number) -> None:
+        dy, x, mean, rstd = dys.at(row), xs.at(row), 0 if means is None else means[row], rstds[row]
+        plain = 0 if means is None else _mean(xs, lambda i: dy[i] * scale[i])
+        weighted = _mean(xs, lambda i: dy[i] * scale[i] * (x[i] - mean)) * rstd * rstd
+        for i in lanes(xs.shape[1]):
+            centred, given = x[i] - mean, dy[i]
+            dx[row, i] = rstd * (given * scale[i] - plain - centred * weighted)
+            d_scale[i] += given * centred * rstd
+            if d_bias is not None:
+                d_bias[i] += given
+
+    for i in lanes(xs.shape[1]):
+        for total in filter(None, (d_scale, d_bias)):
+            total[i] = 0
+    for row in count(xs.shape[0]):
+        one(row)
 
 
 def layer_norm_grad(site: Site) -> Writer | None:
-    def write(
-        dy: Array, x: Array, scale: Array, mean: Array, rstd: Array, dx: Array, d_scale: Array, d_bias: Array
-    ) -> None:
-        d_scale[:] = d_bias[:] = 0
-        _layer_norm_grad(rows(dy), rows(x), flat(scale), flat(mean), flat(rstd), rows(dx), d_scale, d_bias)
+    def write(tape: Tape, dy: Array, x: Array, scale: Array, mean: Array, rstd: Array, dx: Array, *rest: Array) -> None:
+        _norm_grad(tape, tape.rows(dy), tape.rows(x), scale, tape.flat(mean), tape.flat(rstd), tape.rows(dx), *rest)
 
-    return write if alike(site, 0, 1) else None
-
-
-@kernel
-def _rms_norm(x: Array, scale: Array, eps: float, y: Array, rstds: Array) -> None:
-    real, width = x.dtype.type, x.shape[1]
-    for row in range(len(x)):
-        squares = real(0)
-        for i in range(width):
-            squares += x[row, i] * x[row, i]
-        rstds[row] = rstd = real(1 / np.sqrt(squares / width + eps))
-        for i in range(width):
-            y[row, i] = x[row, i] * rstd * scale[i]
-
-
-def rms_norm(site: Site, *, eps: float) -> Writer:
-    return lambda x, scale, y, rstd: _rms_norm(rows(x), flat(scale), float(eps), rows(y), flat(rstd))
-
-
-@kernel
-def _rms_norm_grad(dy: Array, x: Array, scale: Array, rstds: Array, dx: Array, d_scale: Array) -> None:
-    real, width = x.dtype.type, x.shape[1]
-    d_scale[:] = 0
-    for row in range(len(x)):
-        rstd, weighted = rstds[row], real(0)
-        for i in range(width):
-            weighted += dy[row, i] * scale[i] * x[row, i]
-        weighted *= rstd * rstd / real(width)
-        for i in range(width):
-            dx[row, i] = rstd * (dy[row, i] * scale[i] - x[row, i] * weighted)
-        for i in range(width):
-            d_scale[i] += dy[row, i] * x[row, i] * rstd
+    return write if site.inputs[0].shape == site.inputs[1].shape else None
 
 
 def rms_norm_grad(site: Site) -> Writer | None:
-    def write(dy: Array, x: Array, scale: Array, rstd: Array, dx: Array, d_scale: Array) -> None:
-        _rms_norm_grad(rows(dy), rows(x), flat(scale), flat(rstd), rows(dx), d_scale)
+    def write(tape: Tape, dy: Array, x: Array, scale: Array, rstd: Array, dx: Array, d_scale: Array) -> None:
+        _norm_grad(tape, tape.rows(dy), tape.rows(x), scale, None, tape.flat(rstd), tape.rows(dx), d_scale, None)
 
-    return write if alike(site, 0, 1) else None
+    return write if site.inputs[0].shape == site.inputs[1].shape else None

@@ -7,56 +7,62 @@ import math
 import numpy as np
 
 from spmd.mesh.block import Array
-from spmd.rules.kernels.simd import RUN, exact, flat, kernel
+from spmd.rules.native.flow import lanes, summed, when
+from spmd.rules.native.functions import sqrt
+from spmd.rules.native.grids import Grid
+from spmd.rules.native.kernel import Kernel
+from spmd.rules.native.numbers import DOUBLE
 from spmd.rules.op import Site, Writer
-from spmd.rules.ops.optimizer import AdamScalars, checked_scalars
+from spmd.rules.ops.optimizer import checked_scalars
+from spmd.rules.tape import Tape
+
+_FACTORS = 11
 
 
-@kernel
-def _sum_of_squares(x: Array) -> float:
-    total = 0.0
-    for start in range(0, len(x), RUN):
-        run, part = x[start : start + RUN], x.dtype.type(0)
-        for i in range(len(run)):
-            part += run[i] * run[i]
-        total += part
-    return total
+@Kernel
+def _sum_of_squares(x: Grid, out: Grid) -> None:
+    out[0] = summed(x.shape[0], lambda i: x[i] * x[i], DOUBLE)
 
 
 def squared_l2_norm(site: Site) -> Writer:
-    return lambda x, out: out.fill(_sum_of_squares(flat(x)))
+    # In the order of memory, so that a transposed gradient is not copied.
+    return lambda tape, x, out: _sum_of_squares(tape, tape.flat(x.T if x.flags.f_contiguous else x), out)
 
 
-@exact
-def _adam(param: Array, grad: Array, first: Array, second: Array, factors: Array) -> None:
-    grad_scale, l2, beta1, gain1, beta2, gain2, correction, epsilon, keep, step = factors
-    for i in range(len(param)):
-        g = grad[i] * grad_scale + l2 * param[i]
-        m, v = beta1 * first[i] + gain1 * g, beta2 * second[i] + gain2 * g * g
-        first[i], second[i] = m, v
-        param[i] = param[i] * keep - step * m / (np.sqrt(v) * correction + epsilon)
+@Kernel
+def _adam(params: Grid, grad: Grid, first: Grid, second: Grid, factors: Grid) -> None:
+    skip, grad_scale, l2, beta1, gain1, beta2, gain2, correction, epsilon, keep, step = (
+        factors[index].to(params.dtype) for index in range(_FACTORS)
+    )
+    with when(skip == 0):
+        for i in lanes(params.shape[0]):
+            param = params[i]
+            g = grad[i].to(params.dtype) * grad_scale + l2 * param
+            first[i], second[i] = m, v = beta1 * first[i] + gain1 * g, beta2 * second[i] + gain2 * g * g
+            params[i] = param * keep - step * m / (sqrt(v) * correction + epsilon)
 
 
-def _factors(s: AdamScalars) -> list[float]:
+def _set_factors(scalars: Array, factors: Array) -> None:
+    s = checked_scalars(scalars)
+    if s.skip:
+        factors[0] = 1
+        return
     moments = s.beta1, 1 - s.beta1, s.beta2, 1 - s.beta2, 1 / math.sqrt(1 - s.beta2_power)
-    return [s.grad_scale, s.l2, *moments, s.epsilon, 1 - s.lr * s.weight_decay, s.lr / (1 - s.beta1_power)]
+    factors[:] = 0, s.grad_scale, s.l2, *moments, s.epsilon, 1 - s.lr * s.weight_decay, s.lr / (1 - s.beta1_power)
 
 
 def adam(site: Site) -> Writer:
     count = len(site.outputs) // 3
 
-    def write(*arrays: Array) -> None:
-        scalars = checked_scalars(arrays[4 * count])
-        factors = np.array([] if scalars.skip else _factors(scalars))
+    def write(tape: Tape, *arrays: Array) -> None:
+        factors = tape.scratch((_FACTORS,), np.float64)
+        tape.call(_set_factors, arrays[4 * count], factors)
         for number in range(count):
             param, grad, first, second = arrays[4 * number : 4 * number + 4]
             outs = arrays[4 * count + 1 + 3 * number :][:3]
-            # The loop works in place: given separate results that overlap the operands, it would not vectorise.
             for old, new in zip((param, first, second), outs):
-                if old is not new:
-                    np.copyto(new, old)
-            if not scalars.skip:
-                wide = flat(grad).astype(param.dtype, copy=False)
-                _adam(flat(outs[0]), wide, flat(outs[1]), flat(outs[2]), factors.astype(param.dtype))
+                tape.copy(old, new)
+            with tape.scope():
+                _adam(tape, *map(tape.flat, (outs[0], grad, outs[1], outs[2])), factors)
 
     return write

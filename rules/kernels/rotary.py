@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from spmd.mesh.block import Array
-from spmd.rules.kernels.simd import exact
+from spmd.rules.native.flow import count, lanes
+from spmd.rules.native.grids import Grid
+from spmd.rules.native.kernel import Kernel
 from spmd.rules.op import Site, Writer
 from spmd.rules.ops.rotary import turns
 
 
-@exact
-def _rotate(x: Array, cos: Array, sin: Array, out: Array) -> None:
-    half = cos.shape[1]
-    for row, position, head in np.ndindex(x.shape[:3]):
-        old, new = x[row, position, head], out[row, position, head]
-        for i in range(half):
-            new[i] = old[i] * cos[position, i] - old[half + i] * sin[position, i]
-        for i in range(half):
-            new[half + i] = old[half + i] * cos[position, i] + old[i] * sin[position, i]
+@Kernel
+def _rotate(x: Grid, cosines: Grid, sines: Grid, out: Grid) -> None:
+    half = cosines.shape[1]
+    for row in count(x.shape[0]):
+        for position in count(x.shape[1]):
+            for head in count(x.shape[2]):
+                old, new = x.at(row, position, head), out.at(row, position, head)
+                for i in lanes(half):
+                    first, second, cos, sin = old[i], old[i.shifted(half)], cosines[position, i], sines[position, i]
+                    new[i], new[i.shifted(half)] = first * cos - second * sin, second * cos + first * sin
 
 
 def rotary(site: Site, *, frequencies: tuple[float, ...], inverse: bool) -> Writer:
     cos, sin = turns(site.inputs[0], frequencies, inverse, site.input_dtypes[0])
-    return lambda x, out: _rotate(np.ascontiguousarray(x), cos, sin, out)
+    return lambda tape, x, out: _rotate(tape, x, cos, sin, out)

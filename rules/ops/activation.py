@@ -25,13 +25,17 @@ def _(dy: Tensor, x: Tensor) -> Tensor:
     return gelu_grad(dy, x)
 
 
-@op("..., ... -> ...", linear="dy", precise=True, tuned=tuned_in("activation", "gelu_grad"))
+@op("..., ... -> ...", linear="dy", precise=True, tuned=tuned_in("activation", "gelu_grad"), overwrites=((0, 0),))
 def gelu_grad(dy: Array, x: Array) -> Array:
     tanh = np.tanh(GELU_SCALE * (x + GELU_CUBIC * x * x * x))
     return dy * 0.5 * (1 + tanh + x * (1 - tanh * tanh) * GELU_SCALE * (1 + 3 * GELU_CUBIC * x * x))
 
 
-@op("... -> ...", tuned=lambda site: lambda x, out: np.maximum(x, x.dtype.type(0), out=out), overwrites=((0, 0),))
+@op(
+    "... -> ...",
+    tuned=lambda site: lambda tape, x, out: tape.call(np.maximum, x, x.dtype.type(0), out=out),
+    overwrites=((0, 0),),
+)
 def relu(x: Array) -> Array:
     return np.maximum(x, x.dtype.type(0))
 

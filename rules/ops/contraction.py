@@ -9,7 +9,6 @@ import numpy as np
 from spmd.errors import Error
 from spmd.mesh.block import Array, Shape
 from spmd.rules.draw import Draw, Example, example
-from spmd.rules.kernels.blas import contraction
 from spmd.rules.op import Site, Writer, op
 from spmd.rules.signature import Rule, spell
 from spmd.rules.value import Tensor
@@ -30,9 +29,14 @@ def _einsum_example(d: Draw) -> Example:
     return example(*(d.floats(tuple(sizes[c] for c in term)) for term in _terms(equation)[:2]), equation=equation)
 
 
+def _product_into(terms: list[str], site: Site, shapes: tuple[Shape, ...] = ()) -> Writer | None:
+    from spmd.rules.kernels.blas import contraction
+
+    return contraction(terms[0], terms[1], terms[2], site, shapes)
+
+
 def _einsum_into(site: Site, *, equation: str) -> Writer | None:
-    left, right, result = _terms(equation)
-    return contraction(left, right, result, site)
+    return _product_into(_terms(equation), site)
 
 
 @op(_einsum_rule, linear="x, y", flops=2, precise=True, tuned=_einsum_into, example=_einsum_example)
@@ -71,8 +75,8 @@ def _matmul_example(d: Draw) -> Example:
 
 def _matmul_into(site: Site) -> Writer | None:
     x, y = site.inputs
-    (left, right, result), shapes = _matmul_terms(x.shape, y.shape, site.outputs[0].shape[:-2])
-    return contraction(left, right, result, site, shapes)
+    terms, shapes = _matmul_terms(x.shape, y.shape, site.outputs[0].shape[:-2])
+    return _product_into(terms, site, shapes)
 
 
 @op(_matmul_rule, linear="x, y", flops=2, precise=True, tuned=_matmul_into, example=_matmul_example)

@@ -39,7 +39,7 @@ def ufunc(
         name=function.__name__,
         linear=linear,
         dtypes=lambda *given: function.resolve_dtypes((*given, *[None] * function.nout))[function.nin :],
-        tuned=lambda site: lambda *arrays: function(*arrays[: function.nin], out=arrays[function.nin :]),
+        tuned=lambda site: lambda tape, *xs: tape.call(function, *xs[: function.nin], out=xs[function.nin :]),
         overwrites=tuple((0, operand) for operand in range(function.nin)),
         commutative=commutative,
         example=draw,
@@ -141,7 +141,7 @@ for _whole in (np.left_shift, np.right_shift, np.gcd, np.lcm):
 
 
 def _cast_into(site: Site) -> Writer:
-    return lambda x, out: np.copyto(out, x, casting="unsafe")
+    return lambda tape, x, out: tape.copy(x, out)
 
 
 @op(

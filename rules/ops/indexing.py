@@ -51,7 +51,7 @@ def _gather_example(d: Draw) -> Example:
     return example(x, *(d.ints(d.broadcastable(shape), -size, size - 1) for size in sizes), **attrs)
 
 
-@op(_gather_rule, linear="x", example=_gather_example)
+@op(_gather_rule, linear="x", tuned=tuned_in("indexing", "gather"), example=_gather_example)
 def gather(x: Array, *indices: Array, axis: int = 0, at: Site) -> Array:
     """`x[:, ..., i, j]`, with the index arrays on neighbouring dims from `axis`. An embedding is one."""
     places, held = locate(at.inputs[0], axis, indices)
@@ -101,6 +101,29 @@ def scatter_sum(updates: Array, *indices: Array, axis: int = 0, sizes: Shape, at
 
 
 scatter_sum.gradient(lambda dy, updates, *indices, axis: (gather(dy, *indices, axis=axis), *[None] * len(indices)))
+
+
+def _scatter_add_example(d: Draw) -> Example:
+    operands, attrs = _scatter_sum_example(d)
+    return example(d.floats(scatter_sum(*operands, **attrs).shape), *operands, axis=attrs["axis"])
+
+
+def _scatter_add_rule(total: Shape, updates: Shape, *indices: Shape, axis: int) -> Rule:
+    _, dims, picked = _dims(len(total), axis, len(indices))
+    return Rule(spell([dims, picked, *[["..."]] * len(indices)], dims), reduced="...")
+
+
+@op(
+    _scatter_add_rule,
+    linear="total + updates",
+    precise=True,
+    tuned=tuned_in("indexing", "scatter_add"),
+    overwrites=((0, 0),),
+    example=_scatter_add_example,
+)
+def scatter_add(total: Array, updates: Array, *indices: Array, axis: int = 0, at: Site) -> Array:
+    """`total + scatter_sum(...)`, which touches only the rows that are indexed."""
+    return total + scatter_sum.kernel(updates, *indices, axis=axis, sizes=(), at=at)
 
 
 def _scatter_rule(x: Shape, updates: Shape, *indices: Shape, axis: int) -> Rule:

@@ -50,6 +50,7 @@ def label_places(labels: Array, ignore_index: int, logits: Any) -> Array:
     Rule("... v, ... -> ...", reduced="v"),
     linear="logits",
     dtypes=lambda logits, labels: accumulator(logits),
+    tuned=tuned_in("loss", "target_logit"),
     example=_labelled,
 )
 def target_logit(logits: Array, labels: Array, *, smoothing: float, ignore_index: int, at: Site) -> Array:
@@ -101,6 +102,7 @@ def _grad_example(d: Draw) -> Example:
     dtypes=lambda dy, logits, labels, top, total: logits,
     precise=True,
     tuned=tuned_in("loss", "cross_entropy_grad"),
+    overwrites=((0, 1),),
     example=_grad_example,
 )
 def cross_entropy_grad(

@@ -31,7 +31,7 @@ def random_uniform(seed: Array, *, shape: Shape, key: int, dtype: DType, at: Sit
     return (drawn * 2.0**-digits).astype(dtype)
 
 
-@op(_rule, dtypes=lambda seed, *, dtype: dtype, example=_example)
+@op(_rule, dtypes=lambda seed, *, dtype: dtype, tuned=tuned_in("random", "random_normal"), example=_example)
 def random_normal(seed: Array, *, shape: Shape, key: int, dtype: DType, at: Site) -> Array:
     """Box and Muller's transform of the two halves of one draw."""
     drawn = bits(seed, key, block_indices(at.outputs[0]), shape)
@@ -43,7 +43,8 @@ def random_normal(seed: Array, *, shape: Shape, key: int, dtype: DType, at: Site
     "..., 2 -> ...",
     linear="x",
     precise=True,
-    tuned=tuned_in("dropout", "dropout"),
+    tuned=tuned_in("random", "dropout"),
+    overwrites=((0, 0),),
     example=lambda d: example(d.floats(d.shape()), d.seed(), rate=0.4, key=d.size()),
 )
 def dropout(x: Array, seed: Array, *, rate: float, key: int, at: Site) -> Array:

@@ -11,7 +11,7 @@ from spmd.mesh.block import Array, Block, Shape
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.reductions import REDUCTIONS, accumulator, identity
 from spmd.rules.draw import Draw, Example, example
-from spmd.rules.op import Op, Site, op, tuned_in
+from spmd.rules.op import Op, Site, Writer, op, tuned_in
 from spmd.rules.ops.creation import positions
 from spmd.rules.signature import Rule, names, replaced, spell
 from spmd.rules.strategies import run_edges
@@ -34,7 +34,11 @@ def _reduction(kind: str) -> Op:
     def kernel(x: Array, *, axis: Axis, keepdims: bool = False) -> Array:
         return REDUCTIONS[kind].reduce(x, axis, x.dtype, keepdims=keepdims, initial=identity(kind, x.dtype))
 
-    return op(rule, name=kind, linear={kind: "x"}, precise=True, example=_reduce_example)(kernel)
+    def into(site: Site, *, axis: Axis, keepdims: bool) -> Writer:
+        reduce, first = REDUCTIONS[kind].reduce, identity(kind, site.input_dtypes[0])
+        return lambda tape, x, out: tape.call(reduce, x, axis, x.dtype, out, keepdims, first)
+
+    return op(rule, name=kind, linear={kind: "x"}, precise=True, tuned=into, example=_reduce_example)(kernel)
 
 
 REDUCE = {kind: _reduction(kind) for kind in REDUCTIONS}

@@ -12,6 +12,7 @@ from spmd.rules.draw import Draw, Example, example
 from spmd.rules.op import Site, Writer, moves, op
 from spmd.rules.signature import Rule, Window, names, replaced, spell
 from spmd.rules.symbols import is_symbolic, same
+from spmd.rules.tape import Tape
 from spmd.rules.value import Tensor
 
 
@@ -117,9 +118,9 @@ def _set_slice_example(d: Draw) -> Example:
 def _set_slice_into(site: Site, *, region: Region) -> Writer:
     index = _local_index(region, *site.inputs)
 
-    def write(x: Array, new: Array, out: Array) -> None:
-        np.copyto(out, x)
-        out[index] = new
+    def write(tape: Tape, x: Array, new: Array, out: Array) -> None:
+        tape.copy(x, out)
+        tape.copy(new, out[index])
 
     return write
 
@@ -161,7 +162,7 @@ def _concatenate_example(d: Draw) -> Example:
 
 
 @op(_concatenate_rule, linear=moves("xs"), example=_concatenate_example,
-    tuned=lambda site, *, axis: lambda *arrays: np.concatenate(arrays[:-1], axis, out=arrays[-1]),
+    tuned=lambda site, *, axis: lambda tape, *arrays: tape.call(np.concatenate, arrays[:-1], axis, arrays[-1]),
 )  # fmt: skip
 def concatenate(*xs: Array, axis: int, size: int, drop: int = 0, at: Site) -> Array:
     """Joins the operands, and keeps `size` elements after the first `drop`, which is how `roll` wraps."""

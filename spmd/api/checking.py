@@ -19,7 +19,7 @@ from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reductions import DType, is_float
 from spmd.planner.compare import mismatch, relative_error, tolerance
 from spmd.planner.interpreter import Interpreter
-from spmd.planner.plan import Compute, Move
+from spmd.planner.plan import Compute, Move, Repeat
 from spmd.planner.sharded import ShardedArray, gathered_on, scattered_from
 from spmd.planner.transport import Blocks
 
@@ -99,10 +99,11 @@ class Referee:
         slots = {name: self.plan.slots[index] for name, index in self.plan.inputs.items()}
         wholes = {name: np.asarray(inputs[name], slot.dtype) for name, slot in slots.items() if self.is_here}
         values = self.alone(lambda: evaluate(self.graph, wholes, keep=True)) or {}
+        outside_loops = {slot for step in self.plan.steps if not isinstance(step, Repeat) for slot in step.writes}
 
         def watch(step: Compute | Move, index: int, blocks: Blocks) -> None:
             slot = self.plan.slots[index]
-            if slot.var is not None and not slot.layout.has_halo:
+            if slot.var is not None and not slot.layout.has_halo and index in outside_loops:
                 maker = step.op if isinstance(step, Compute) else step.hop.kind
                 name = f"{slot.name} (from {maker}{f' at {step.source}' if step.source else ''})"
                 actual = ShardedArray(slot.layout, slot.dtype, blocks, self.transport, self.plan.mesh)

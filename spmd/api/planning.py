@@ -27,9 +27,10 @@ from spmd.planner import plan as data
 from spmd.planner.chosen import Chosen
 from spmd.planner.fusion import fuse_locally
 from spmd.planner.given import matched, pose
-from spmd.planner.interpreter import Interpreter, Watch
+from spmd.planner.interpreter import Interpreter
 from spmd.planner.memory import Memory
 from spmd.planner.problem import Problem
+from spmd.planner.recording import Watch
 from spmd.planner.sharded import ShardedArray, give_up, moved
 from spmd.planner.transport import Transport
 from spmd.report.view import View

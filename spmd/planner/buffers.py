@@ -11,8 +11,7 @@ import numpy as np
 
 from spmd.planner.plan import Compute, Move, Plan, Repeat, Step
 from spmd.rules.ops.elementwise import identity
-
-ALIGNMENT = 64
+from spmd.rules.tape import ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -55,6 +54,7 @@ class _Liveness:
         self.last |= dict.fromkeys(plan.outputs.values(), len(self.steps))
 
     def _visit(self, steps: Sequence[Step]) -> None:
+        bucket: list[Move] = []
         for step in steps:
             now = len(self.steps)
             if isinstance(step, Repeat):
@@ -73,6 +73,14 @@ class _Liveness:
                     self.born[slot] = self.last[slot] = now
                 elif isinstance(step, Compute) and step.op is identity:
                     self.renamed[slot] = self.renamed.get(step.reads[0], step.reads[0])
+            if isinstance(step, Move) and (bucket or step.bucketed):
+                bucket.append(step)
+                if not step.bucketed:
+                    # The moves of a bucket run together, so none may write where another reads.
+                    for move in bucket:
+                        self.born[move.writes[0]] = now + 1 - len(bucket)
+                        self.last[self.base[move.reads[0]]] = self.last[move.writes[0]] = now
+                    bucket = []
 
     def in_place(self, now: int) -> list[tuple[int, int]]:
         """The (result, operand) slots of a step that may share memory, if nothing reads the operand later."""

@@ -3,24 +3,47 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import weakref
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from spmd.errors import Error
-from spmd.mesh.block import Array
-from spmd.mesh.pieces import shared_pieces, view
-from spmd.planner.buffers import ALIGNMENT, assign_buffers
-from spmd.planner.moves import bind_hop
-from spmd.planner.plan import Compute, Move, Plan, Repeat, Step
+from spmd.mesh.block import Array, Shape
+from spmd.planner.buffers import assign_buffers
+from spmd.planner.plan import Plan
+from spmd.planner.recording import SMALL, Calls, Recorder, Watch, perform
 from spmd.planner.transport import Blocks, Transport
-from spmd.rules.op import Site
+from spmd.rules.tape import Tape, aligned_bytes
 from spmd.rules.value import RECORDER
 
-Action = Callable[[], object]
-# Called after each step outside a loop, with a slot that it wrote and that slot's blocks.
-Watch = Callable[[Compute | Move, int, Blocks], None]
+
+class _Passage(NamedTuple):
+    """One rank's memory that enters as the argument `name`, or leaves as a `result`, or both."""
+
+    rank: int
+    slots: list[int]
+    shape: Shape
+    dtype: np.dtype[Any]
+    name: str
+    result: str
+    is_small: bool
+
+
+class _Recording(NamedTuple):
+    """`pinned` are the donated arrays that its calls are bound to, by their passages' numbers.
+
+    Of the other passages, the small are `copied` through memory of its own, and the `loose` are bound in each run
+    and `forgotten` after it.
+    """
+
+    calls: Calls
+    arrays: dict[int, list[Any]]
+    pinned: dict[int, Array]
+    copied: list[tuple[_Passage, Array]]
+    loose: list[_Passage]
+    forgotten: list[tuple[list[Any], int]]
+    watch: Watch | None
 
 
 class Interpreter:
@@ -30,121 +53,96 @@ class Interpreter:
         self.plan, self.transport = plan, transport
         self.ranks = [rank for rank in transport.ranks if rank in plan.mesh]
         buffers = assign_buffers(plan)
-        self._arrays: dict[int, list[Any]] = {rank: [None] * len(plan.slots) for rank in self.ranks}
-        # Slots whose memory leaves with the results, by the slot that first owns it.
-        self._passing: dict[int, list[int]] = {}
-        for slot, owner in buffers.owners.items():
-            if owner not in buffers.offsets:
-                self._passing.setdefault(owner, []).append(slot)
-        for rank, arrays in self._arrays.items():
-            arena = np.empty(buffers.arena_bytes + ALIGNMENT, np.uint8)
-            arena = arena[-arena.ctypes.data % ALIGNMENT :]
-            for slot, owner in buffers.owners.items():
-                if owner in buffers.offsets and rank in plan.slots[slot].layout.mesh:
-                    shape, dtype = plan.slots[slot].layout.block(rank).shape, plan.slots[slot].dtype
-                    start = buffers.offsets[owner]
-                    arrays[slot] = arena[start : start + math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
-        self._at_rest = {rank: list(arrays) for rank, arrays in self._arrays.items()}
-        self._actions = self._bind(plan.steps)
+        self._arena: dict[int, list[Any]] = {rank: [None] * len(plan.slots) for rank in self.ranks}
+        for rank, arrays in self._arena.items():
+            arena, places = aligned_bytes(buffers.arena_bytes), {}
+            for owner, start in buffers.offsets.items():
+                if rank in (slot := plan.slots[owner]).layout.mesh:
+                    shape = slot.layout.block(rank).shape
+                    size = math.prod(shape) * slot.dtype.itemsize
+                    places[owner] = arena[start : start + size].view(slot.dtype).reshape(shape)
+            for index, owner in buffers.owners.items():
+                arrays[index] = places.get(owner)
+        self._passages = self._find_passages({x: y for x, y in buffers.owners.items() if y not in buffers.offsets})
+        self._through = [(n, x) for n, x in enumerate(self._passages) if x.name and x.result]
+        self._last_given: dict[int, weakref.ref[Array]] = {}
+        self._recording: _Recording | None = None
+        self._scratch_bytes = 0
+
+    def _find_passages(self, owners: Mapping[int, int]) -> list[_Passage]:
+        sharers: dict[int, list[int]] = {}
+        for index, owner in owners.items():
+            sharers.setdefault(owner, []).append(index)
+        names = {index: name for name, index in self.plan.inputs.items()}
+        results = {owners[index]: name for name, index in self.plan.outputs.items()}
+        found = []
+        for owner, slots in sharers.items():
+            slot, ends = self.plan.slots[owner], (names.get(owner, ""), results.get(owner, ""))
+            for rank in (rank for rank in self.ranks if rank in slot.layout.mesh):
+                shape = slot.layout.block(rank).shape
+                found.append(_Passage(rank, slots, shape, slot.dtype, *ends, slot.nbytes <= SMALL))
+        return found
 
     def run(self, inputs: Mapping[str, Blocks], watch: Watch | None = None) -> dict[str, dict[int, Array]]:
         """Donated inputs must be writable and in C order."""
-        plan, token = self.plan, RECORDER.set(None)
-        given = {slot: inputs[name] for name, slot in plan.inputs.items()}
+        results: dict[str, dict[int, Array]] = {name: {} for name in self.plan.outputs}
+        for _, passage in self._through:
+            results[passage.result][passage.rank] = inputs[passage.name][passage.rank]
+        token, recording = RECORDER.set(None), None
         try:
-            for owner, sharers in self._passing.items():
-                for rank in self._holders(owner):
-                    slot = plan.slots[owner]
-                    array = (
-                        given[owner][rank] if owner in given else np.empty(slot.layout.block(rank).shape, slot.dtype)
-                    )
-                    for sharer in sharers:
-                        self._arrays[rank][sharer] = array
-            self._perform(self._actions, watch)
-            return {name: self._blocks(slot) for name, slot in plan.outputs.items()}
+            recording = self._recorded(inputs, watch)
+            for (rank, _, _, _, name, _, _), own in recording.copied:
+                if name:
+                    own[...] = inputs[name][rank]
+            for rank, slots, shape, dtype, name, result, _ in recording.loose:
+                array = inputs[name][rank] if name else np.empty(shape, dtype)
+                for slot in slots:
+                    recording.arrays[rank][slot] = array
+                if result:
+                    results[result][rank] = array
+            perform(recording.calls)
+            for (rank, _, _, _, name, result, _), own in recording.copied:
+                if result and name:
+                    results[result][rank][...] = own
+                elif result:
+                    results[result][rank] = own.copy()
+            return results
         finally:
             RECORDER.reset(token)
-            for rank, arrays in self._arrays.items():
-                arrays[:] = self._at_rest[rank]
+            for arrays, slot in recording.forgotten if recording else ():
+                arrays[slot] = None
 
-    def _perform(self, actions: Sequence[tuple[Step, Action]], watch: Watch | None = None) -> None:
-        for step, action in actions:
-            try:
-                action()
-            except Error as error:
-                error.source = getattr(step, "source", None) or error.source
-                raise
-            if watch and not isinstance(step, Repeat):
-                for slot in step.writes:
-                    watch(step, slot, self._blocks(slot))
+    def _recorded(self, inputs: Mapping[str, Any], watch: Watch | None) -> _Recording:
+        """A donated array that comes back for the next run, as a model's state does, is bound for good."""
+        given = {number: inputs[passage.name][passage.rank] for number, passage in self._through}
+        recording, last = self._recording, self._last_given
+        steady: dict[int, Any] = {number: x for number, x in given.items() if number in last and last[number]() is x}
+        if len(steady) < len(given):
+            self._last_given = {number: weakref.ref(x) for number, x in given.items()}
+        if recording is None or recording.watch != watch or recording.pinned.keys() != steady.keys():
+            self._recording = recording = None
+            self._recording = recording = self._record(steady, watch)
+        return recording
 
-    def _holders(self, slot: int) -> list[int]:
-        return [rank for rank in self.ranks if rank in self.plan.slots[slot].layout.mesh]
-
-    def _blocks(self, slot: int) -> dict[int, Array]:
-        return {rank: self._arrays[rank][slot] for rank in self._holders(slot)}
-
-    def _bind(self, steps: Sequence[Step]) -> list[tuple[Step, Action]]:
-        def bound(step: Step) -> Action:
-            if isinstance(step, Repeat):
-                return self._repeat(step)
-            if isinstance(step, Move) and not step.is_view:
-                return self._move(step)
-            binder: Any = self._compute if isinstance(step, Compute) else self._window
-            actions = [binder(step, rank) for rank in self._holders(step.writes[0])]
-            return actions[0] if len(actions) == 1 else lambda: [action() for action in actions]
-
-        return [(step, bound(step)) for step in steps]
-
-    def _repeat(self, step: Repeat) -> Action:
-        actions = self._bind(step.steps)
-        carried = [(self._arrays[rank], *pair) for pair in step.carried for rank in self._holders(pair[0])]
-
-        def run() -> None:
-            for _ in range(step.rounds):
-                self._perform(actions)
-                for arrays, current, following in carried:
-                    np.copyto(arrays[current], arrays[following])
-
-        return run
-
-    def _move(self, step: Move) -> Action:
-        mover, (source,), (target,) = (
-            bind_hop(step.hop, self.transport, self.plan.cluster),
-            step.reads,
-            step.writes,
-        )
-        senders, receivers = ([(r, self._arrays[r]) for r in self._holders(slot)] for slot in (source, target))
-        return lambda: mover({r: x[source] for r, x in senders}, {r: x[target] for r, x in receivers})
-
-    def _window(self, step: Move, rank: int) -> Action:
-        arrays, block = self._arrays[rank], step.hop.target.block(rank)
-        pieces = shared_pieces(step.hop.source.block(rank), block) if all(block.shape) else []
-        whole = [old == new for old, new in zip(step.hop.source.dims, step.hop.target.dims)]
-        if not pieces:
-            nothing = np.empty(block.shape, self.plan.slots[step.writes[0]].dtype)
-            return lambda: arrays.__setitem__(step.writes[0], nothing)
-        selection = tuple(
-            comb._replace(start=0, length=size, runs=1) if same else comb
-            for comb, size, same in zip(pieces[0].source, block.shape, whole)
-        )
-        return lambda: arrays.__setitem__(step.writes[0], view(arrays[step.reads[0]], selection))
-
-    def _compute(self, step: Compute, rank: int) -> Action:
-        arrays, op, reads, writes = self._arrays[rank], step.op, step.reads, step.writes
-        sides = [[self.plan.slots[slot] for slot in side] for side in (reads, writes)]
-        inputs, outputs = (tuple(slot.layout.block(rank) for slot in side) for side in sides)
-        site = Site(inputs, outputs, *(tuple(slot.dtype for slot in side) for side in sides))
-        writer, operands = op.writer(step.attrs, site), reads + writes
-        if writer and not op.view:
-            return lambda: writer(*[arrays[slot] for slot in operands])
-        kernel: Any = writer or (lambda *given: op.run(given, step.attrs, site))
-
-        def run() -> None:
-            for slot, result in zip(writes, kernel(*[arrays[slot] for slot in reads])):
-                if op.view:
-                    arrays[slot] = result
-                else:
-                    np.copyto(arrays[slot], result)
-
-        return run
+    def _record(self, pinned: dict[int, Array], watch: Watch | None) -> _Recording:
+        arrays, tape = {rank: list(own) for rank, own in self._arena.items()}, Tape(self._scratch_bytes)
+        copied, loose = [], []
+        for number, passage in enumerate(self._passages):
+            array = pinned.get(number)
+            if array is None and passage.is_small:
+                copied.append((passage, array := np.empty(passage.shape, passage.dtype)))
+            elif array is None:
+                loose.append(passage)
+            for slot in passage.slots:
+                arrays[passage.rank][slot] = array
+        loose_slots = {slot for passage in loose for slot in passage.slots}
+        recorder = Recorder(self.plan, self.transport, arrays, loose_slots, tape, watch)
+        calls = recorder.record(self.plan.steps)
+        if tape.scratch_bytes > self._scratch_bytes:
+            # Now that the need is known, all the steps can share one piece of scratch memory.
+            self._scratch_bytes = tape.scratch_bytes
+            del calls, recorder, tape
+            return self._record(pinned, watch)
+        forgotten = [(arrays[passage.rank], slot) for passage in loose for slot in passage.slots]
+        forgotten += [(own, slot) for own in arrays.values() for slot in recorder.loose - loose_slots]
+        return _Recording(calls, arrays, pinned, copied, loose, forgotten, watch)

@@ -1,9 +1,11 @@
-"""Carries out a hop on a transport. All that depends on the layouts is worked out once, when it is bound."""
+"""Carries out hops on a transport. All that depends on the layouts is worked out once, into calls on a tape."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,123 +15,136 @@ from spmd.mesh.hops import Hop
 from spmd.mesh.pieces import chunks, shared_pieces, view
 from spmd.mesh.reductions import REDUCTIONS, accumulator, identity
 from spmd.mesh.routes import routes
-from spmd.planner.transport import Blocks, Message, Transport
+from spmd.planner.transport import CHUNK_BYTES, Blocks, Message, Transport
+from spmd.rules.tape import AT_ONCE, Tape
 
-# Takes the source blocks, and C-ordered target blocks to fill.
-Mover = Callable[[Blocks, Blocks], None]
-
-# A reduction receives this many bytes at a time, from all the other members together.
-REDUCTION_BUFFER = 1 << 20
+_routes = lru_cache(maxsize=1 << 10)(routes)
 
 
-def bind_hop(hop: Hop, transport: Transport, cluster: Cluster) -> Mover:
+class Leg(NamedTuple):
+    """A hop, its source blocks, and C-ordered target blocks to fill."""
+
+    hop: Hop
+    sources: Blocks
+    targets: Blocks
+
+
+def carry_out(legs: Sequence[Leg], transport: Transport, cluster: Cluster, tape: Tape = AT_ONCE) -> None:
+    """Several legs share their messages. They must agree in kind, mesh, axes, dtype and reduction."""
+    hop = legs[0].hop
     if hop.is_local:
-        return _local(hop, transport)
-    if hop.kind == "all_reduce":
-        return _all_reduce(hop, transport)
-    if hop.kind == "reduce_scatter":
-        return _reduce_scatter(hop, transport)
-    return _direct(hop, transport, cluster)
+        for leg in legs:
+            _local(leg, tape)
+    elif hop.kind in ("all_reduce", "reduce_scatter"):
+        reduce = _all_reduce if hop.kind == "all_reduce" else _reduce_scatter
+        for group in sorted({hop.source.mesh.group(rank, hop.axes) for rank in legs[0].targets}):
+            with tape.scope():
+                reduce(legs, group, transport, tape)
+    else:
+        _direct(legs, transport, cluster, tape)
 
 
-def _members(hop: Hop, transport: Transport) -> list[int]:
-    return [rank for rank in transport.ranks if rank in hop.target.mesh]
-
-
-def _groups(hop: Hop, transport: Transport) -> list[tuple[int, ...]]:
-    return sorted({hop.source.mesh.group(rank, hop.axes) for rank in _members(hop, transport)})
-
-
-def _local(hop: Hop, transport: Transport) -> Mover:
-    source, target = hop.source, hop.target
+def _local(leg: Leg, tape: Tape) -> None:
+    source, target = leg.hop.source, leg.hop.target
     # Where replicas become parts of a sum or a product, only the first may count.
     counted_once = [a for a in target.partial if a not in source.partial + source.split_axes]
     if target.reduction in ("max", "min"):
         counted_once = []
+    for rank, block in leg.targets.items():
+        counts = rank in source.mesh and not any(target.mesh.coords(rank)[axis] for axis in counted_once)
+        if leg.hop.kind == "to_partial" and not (counts and source.block(rank) == target.block(rank)):
+            tape.call(block.fill, identity(target.reduction, block.dtype))
+        for piece in shared_pieces(source.block(rank), target.block(rank)) if counts else ():
+            tape.copy(view(leg.sources[rank], piece.source), view(block, piece.target))
+
+
+def _direct(legs: Sequence[Leg], transport: Transport, cluster: Cluster, tape: Tape) -> None:
+    sends, receives = [], []
+    for hop, sources, targets in legs:
+        for a, b, piece in _routes(hop, tuple(transport.ranks), cluster):
+            if a == b:
+                tape.copy(view(sources[a], piece.source), view(targets[a], piece.target))
+                continue
+            if a in sources:
+                sends.append(Message(a, b, view(sources[a], piece.source)))
+            if b in targets:
+                receives.append(Message(a, b, view(targets[b], piece.target)))
+    transport.exchange(sends, receives, tape)
+
+
+def _all_reduce(legs: Sequence[Leg], group: tuple[int, ...], transport: Transport, tape: Tape) -> None:
+    reduction = legs[0].hop.source.reduction
+    if len(legs) == 1:
+        transport.all_reduce(group, legs[0].sources, legs[0].targets, reduction, tape)
+        return
+    parts, totals = {}, {}
+    for rank in (rank for rank in group if rank in legs[0].targets):
+        sources = tuple(leg.sources[rank] for leg in legs)
+        parts[rank], totals[rank] = tape.scratch((2, sum(x.size for x in sources)), sources[0].dtype)
+        tape.call(np.concatenate, sources, None, parts[rank])
+    transport.all_reduce(group, parts, totals, reduction, tape)
+    for rank, total in totals.items():
+        targets = [leg.targets[rank] for leg in legs]
+        for target, end in zip(targets, itertools.accumulate(x.size for x in targets)):
+            tape.copy(total[end - target.size : end], target.reshape(-1))
+
+
+def _reduce_scatter(legs: Sequence[Leg], group: tuple[int, ...], transport: Transport, tape: Tape) -> None:
+    here = [rank for rank in group if rank in legs[0].targets]
     pieces = {
-        rank: shared_pieces(source.block(rank), target.block(rank))
-        if rank in source.mesh and not any(target.mesh.coords(rank)[axis] for axis in counted_once)
-        else []
-        for rank in _members(hop, transport)
+        rank: [(leg, x) for leg in legs for x in shared_pieces(leg.hop.source.block(rank), leg.hop.target.block(rank))]
+        for rank in group
     }
-
-    def run(sources: Blocks, targets: Blocks) -> None:
-        for rank, own in pieces.items():
-            if hop.kind == "to_partial":
-                targets[rank].fill(identity(target.reduction, targets[rank].dtype))
-            for piece in own:
-                np.copyto(view(targets[rank], piece.target), view(sources[rank], piece.source))
-
-    return run
+    parts = {a: {b: [view(leg.sources[a], x.source) for leg, x in pieces[b]] for b in group} for a in here}
+    totals = {rank: [view(leg.targets[rank], x.target) for leg, x in pieces[rank]] for rank in here}
+    reduce_scatter(transport, parts, totals, legs[0].hop.source.reduction, tape)
 
 
-def _direct(hop: Hop, transport: Transport, cluster: Cluster) -> Mover:
-    found, here = routes(hop, transport.ranks, cluster), set(transport.ranks)
-    kept = [route for route in found if route.sender == route.receiver]
-    sent = [route for route in found if route.sender != route.receiver and route.sender in here]
-    awaited = [route for route in found if route.sender != route.receiver and route.receiver in here]
+class _Total:
+    """Combines the parts of a chunk as they arrive. Half precision is rounded once, at the end."""
 
-    def run(sources: Blocks, targets: Blocks) -> None:
-        transport.exchange(
-            [Message(a, b, view(sources[a], piece.source)) for a, b, piece in sent],
-            [Message(a, b, view(targets[b], piece.target)) for a, b, piece in awaited],
-        )
-        for rank, _, piece in kept:
-            np.copyto(view(targets[rank], piece.target), view(sources[rank], piece.source))
+    def __init__(self, own: Array, place: Array, others: int, reduction: str, tape: Tape) -> None:
+        self.so_far, self.place, self.others, self.combine, self.tape = own, place, others, REDUCTIONS[reduction], tape
+        wide = accumulator(place.dtype)
+        self.total = place if wide == place.dtype else tape.scratch(place.shape, wide)
 
-    return run
+    def take(self, part: Array) -> None:
+        self.tape.call(self.combine, self.so_far, part, out=self.total, dtype=self.total.dtype)
+        self.so_far, self.others = self.total, self.others - 1
+        if not self.others:
+            self.tape.copy(self.total, self.place)
 
 
-def _all_reduce(hop: Hop, transport: Transport) -> Mover:
-    groups = _groups(hop, transport)
-
-    def run(sources: Blocks, targets: Blocks) -> None:
-        for group in groups:
-            transport.all_reduce(group, sources, targets, hop.source.reduction)
-
-    return run
-
-
-def _reduce_scatter(hop: Hop, transport: Transport) -> Mover:
-    groups = _groups(hop, transport)
-    pieces = {r: shared_pieces(hop.source.block(r), hop.target.block(r)) for group in groups for r in group}
-
-    def run(sources: Blocks, targets: Blocks) -> None:
-        for group in groups:
-            here = [rank for rank in group if rank in targets]
-            parts = {a: {b: [view(sources[a], piece.source) for piece in pieces[b]] for b in group} for a in here}
-            totals = {rank: [view(targets[rank], piece.target) for piece in pieces[rank]] for rank in here}
-            reduce_scatter(transport, group, parts, totals, hop.source.reduction, targets[here[0]].dtype)
-
-    return run
+def in_chunks(arrays: Sequence[Array]) -> Iterator[list[Array]]:
+    """Cuts large arrays and joins small ones, into lists of at most a chunk. Equal shapes are cut alike."""
+    parcel, size = list[Array](), 0
+    for chunk in (chunk for x in arrays if x.size for chunk in chunks(x, CHUNK_BYTES // x.itemsize)):
+        if size + chunk.nbytes > CHUNK_BYTES:
+            yield parcel
+            parcel, size = [], 0
+        parcel.append(chunk)
+        size += chunk.nbytes
+    if parcel:
+        yield parcel
 
 
 def reduce_scatter(
     transport: Transport,
-    group: tuple[int, ...],
     parts: Mapping[int, Mapping[int, Sequence[Array]]],
     totals: Mapping[int, Sequence[Array]],
     reduction: str,
-    dtype: np.dtype[np.generic],
+    tape: Tape,
 ) -> None:
-    """`parts[a][b]` is rank a's share of `totals[b]`. Parts are combined in the group's order, a chunk at a time."""
-    limit = max(REDUCTION_BUFFER // (dtype.itemsize * (len(group) - 1)), 1024)
-    combine, wide = REDUCTIONS[reduction], accumulator(dtype)
-
-    def cut(arrays: Sequence[Array]) -> list[Array]:
-        return [chunk for array in arrays for chunk in chunks(array, limit)]
-
-    outgoing = {(a, b): cut(arrays) for a, row in parts.items() for b, arrays in row.items()}
-    places = {rank: cut(arrays) for rank, arrays in totals.items()}
+    """`parts[a][b]` is rank a's share of `totals[b]`. They travel a chunk at a time."""
+    outgoing = {(a, b): list(in_chunks(arrays)) for a, row in parts.items() for b, arrays in row.items()}
+    places = {rank: list(in_chunks(arrays)) for rank, arrays in totals.items()}
     for turn in range(max(map(len, outgoing.values()))):
-        sends = [Message(a, b, x[turn]) for (a, b), x in outgoing.items() if a != b and turn < len(x)]
-        due = {rank: x[turn] for rank, x in places.items() if turn < len(x)}
-        arrived = {(a, b): np.empty(due[b].shape, dtype) for a, b in itertools.product(group, due) if a != b}
-        transport.exchange(sends, [Message(a, b, x) for (a, b), x in arrived.items()])
-        for rank, place in due.items():
-            first, second, *rest = (outgoing[a, a][turn] if a == rank else arrived[a, rank] for a in group)
-            total = combine(first, second, out=place if wide == dtype else np.empty(place.shape, wide), dtype=wide)
-            for part in rest:
-                combine(total, part, out=total)
-            if wide != dtype:
-                np.copyto(place, total, casting="unsafe")
+        due = {pair: parcels[turn] for pair, parcels in outgoing.items() if turn < len(parcels)}
+        sends, receives = [Message(a, b, x) for (a, b), parcel in due.items() if a != b for x in parcel], []
+        with tape.scope():
+            for rank in (rank for rank in places if (rank, rank) in due):
+                others = [other for other in parts[rank] if other != rank]
+                for own, place in zip(due[rank, rank], places[rank][turn]):
+                    take = _Total(own, place, len(others), reduction, tape).take
+                    receives += [Message(other, rank, place, take) for other in others]
+            transport.exchange(sends, receives, tape)

@@ -48,12 +48,15 @@ class Compute(NamedTuple):
 
 
 class Move(NamedTuple):
+    """If `bucketed`, it travels in the same messages as the next step, which is a move of its kind."""
+
     hop: Hop
     reads: tuple[int]
     writes: tuple[int]
     why: str
     source: Source | None = None
     backward: bool = False
+    bucketed: bool = False
 
     @property
     def is_view(self) -> bool:

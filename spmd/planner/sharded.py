@@ -14,7 +14,7 @@ from spmd.mesh.dist_attr import DistAttr, replicated
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reductions import DType
 from spmd.mesh.reshard import plan_reshard
-from spmd.planner.moves import bind_hop
+from spmd.planner.moves import Leg, carry_out
 from spmd.planner.transport import Blocks, Transport
 
 
@@ -93,7 +93,7 @@ def reshard_blocks(
     for hop in plan_reshard(source, target, dtype.itemsize, cluster).hops:
         ranks = [rank for rank in transport.ranks if rank in hop.target.mesh]
         sources, blocks = blocks, {rank: np.empty(hop.target.block(rank).shape, dtype) for rank in ranks}
-        bind_hop(hop, transport, cluster)(sources, blocks)
+        carry_out([Leg(hop, sources, blocks)], transport, cluster)
     return blocks
 
 

@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from spmd.mesh.block import Array
+from spmd.rules.tape import AT_ONCE, Tape
 
 # One array for each of this process's ranks that takes part.
 Blocks = Mapping[int, Array]
+# Messages are cut into chunks, which keeps counts below MPI's 2**31 and packed copies in cache.
+CHUNK_BYTES = 1 << 19
 
 
 class Message(NamedTuple):
-    """`array` is the sender's data, or the receiver's place for it. Either may be strided."""
+    """`array` is the sender's data, or the receiver's place for it. Either may be strided.
+
+    A receiver of at most a chunk may give `take`. It is handed the data where it arrives, to put calls on the
+    tape that read it there, and `array` gives only its shape and dtype.
+    """
 
     sender: int
     receiver: int
     array: Array
+    take: Callable[[Array], None] | None = None
 
 
 class Transport(Protocol):
@@ -24,10 +32,12 @@ class Transport(Protocol):
     def ranks(self) -> Sequence[int]:
         """The ranks that run in this process: one under MPI, all of them when simulated."""
 
-    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message], tape: Tape = AT_ONCE) -> None:
         """Delivers the messages. Between two ranks they match in order, and in shape."""
 
-    def all_reduce(self, group: tuple[int, ...], parts: Blocks, totals: Blocks, reduction: str) -> None:
+    def all_reduce(
+        self, group: tuple[int, ...], parts: Blocks, totals: Blocks, reduction: str, tape: Tape = AT_ONCE
+    ) -> None:
         """Gives every member of the group the same combination of their parts. `totals` are in C order."""
 
     def announce(self, sender: int, text: str) -> str:

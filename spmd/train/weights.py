@@ -12,6 +12,7 @@ from spmd.mesh.block import Array, Block
 from spmd.mesh.reductions import DType
 from spmd.rules.op import Site, freeze
 from spmd.rules.ops.random import random_normal
+from spmd.rules.tape import AT_ONCE
 from spmd.train.model import Model
 from spmd.train.sources import WEIGHTS_INDEX, shards
 from spmd.train.tensor_files import contents
@@ -31,8 +32,14 @@ def random_reader(model: Model, seed: int, dtype: DType) -> Reader:
         if not weight.std:
             return np.full(block.shape, weight.mean, dtype)
         attrs = freeze({"shape": weight.shape, "key": keys[name], "dtype": dtype})
-        (normal,) = random_normal.run([counter], attrs, Site((), (block,), (), (dtype,)))
-        return weight.mean + weight.std * normal
+        site, normal = (
+            Site((Block.whole(counter.shape),), (block,), (counter.dtype,), (dtype,)),
+            np.empty(block.shape, dtype),
+        )
+        random_normal.any_writer(attrs, site)(AT_ONCE, counter, normal)
+        normal *= weight.std
+        normal += weight.mean
+        return normal
 
     return read
 

@@ -11,7 +11,7 @@ from spmd.mesh.factors import Factor
 from spmd.mesh.presets import PRESETS
 from spmd.mesh.process_mesh import parse_mesh
 from spmd.planner.costs import hop_seconds
-from spmd.planner.moves import bind_hop
+from spmd.planner.moves import Leg, carry_out
 from spmd.planner.search.reshards import Reshards
 from spmd.planner.sharded import ShardedArray
 from spmd.sim.virtual import VirtualTransport
@@ -74,7 +74,7 @@ def test_every_chain_of_hops_keeps_the_value(shape):
         for hop in table.hops(*pair):
             assert hop.source == array.layout
             blocks = {rank: np.empty(hop.target.block(rank).shape) for rank in transport.ranks}
-            bind_hop(hop, transport, table.cluster)(array._held, blocks)
+            carry_out([Leg(hop, array._held, blocks)], transport, table.cluster)
             array = ShardedArray(hop.target, whole.dtype, blocks, transport, source.mesh)
         assert array.layout == target
         np.testing.assert_allclose(np.asarray(array), whole)

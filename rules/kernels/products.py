@@ -1,0 +1,73 @@
+"""Matrix products of operands that fit in cache, for which BLAS spends more time packing than multiplying."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from spmd.mesh.block import Array
+from spmd.rules.native.flow import Lanes, Variable, count, ragged_lanes, when
+from spmd.rules.native.grids import Grid
+from spmd.rules.native.kernel import Kernel, lanes_of
+from spmd.rules.native.numbers import Number, number, smaller
+from spmd.rules.tape import Tape
+
+# Rows whose sums stay in registers. Eight independent sums keep two multiply-add units of AVX2 busy.
+ROWS = 4
+# Multiply-adds of one product. Below the least, the call is all that costs.
+LEAST_WORK, MOST_WORK = 1 << 14, 1 << 22
+
+
+def times_panel(
+    height: Number,
+    depth: Number,
+    left: Callable[[Number, Number], Number],
+    panel: Callable[[Number], Number],
+    put: Callable[[Number, Number], None],
+    dtype: np.dtype[np.generic],
+) -> None:
+    """Calls `put(row, vector)` with the sum over k of the scalar `left(row, k)` times the vector `panel(k)`."""
+    for top in count(height, step=ROWS):
+        rows = [smaller(top + offset, height - 1) for offset in range(ROWS)]
+        sums = [Variable(number(0, dtype).spread()) for _ in rows]
+        for k in count(depth):
+            right = panel(k)
+            for row, total in zip(rows, sums):
+                total.value += left(row, k) * right
+        for offset, total in enumerate(sums):
+            with when(top + offset < height):
+                put(top + offset, total.value)
+
+
+@Kernel
+def _product(xs: Grid, ys: Grid, outs: Grid, panel: Grid) -> None:
+    whole = Lanes(number(0))
+
+    def columns(x: Grid, y: Grid, out: Grid, at: Lanes) -> None:
+        for k in count(y.shape[0]):
+            panel[k, whole] = y[k, at]
+        is_whole = at.start + panel.shape[1] <= y.shape[1]
+
+        def put(row: Number, total: Number) -> None:
+            with when(is_whole):
+                out[row, at.padded] = total
+            with when(~is_whole):
+                out[row, at] = total
+
+        times_panel(x.shape[0], x.shape[1], lambda row, k: x[row, k], lambda k: panel[k, whole], put, x.dtype)
+
+    for matrix in count(outs.shape[0]):
+        for at in ragged_lanes(ys.shape[2]):
+            columns(xs.at(matrix), ys.at(matrix), outs.at(matrix), at)
+
+
+def multiply(tape: Tape, x: Array, y: Array, out: Array) -> None:
+    """`np.matmul` for matrices, or stacks of equally many, of float32 or float64."""
+    (depth, width), lanes = y.shape[-2:], lanes_of(out.dtype)
+    is_small = LEAST_WORK <= x.shape[-2] * depth * width <= MOST_WORK and min(x.shape[-2], width) >= lanes
+    if not is_small or x.ndim > 3 or not x.dtype == y.dtype == out.dtype in (np.float32, np.float64):
+        tape.call(np.matmul, x, y, out)
+        return
+    with tape.scope():
+        _product(tape, *(z if z.ndim == 3 else z[None] for z in (x, y, out)), tape.scratch((depth, lanes), out.dtype))

@@ -1,0 +1,88 @@
+"""Normal numbers, and dropout that draws its bits as it goes and stores no mask."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from spmd.mesh.block import Array, Block, Shape
+from spmd.rules import counter
+from spmd.rules.native.flow import count, lanes
+from spmd.rules.native.functions import rough_cos_of_turns, rough_log, sqrt
+from spmd.rules.native.grids import Grid
+from spmd.rules.native.kernel import Kernel
+from spmd.rules.native.numbers import DOUBLE, Number, number, select
+from spmd.rules.op import Site, Writer
+from spmd.rules.tape import Tape
+
+
+def row_starts(indices: list[Array], shape: Shape) -> Array:
+    """For each row of the grid that `indices` span, the position at which it starts in a tensor of `shape`."""
+    return counter.flat_indices([*indices[:-1], np.zeros(1)], shape)[..., 0]
+
+
+def _positions(block: Block) -> list[Array]:
+    indices = counter.block_indices(block)
+    return [row_starts(indices, block.global_shape).reshape(-1), indices[-1].astype(np.uint64)]
+
+
+def _stream(seed: Grid, key: Number) -> Number:
+    stream = number(0, np.uint64)
+    for word in (seed[0], seed[1], key):
+        stream = counter.mix(stream, word.to(np.uint64))
+    return stream
+
+
+class Dropping(NamedTuple):
+    stream: Number
+    below: Number
+    gain: Number
+
+    @staticmethod
+    def arguments(seed: Array, key: int, rate: float) -> list[object]:
+        return [seed, key, int(counter.drop_below(rate).view(np.int64)), 1 / (1 - rate)]
+
+    @staticmethod
+    def of(seed: Grid, key: Number, below: Number, gain: Number) -> Dropping:
+        """Takes the `arguments`, inside a kernel."""
+        return Dropping(_stream(seed, key), below.to(np.uint64), gain)
+
+    def keeps(self, position: Number) -> Number:
+        return counter.mix(self.stream, position) >= self.below
+
+
+@Kernel
+def _drop(x: Grid, starts: Grid, columns: Grid, out: Grid, arguments: tuple[Grid, Number, Number, Number]) -> None:
+    dropping = Dropping.of(*arguments)
+    for row in count(x.shape[0]):
+        for i in lanes(x.shape[1]):
+            out[row, i] = select(dropping.keeps(starts[row] + columns[i]), x[row, i] * dropping.gain, 0)
+
+
+def dropout(site: Site, *, rate: float, key: int) -> Writer | None:
+    if not site.inputs[0].shape:
+        return None
+    positions = _positions(site.inputs[0])
+
+    def write(tape: Tape, x: Array, seed: Array, out: Array) -> None:
+        _drop(tape, tape.rows(x), *positions, tape.rows(out), Dropping.arguments(seed, key, rate))
+
+    return write
+
+
+@Kernel
+def _normal(out: Grid, starts: Grid, columns: Grid, seed: Grid, key: Number) -> None:
+    stream = _stream(seed, key)
+    for row in count(out.shape[0]):
+        for i in lanes(out.shape[1]):
+            drawn = counter.mix(stream, starts[row] + columns[i])
+            radius = sqrt(-2 * rough_log(((drawn >> 32).to(np.uint32).to(DOUBLE) + 0.5) * 2.0**-32))
+            out[row, i] = radius * rough_cos_of_turns(drawn.to(np.int32).to(DOUBLE) * 2.0**-32)
+
+
+def random_normal(site: Site, *, key: int) -> Writer | None:
+    if site.output_dtypes[0] != np.float32 or not site.outputs[0].shape:
+        return None
+    positions = _positions(site.outputs[0])
+    return lambda tape, seed, out: _normal(tape, tape.rows(out), *positions, seed, key)
