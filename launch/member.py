@@ -24,8 +24,7 @@ class Member(MpiTransport):
 
     def close(self) -> None:
         self.meetings.close()
-        for comm in self._groups.values():
-            comm.Free()
+        super().close()
 
 
 def _versions() -> str:

@@ -59,7 +59,7 @@ def __dir__() -> list[str]:
     return __all__
 
 
-if (_rank := launched_rank()) is not None:
-    from spmd.launch.failures import end_job_on_exception
+if launched_rank() is not None:
+    from spmd.launch.exits import guard as _guard
 
-    end_job_on_exception(_rank)
+    _guard()

@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from spmd.api.agreement import Agreement
 from spmd.api.arguments import blocks_for, refuse_aliases, sizes_of
 from spmd.api.arrays import as_mesh, pick_transport
 from spmd.api.checking import Referee
 from spmd.api.choosing import Goal, choose, goal_of, no_collection
+from spmd.api.nans import is_debugging_nans, run_refusing_nans
 from spmd.api.showing import Shown
 from spmd.errors import Error
 from spmd.graph.function import WRITTEN, ArraySpec, TracedFunction, argument_names, name_of, trace, type_of
@@ -63,6 +65,10 @@ class Lowered:
     @cached_property
     def interpreter(self) -> Interpreter:
         return Interpreter(self.program, self.connect())
+
+    @cached_property
+    def agreement(self) -> Agreement:
+        return Agreement(self.program, self.connect())
 
 
 def plan(
@@ -268,6 +274,7 @@ class Plan(Shown):
         program = lowered.program
         spent = [name for name in self._donated if consume and isinstance(given[name], ShardedArray)]
         refuse_aliases(given, {*spent, *self._written})
+        lowered.agreement.require(given)
         inputs = {}
         for name, index in program.inputs.items():
             slot, owned = program.slots[index], name in self._donated
@@ -278,7 +285,8 @@ class Plan(Shown):
         for name in spent:
             give_up(given[name])
         slots = {name: program.slots[index] for name, index in program.outputs.items()}
+        run = run_refusing_nans(interpreter, inputs) if is_debugging_nans() else interpreter.run(inputs, self._watch)
         return {
             name: ShardedArray(slots[name].layout, slots[name].dtype, blocks, transport, self.mesh)
-            for name, blocks in interpreter.run(inputs, self._watch).items()
+            for name, blocks in run.items()
         }

@@ -5,14 +5,13 @@ from __future__ import annotations
 import json
 import os
 import sys
-import time
 
 import typer
 
 from spmd.cli import calibrate, check, doctor, mistakes, plan, reshard, rule, train
 from spmd.errors import CheckError, Error
+from spmd.launch import failures
 from spmd.launch.environment import launched_rank
-from spmd.launch.failures import abort
 
 app = typer.Typer(
     help="Plan the sharding of a NumPy function or a model, run it under mpirun, and check it.",
@@ -25,11 +24,9 @@ app = typer.Typer(
 for command in (plan.plan, check.check, train.train, rule.rule, reshard.reshard, calibrate.calibrate, doctor.doctor):
     app.command()(command)
 
-# How long another rank waits for rank 0 to report an error that they probably share.
-GRACE_SECONDS = 2
-
 
 def main() -> None:
+    failures.report_error = _report
     try:
         mistakes.run(app)
     except Error as error:
@@ -41,12 +38,14 @@ def main() -> None:
 
 
 def _fail(message: str, status: int) -> None:
+    if launched_rank() is not None:
+        failures.fail(message, status)
+    _report(message)
+    sys.exit(status)
+
+
+def _report(message: str) -> None:
     rank = launched_rank()
-    if rank:
-        time.sleep(GRACE_SECONDS)
-    print(f"spmd{f' (rank {rank})' if rank else ''}: error: {message}", file=sys.stderr)
+    print(f"spmd{'' if rank is None else f' (rank {rank})'}: error: {message}", file=sys.stderr)
     if "--json" in sys.argv:
         print(json.dumps({"error": message}))
-    if rank is not None:
-        abort(status)
-    sys.exit(status)

@@ -14,6 +14,7 @@ from spmd.mesh.dist_attr import DistAttr, replicated
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reductions import DType
 from spmd.mesh.reshard import plan_reshard
+from spmd.planner.meeting import meet
 from spmd.planner.moves import Leg, carry_out
 from spmd.planner.transport import Blocks, Transport
 
@@ -90,7 +91,10 @@ def reshard_blocks(
     transport: Transport,
     cluster: Cluster = ONE_HOST,
 ) -> Blocks:
-    for hop in plan_reshard(source, target, dtype.itemsize, cluster).hops:
+    hops = plan_reshard(source, target, dtype.itemsize, cluster).hops
+    if kinds := " and ".join(hop.kind for hop in hops if not hop.is_local):
+        meet(transport, f"the {kinds} of {dtype}{list(source.shape)} from '{source}' to '{target}'", repr(target.mesh))
+    for hop in hops:
         ranks = [rank for rank in transport.ranks if rank in hop.target.mesh]
         sources, blocks = blocks, {rank: np.empty(hop.target.block(rank).shape, dtype) for rank in ranks}
         carry_out([Leg(hop, sources, blocks)], transport, cluster)
