@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from mpi4py import MPI
 
@@ -14,11 +12,11 @@ class Window:
     """`trays` has, for each rank of this host, a chunk that it writes and the others read. All ranks make it."""
 
     def __init__(self, comm: MPI.Intracomm) -> None:
-        self._host: Any = comm.Split_type(MPI.COMM_TYPE_SHARED)
-        self._window: Any = MPI.Win.Allocate_shared(CHUNK_BYTES, comm=self._host)
+        self._host = MPI.Intracomm(comm.Split_type(MPI.COMM_TYPE_SHARED))
+        self._window = MPI.Win.Allocate_shared(CHUNK_BYTES, comm=self._host)
         self._window.Lock_all(MPI.MODE_NOCHECK)
         ranks = self._host.Get_group().Translate_ranks(None, comm.Get_group())
-        self.trays = {rank: np.frombuffer(self._window.Shared_query(n)[0], np.uint8) for n, rank in enumerate(ranks)}
+        self.trays = {rank: np.asarray(self._window.Shared_query(n)[0]) for n, rank in enumerate(ranks)}
         # A memory barrier, for both sides of the message that says that a tray is full, or empty again.
         self.sync = self._window.Sync
 
