@@ -48,9 +48,10 @@ def check_schema(content: Any) -> None:
         raise Error(
             f'It is no saved plan, which has "format": "{FORMAT}". Make one with plan.save or spmd plan --save.'
         )
-    if type(version := content.get("version")) is not int or version != VERSION:
-        raise Error(f"Its version is {str(version)[:20]}, but this spmd reads version {VERSION}. Upgrade spmd.")
     check_depth(content)
+    _check(version := content.get("version"), int, "version")
+    if version != VERSION:
+        raise Error(f"Its version is {version}, but this spmd reads version {VERSION}. Upgrade spmd.")
     _check(content, _FILE, "")
     _check_steps(content["steps"], "steps")
 
