@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, fields
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -66,7 +67,8 @@ class Cluster:
     def slowdown(self, op: str) -> float:
         return dict(self.slowdowns).get(op, 1.0)
 
-    def node(self, rank: int) -> int:
+    def node(self, rank: Any) -> Any:
+        """Of one rank, or of an array of them."""
         return rank // self.ranks_per_node
 
     def neighbours(self, mesh: ProcessMesh, axes: Axes) -> int:

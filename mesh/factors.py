@@ -71,6 +71,14 @@ def longest(dim: DimLayout, mesh: ProcessMesh) -> int:
     return total
 
 
+def latest_centre(dim: DimLayout, mesh: ProcessMesh) -> float:
+    """The mean position, as a share of the dim, of a largest block that ends where the dim does."""
+    centre = 0.5
+    for factor in reversed(dim):
+        centre = (factor.size - (longest((factor,), mesh) + 1) / 2 + centre) / max(factor.size, 1)
+    return centre
+
+
 def _merged(major: Factor, minor: Factor, mesh: ProcessMesh) -> Factor | None:
     """One factor that gives every rank the same indices as these two, if there is one."""
     if major.spans or minor.spans:

@@ -13,6 +13,7 @@ from spmd.mesh.overlap import Counts, contains, held, missing
 from spmd.mesh.process_mesh import Axes
 
 LOCAL_KINDS = ("slice", "to_partial")
+SEND, BROADCAST = "send", "broadcast"
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,10 @@ class Hop:
         mesh, received = self.source.mesh, int(np.max(self.received)) * itemsize
         if self.kind in ("all_gather", "reduce_scatter", "all_reduce"):
             return cluster.ring_seconds(mesh, self.axes, received, phases=1 + (self.kind == "all_reduce"))
+        if self.kind in (SEND, BROADCAST):
+            old, new = (m.grid // cluster.ranks_per_node for m in (mesh, self.target.mesh))
+            is_far = (old != new).any() if self.kind == SEND else new.min() != new.max()
+            return cluster.direct_seconds(received, max(1, self.target.mesh.size // mesh.size - 1), float(is_far))
         count = mesh.count(self.axes)
         senders = max(1, count - 1) if self.kind != "permute" else 1
         if mesh != self.target.mesh:
@@ -60,6 +65,12 @@ def reduce_scatter(source: DistAttr, target: DistAttr) -> Hop:
     """Each target block lies within the source block. Only target blocks travel, so it slices first."""
     axes = tuple(axis for axis in source.partial if axis not in target.partial)
     return Hop("reduce_scatter", source, target, axes, received=held(target) * (source.mesh.count(axes) - 1))
+
+
+def send(source: DistAttr, target: DistAttr, axis: str) -> Hop:
+    """Each rank's block, partial or not, goes to its peer along `axis`: in one other stage, or in all of them."""
+    kind = SEND if source.mesh.size == target.mesh.size else BROADCAST
+    return Hop(kind, source, target, (axis,), received=held(target))
 
 
 def move(source: DistAttr, target: DistAttr, cluster: Cluster) -> Hop:

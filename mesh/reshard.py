@@ -94,7 +94,7 @@ def _refined(layout: DistAttr, model: DistAttr, axes: Axes) -> DistAttr:
     return DistAttr(mesh, tuple(dims), partial, layout.reduction)
 
 
-def _scattered(layout: DistAttr, axes: Axes) -> DistAttr:
+def scattered(layout: DistAttr, axes: Axes) -> DistAttr:
     """`layout` with each of `axes` put where it leaves the smallest blocks."""
     mesh, dims = layout.mesh, list(layout.dims)
     for axis in axes:
@@ -123,7 +123,7 @@ def _reductions(source: DistAttr, goal: DistAttr, kept: Axes) -> Iterator[Hops]:
         return
     rest = tuple(axis for axis in pending if axis not in new)
     if source.dims:
-        middles = (_scattered(near, rest), _scattered(source, new + rest))
+        middles = (scattered(near, rest), scattered(source, new + rest))
         yield from (_reduce_to(source, middle, kept) for middle in dict.fromkeys(middles) if middle != near)
     if near != source:
         yield _reduce_to(source, source, kept)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from spmd.mesh.cluster import Cluster
-from spmd.mesh.hops import Hop
+from spmd.mesh.hops import BROADCAST, SEND, Hop
 from spmd.mesh.pieces import Piece, shared_pieces
 
 
@@ -35,6 +35,9 @@ def routes(hop: Hop, ranks: Sequence[int], cluster: Cluster) -> list[Route]:
 def _senders(hop: Hop, receiver: int, cluster: Cluster) -> Iterator[int]:
     """One holder of each source block that the receiver may need."""
     mesh = hop.source.mesh
+    if hop.kind in (SEND, BROADCAST):
+        yield mesh.rank_at(hop.target.mesh.coords(receiver) | dict.fromkeys(hop.axes, 0))
+        return
     if mesh != hop.target.mesh:
         yield from _senders_across_meshes(hop, receiver, cluster)
         return

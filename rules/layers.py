@@ -63,6 +63,11 @@ class Random:
         return ops.random.dropout(*_floats(x), self._seed, rate=rate, key=self._key()) if _is_on(rate) else x
 
 
+def dropout_with_mask(x: Tensor, rate: float, random: Random) -> Tensor:
+    """What `random.dropout` gives, with a mask of bytes kept for the gradient."""
+    return ops.random.dropout_with_mask(x, random._seed, rate=rate, key=random._key())[0] if _is_on(rate) else x
+
+
 def _is_on(rate: float) -> bool:
     if not 0 <= rate < 1:
         raise Error(f"A dropout rate of {rate} is out of range. Give at least 0 and less than 1.")

@@ -53,7 +53,7 @@ class Op:
     linear: `"x, y"` is linear in one operand at a time, `"x + y"` jointly; a dict gives this per reduction.
     dtypes: the results' dtypes from the operands'. By default all have the first operand's.
     flops: arithmetic per point of the factors' grid, for ops that are not bound by memory.
-        As a function it may ask for the factors' `sizes`, and their `local` sizes on the busiest rank.
+        As a function it may ask for the factors' `sizes`, and for the `splits` of some over a `mesh`.
     view: a result may share memory with the first operand.
     precise: half precision is computed in float32.
     tuned: makes a faster `Writer` for a site, or returns None to leave it to the kernel. For a view it is

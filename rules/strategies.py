@@ -50,16 +50,17 @@ class Call:
 
     @cached_property
     def flops_per_point(self) -> float:
-        return self._flops_per_point(self.signatures[0].sizes)
+        return self._flops_per_point({}, None)
 
-    def flops(self, local: Mapping[str, int]) -> float:
-        """Of the busiest rank, whose blocks have these sizes of the factors."""
-        return self._flops_per_point(local) * math.prod(local.values())
+    def flops(self, local: Mapping[str, int], splits: Splits, mesh: ProcessMesh) -> float:
+        """Of the busiest rank, whose blocks have these `local` sizes of the factors."""
+        return self._flops_per_point(splits, mesh) * math.prod(local.values())
 
-    def _flops_per_point(self, local: Mapping[str, int]) -> float:
+    def _flops_per_point(self, splits: Splits, mesh: ProcessMesh | None) -> float:
         if not callable(self.op.flops):
             return self.op.flops
-        return call(self.op.flops, [], {"sizes": self.signatures[0].sizes, "local": local, **dict(self.attrs)})
+        offered = {"sizes": self.signatures[0].sizes, "splits": splits, "mesh": mesh}
+        return call(self.op.flops, [], offered | dict(self.attrs))
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ def build(node: Call, signature: Signature, mesh: ProcessMesh, splits: Splits, p
     ]
     local = {name: longest(dim, mesh) for name, dim in layouts.items() if name not in rule.windows}
     touched = sum(x.largest_block * t.dtype.itemsize for x, t in zip(inputs + outputs, node.types + node.results))
-    return Strategy(tuple(inputs), tuple(outputs), staged, node.flops(local), touched)
+    return Strategy(tuple(inputs), tuple(outputs), staged, node.flops(local, splits, mesh), touched)
 
 
 def _is_added(node: Call, signature: Signature, index: int, name: str) -> bool:

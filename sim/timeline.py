@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from spmd.mesh.cluster import Cluster
+from spmd.mesh.hops import SEND
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.planner.costs import step_seconds
-from spmd.planner.plan import Compute, Move, Plan, Repeat, Step
+from spmd.planner.pipeline.schedules import Span
+from spmd.planner.plan import Compute, Move, Pass, Plan, Repeat, Schedule, Step
 
 COMPUTE, WITHIN_NODE, BETWEEN_NODES = "compute", "within node", "between nodes"
+# A schedule with more passes than this is played for fewer micro-batches, and extended.
+MOST_TASKS = 1 << 17
 
 
 class Event(NamedTuple):
@@ -25,10 +30,17 @@ class Event(NamedTuple):
 
 
 class Timeline(NamedTuple):
-    """`events` has the steps in the order of `walk`."""
+    """`events` has the steps in the order of `walk`, and `passes` those of a pipeline for each micro-batch.
+
+    The busiest stage spends `bubble` seconds waiting for the others, and `exposed` seconds on communication
+    that no op hides.
+    """
 
     events: list[Event]
     seconds: float
+    bubble: float = 0.0
+    exposed: float = 0.0
+    passes: Sequence[Span] = ()
 
     def busy(self, lane: str) -> float:
         return sum((event.end - event.start) * event.rounds for event in self.events if event.lane == lane)
@@ -45,6 +57,22 @@ class _Clocks:
 def timeline_of(plan: Plan) -> Timeline:
     run = _Run(plan)
     run.perform(plan.steps, 1)
+    seconds, working = run.join(), defaultdict[ProcessMesh, float](float)
+    for event in run.events:
+        if event.lane == COMPUTE:
+            working[plan.slots[event.step.writes[0]].layout.mesh] += (event.end - event.start) * event.rounds
+    busiest = max(working, key=working.__getitem__, default=plan.mesh)
+    bubble = run.bubbles.get(busiest, 0.0)
+    return Timeline(run.events, seconds, bubble, max(seconds - bubble - working[busiest], 0.0), run.passes)
+
+
+def timeline_of_pass(plan: Plan, part: Pass) -> Timeline:
+    """One pass alone. Its stage waits for its sends, as the ranks do."""
+    run = _Run(plan)
+    run.perform(part.steps, 1)
+    for send in part.sends:
+        start = run.join()
+        run.events.append(Event(send, lane_of(send, plan.cluster), start, run.join(step_seconds(plan, send)), 1))
     return Timeline(run.events, run.join())
 
 
@@ -61,6 +89,8 @@ class _Run:
         self.ready: dict[int, float] = {}
         self.clocks: dict[ProcessMesh, _Clocks] = {}
         self.joined = self.latest = 0.0
+        self.bubbles: dict[ProcessMesh, float] = {}
+        self.passes: list[Span] = []
 
     def join(self, later: float = 0.0) -> float:
         """Waits for all lanes of all meshes."""
@@ -71,12 +101,33 @@ class _Run:
 
     def perform(self, steps: Sequence[Step], rounds: int) -> None:
         for step in steps:
-            if isinstance(step, Repeat):
+            if isinstance(step, Repeat) and step.schedule:
+                self._play(step.schedule, step.rounds)
+            elif isinstance(step, Repeat):
                 start = self.join()
                 self.perform(step.steps, rounds * step.rounds)
                 self.join((self.join() - start) * (step.rounds - 1))
             else:
                 self._place(step, rounds)
+
+    def _play(self, schedule: Schedule, rounds: int) -> None:
+        """All the ranks of a stage, and all the micro-batches, take the same time, so each pass is timed once."""
+        order, start = schedule.order(rounds), self.join()
+        alone = [timeline_of_pass(self.plan, part) for part in schedule.passes]
+        seconds, ready = [timeline.seconds for timeline in alone], [start] * order.stages
+        ends, played = order.finish(seconds, ready, MOST_TASKS)
+        self.passes = played.spans(seconds, ready)
+        for timeline, first in zip(alone, self.passes[:: played.rounds]):
+            self.events += [
+                Event(x.step, x.lane, first.start + x.start, first.start + x.end, rounds) for x in timeline.events
+            ]
+        self.latest = max(ends)
+        for stage, (mesh, end) in enumerate(zip(schedule.meshes, ends)):
+            self.clocks[mesh] = _Clocks(dict.fromkeys((COMPUTE, WITHIN_NODE, BETWEEN_NODES), end), end)
+            own = (time for number, time in enumerate(seconds) if order.stage(number) == stage)
+            self.bubbles[mesh] = self.latest - start - rounds * sum(own)
+        for old, _ in (pair for part in schedule.passes for pair in part.carried):
+            self.ready[old] = self.clocks[self.plan.slots[old].layout.mesh].window
 
     def _place(self, step: Compute | Move, rounds: int) -> None:
         plan, seconds, lane = self.plan, step_seconds(self.plan, step), lane_of(step, self.plan.cluster)
@@ -103,5 +154,9 @@ def lane_of(step: Compute | Move, cluster: Cluster) -> str:
     if isinstance(step, Compute) or step.hop.is_local:
         return COMPUTE
     mesh, axes = step.hop.source.mesh, step.hop.axes
+    if step.hop.kind == SEND:
+        return (
+            BETWEEN_NODES if (cluster.node(mesh.grid) != cluster.node(step.hop.target.mesh.grid)).any() else WITHIN_NODE
+        )
     is_near = mesh == step.hop.target.mesh and cluster.neighbours(mesh, axes) == mesh.count(axes)
     return WITHIN_NODE if is_near else BETWEEN_NODES

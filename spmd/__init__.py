@@ -18,15 +18,17 @@ if TYPE_CHECKING:
     from spmd.graph.gradients import grad, value_and_grad
     from spmd.graph.marks import constrain
     from spmd.graph.patterns import pattern
+    from spmd.graph.recomputation import recompute
     from spmd.mesh.dist_attr import DistAttr
     from spmd.mesh.process_mesh import ProcessMesh
+    from spmd.planner.pipeline.settings import Pipeline
     from spmd.planner.sharded import ShardedArray
     from spmd.train.checkpoint import load, save
 
 __all__ = [
-    "ArraySpec", "CheckError", "DistAttr", "Error", "NoRuleWarning", "Plan", "ProcessMesh", "ShardedArray",
-    "constrain", "from_local", "grad", "load", "load_plan", "nn", "op", "optim", "pattern", "plan", "rank", "save",
-    "value_and_grad", "verify",
+    "ArraySpec", "CheckError", "DistAttr", "Error", "NoRuleWarning", "Pipeline", "Plan", "ProcessMesh",
+    "ShardedArray", "constrain", "from_local", "grad", "load", "load_plan", "nn", "op", "optim", "pattern", "plan",
+    "rank", "recompute", "save", "value_and_grad", "verify",
 ]  # fmt: skip
 
 # Imported on first use, so that the command line answers before NumPy has loaded.
@@ -39,8 +41,10 @@ _HOMES = {
     "graph.gradients": ("grad", "value_and_grad"),
     "graph.marks": ("constrain",),
     "graph.patterns": ("pattern",),
+    "graph.recomputation": ("recompute",),
     "mesh.dist_attr": ("DistAttr",),
     "mesh.process_mesh": ("ProcessMesh",),
+    "planner.pipeline.settings": ("Pipeline",),
     "planner.sharded": ("ShardedArray",),
     "train.checkpoint": ("load", "save"),
 }

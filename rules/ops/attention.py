@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from spmd.mesh.block import Array, Block, Shape
+from spmd.mesh.factors import DimLayout, latest_centre
 from spmd.mesh.reductions import accumulator
 from spmd.rules.counter import bits, drop_below
 from spmd.rules.draw import Draw, Example, example
@@ -32,9 +33,9 @@ def _rule(q: Shape, k: Shape, v: Shape, seed: Shape, *mask: Shape) -> Rule:
 def _flops(over_d: int, over_e: int) -> Any:
     """Each product spans only one of the factors d and e, while the grid has both."""
 
-    def per_point(*, causal: bool, sizes: Mapping[str, int], local: Mapping[str, int]) -> float:
-        # Under a causal mask the rank with the last queries sees the most keys.
-        seen = 1 - local["s"] / max(2 * sizes["s"], 1) if causal else 1
+    def per_point(*, causal: bool, sizes: Mapping[str, int], splits: Mapping[str, DimLayout], mesh: Any) -> float:
+        # Under a causal mask the rank with the latest queries sees the most keys.
+        seen = 1 if not causal else latest_centre(splits["s"], mesh) if "s" in splits else 0.5
         return 2 * seen * (over_d / max(sizes["e"], 1) + over_e / max(sizes["d"], 1))
 
     return per_point
@@ -175,3 +176,23 @@ def attention_score_grad(
 ) -> Array:
     """The gradient of the scores. It is computed only for a mask that is itself trained."""
     return _weights_and_score_grad(*operands, causal=causal, scale=scale, fill=fill, rate=rate, key=key, at=at)[1]
+
+
+@op(
+    Rule("... s t -> ... s t", whole="t"),
+    precise=True,
+    example=lambda d: example(d.floats(d.shape(2, 3)), scale=0.6),
+)
+def causal_softmax(scores: Array, *, scale: float, at: Site) -> Array:
+    """The weights of attention that writes its scores out. Query i sees the keys up to i."""
+    masked = np.where(np.arange(scores.shape[-1]) <= at.inputs[0].indices(-2)[:, None], scale * scores, -np.inf)
+    weights = np.exp(masked - masked.max(-1, keepdims=True, initial=-np.inf))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+causal_softmax.gradient(lambda dy, scores, *, out, scale: causal_softmax_grad(dy, out, scale=scale))
+
+
+@op(Rule("... t, ... t -> ... t", whole="t"), linear="dy", precise=True)
+def causal_softmax_grad(dy: Array, weights: Array, *, scale: float = 1.0) -> Array:
+    return scale * weights * (dy - (dy * weights).sum(-1, keepdims=True))

@@ -54,3 +54,30 @@ def dropout(x: Array, seed: Array, *, rate: float, key: int, at: Site) -> Array:
 
 
 dropout.gradient(lambda dy, x, seed, *, rate, key: (dropout(dy, seed, rate=rate, key=key), None))
+
+
+@op(
+    "..., 2 -> ..., ...",
+    dtypes=lambda x, seed: (x, np.dtype(bool)),
+    saved=1,
+    example=lambda d: example(d.floats(d.shape()), d.seed(), rate=0.4, key=d.size()),
+)
+def dropout_with_mask(x: Array, seed: Array, *, rate: float, key: int, at: Site) -> tuple[Array, Array]:
+    """As `dropout`, but the gradient reads a stored mask and draws no bits."""
+    kept = bits(seed, key, block_indices(at.inputs[0]), at.inputs[0].global_shape) >= drop_below(rate)
+    return apply_mask.kernel(x, kept, rate=rate), kept
+
+
+dropout_with_mask.gradient(lambda dy, x, seed, *, out, rate: (apply_mask(dy[0], out[1], rate=rate), None))
+
+
+@op(
+    "..., ... -> ...",
+    linear="x",
+    example=lambda d: example(x := d.floats(d.shape()), d.floats(x.shape) > 0, rate=0.4),
+)
+def apply_mask(x: Array, kept: Array, *, rate: float) -> Array:
+    return np.where(kept, x * (1 / (1 - rate)), 0).astype(x.dtype)
+
+
+apply_mask.gradient(lambda dy, x, kept, *, rate: (apply_mask(dy, kept, rate=rate), None))

@@ -53,6 +53,11 @@ def choose(problem: Problem, goal: Goal, donated: Collection[str], finish: Finis
     else:
         lowered = lower(propagate(problem), goal.cluster, donated)
         chosen = Chosen(lowered, finish(lowered), cap=goal.memory)
+    refuse_excess(chosen, goal)
+    return chosen
+
+
+def refuse_excess(chosen: Chosen, goal: Goal) -> None:
     if chosen.cap and (peak := chosen.memory.peak_bytes) > chosen.cap:
         cause = "No plan was found that fits in {}: the leanest needs" if goal.auto else "The plan exceeds {}: it needs"
         remedy = "use more ranks or a smaller batch" if goal.auto else "search with auto=True or --auto"
@@ -60,7 +65,6 @@ def choose(problem: Problem, goal: Goal, donated: Collection[str], finish: Finis
             f"{cause.format(size_text(chosen.cap))} {size_text(peak)} ({peak} bytes) on a rank, for "
             f"{memory_text(chosen.memory)}. {_largest(chosen)} Allow that much memory, or {remedy}."
         )
-    return chosen
 
 
 def _largest(chosen: Chosen) -> str:

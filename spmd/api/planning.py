@@ -16,6 +16,7 @@ from spmd.api.arrays import as_mesh, pick_transport
 from spmd.api.checking import Referee
 from spmd.api.choosing import Goal, choose, goal_of, no_collection
 from spmd.api.nans import is_debugging_nans, run_refusing_nans
+from spmd.api.pipelines import choose_pipeline, pipeline_of
 from spmd.api.showing import Shown
 from spmd.errors import Error
 from spmd.graph.function import WRITTEN, ArraySpec, TracedFunction, argument_names, name_of, trace, type_of
@@ -31,6 +32,8 @@ from spmd.planner.fusion import fuse_locally
 from spmd.planner.given import matched, pose
 from spmd.planner.interpreter import Interpreter
 from spmd.planner.memory import Memory
+from spmd.planner.pipeline.running import interpreter_for
+from spmd.planner.pipeline.settings import Pipeline
 from spmd.planner.problem import Problem
 from spmd.planner.recording import Watch
 from spmd.planner.sharded import ShardedArray, give_up, moved
@@ -64,7 +67,7 @@ class Lowered:
 
     @cached_property
     def interpreter(self) -> Interpreter:
-        return Interpreter(self.program, self.connect())
+        return interpreter_for(self.program, self.connect())
 
     @cached_property
     def agreement(self) -> Agreement:
@@ -85,6 +88,7 @@ def plan(
     memory: int | float | str | None = None,
     cluster: str | os.PathLike[str] | None = None,
     time_limit: float | None = None,
+    pipeline: Pipeline | str | None = None,
 ) -> Plan:
     """Traces `function(*args)` and chooses a layout for every value.
 
@@ -99,12 +103,13 @@ def plan(
     memory: the most that a rank may hold, in bytes or like "80GB". A search takes the cluster's by default.
     cluster: the machines that times are predicted for: "cpu", "a100", "h100", or a TOML or JSON profile.
     time_limit: about how many seconds a search may take to improve on its first plan.
+    pipeline: the mesh axis along which the loop of `accumulate` is cut into stages, or a `Pipeline`.
     """
     if not callable(function):
         raise Error(f"spmd.plan needs a function first, not a {type(function).__name__}.")
     goal = goal_of(auto, memory, cluster, time_limit)
     with no_collection():
-        return Plan(function, args, as_mesh(mesh), layouts, out_layouts, donate, comm, strict, fuse, goal)
+        return Plan(function, args, as_mesh(mesh), layouts, out_layouts, donate, comm, strict, fuse, goal, pipeline)
 
 
 class Plan(Shown):
@@ -122,7 +127,9 @@ class Plan(Shown):
         strict: bool,
         fuse: bool | Iterable[Pattern],
         goal: Goal,
+        pipeline: Pipeline | str | None = None,
     ) -> None:
+        self._pipeline = pipeline_of(pipeline, mesh)
         self._watch: Watch | None = None
         self._patterns, self._goal = patterns_for(fuse), goal
         self.mesh, self._function, self._comm, self._strict = mesh, function, comm, strict
@@ -249,12 +256,16 @@ class Plan(Shown):
         if not self._holds(sizes):
             traced = self._trace_again(sizes)
         graph = traced.graph.with_sizes(sizes) if sizes else traced.graph
-        problem = pose(graph, self.mesh, *self._layouts, self._donated, self._held)
 
-        def finish(program: data.Plan) -> data.Plan:
-            return fuse_locally(program, problem.graph) if self._patterns else program
+        def finish(program: data.Plan, posed: Graph) -> data.Plan:
+            return fuse_locally(program, posed) if self._patterns else program
 
-        chosen = choose(problem, self._goal, self._donated, finish)
+        if self._pipeline:
+            given = self._layouts, self._donated, self._held
+            problem, chosen = choose_pipeline(graph, self.mesh, self._pipeline, *given, self._goal, finish)
+        else:
+            problem = pose(graph, self.mesh, *self._layouts, self._donated, self._held)
+            chosen = choose(problem, self._goal, self._donated, lambda program: finish(program, problem.graph))
         return Lowered(problem.graph, chosen.program, lambda: self._transport, chosen, problem)
 
     def _trace_again(self, sizes: Mapping[str, int]) -> TracedFunction:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from spmd.cli import options, search_options
+from spmd.cli import options, search_options, step_options
 from spmd.cli.output import say_json
 from spmd.errors import Error
 
@@ -38,7 +38,10 @@ def train(
     steps: Annotated[int, _count("Steps in all, with those before --resume.", 1)] = 20,
     batch: options.Batch = 4,
     seq: options.Seq = None,
-    accumulate: Annotated[int, _count("Cut each batch into this many micro-batches.", 1)] = 1,
+    accumulate: step_options.Accumulate = 0,
+    interleave: step_options.Interleave = 1,
+    stage_layers: step_options.StageLayers = None,
+    recompute: step_options.Recompute = "none",
     dtype: options.Dtype = "float32",
     dropout: options.Dropout = 0.0,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, metavar="N", help="For weights, data and dropout.")] = 0,
@@ -83,7 +86,7 @@ def train(
         raise Error("Training needs a text. Give --data FILE.")
     if (strategy or auto) and mesh is None:
         raise Error(f"{'--auto' if auto else '--strategy'} needs a mesh to work on. Add one, such as --mesh tp=2.")
-    parallel = parallelism(strategy or (AUTO if auto else None), parse_mesh(mesh or "dp=1"))
+    parallel = parallelism(strategy or (AUTO if auto else None), parse_mesh(mesh or "dp=1"), interleave, stage_layers)
 
     def is_given(name: str) -> bool:
         return (source := context.get_parameter_source(name)) is not None and source.name == "COMMANDLINE"

@@ -102,9 +102,8 @@ def _train(
     say(f"with {ranks_text(parallel.mesh.size)}: mesh {parallel.mesh}, strategy {parallel}.")
     evaluate = None
     if held_out is not None:
-        evaluate = Evaluator(
-            model, parallel, trainer.state["params"], held_out, step.batch_shape[-2:], job.planning["fuse"]
-        )
+        shape = trainer.definition.batch_shape[-2], step.seq
+        evaluate = Evaluator(model, parallel, trainer.state["params"], held_out, shape, job.planning["fuse"])
     report = Loop(job, recipe, trainer, evaluate, team, data_crc).run(batches)
     return trainer.state, report | {
         "mesh": str(parallel.mesh),

@@ -13,6 +13,7 @@ from spmd.graph.constructors import traced_constructors
 from spmd.graph.handles import Traced
 from spmd.graph.ir import Node, Var, evaluate
 from spmd.graph.marks import mark_of
+from spmd.graph.recomputation import Replay
 from spmd.graph.rewrites import rewrite
 from spmd.graph.tracer import Tracer, current_tracer
 from spmd.graph.tree import leaves, map_leaves
@@ -115,11 +116,12 @@ def backpropagate(tracer: Tracer, seeds: dict[Var, Tensor], nodes: list[Node], s
                 raise Error("A gradient cannot pass through a repeated region. Take it inside.", node.source)
             active.update(var for var in node.outputs if tracer.types[var].dtype.kind not in "biu")
     weights = {node.outputs[0]: node for node in nodes if (mark := mark_of(node)) and mark.weight}
+    replay = Replay(tracer, nodes)
 
     def operand(var: Var) -> Traced:
-        if node := weights.get(var):
+        if (node := weights.get(var)) and not node.dropped:
             return tracer.record(node.op, node.inputs, dict(node.attrs))[0]
-        return Traced(tracer, var)
+        return Traced(tracer, replay(var))
 
     outer = tracer.differentiating
     try:
@@ -128,7 +130,8 @@ def backpropagate(tracer: Tracer, seeds: dict[Var, Tensor], nodes: list[Node], s
             if all(dy is None for dy in incoming) or active.isdisjoint(node.inputs):
                 continue
             tracer.differentiating = node
-            for var, dx in zip(node.inputs, _through(tracer, node, incoming, [*map(operand, node.inputs)])):
+            operands, results = [*map(operand, node.inputs)], tuple(Traced(tracer, replay(x)) for x in node.outputs)
+            for var, dx in zip(node.inputs, _through(node, incoming, operands, results)):
                 if dx is not None and var in active:
                     dx = _as_gradient_of(dx, tracer.types[var])
                     totals[var] = totals[var] + dx if var in totals else dx
@@ -137,8 +140,9 @@ def backpropagate(tracer: Tracer, seeds: dict[Var, Tensor], nodes: list[Node], s
     return totals
 
 
-def _through(tracer: Tracer, node: Node, incoming: list[Tensor], operands: list[Traced]) -> Sequence[Tensor]:
-    results = tuple(Traced(tracer, var) for var in node.outputs)
+def _through(
+    node: Node, incoming: list[Tensor], operands: list[Traced], results: tuple[Traced, ...]
+) -> Sequence[Tensor]:
     through_saved = any(dy is not None for dy in incoming[len(incoming) - node.op.saved :])
     if node.op.backward is None or through_saved or any(x.dtype.kind == "c" for x in (*operands, *results)):
         raise Error(

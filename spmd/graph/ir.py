@@ -20,7 +20,9 @@ Var = int
 class Node(NamedTuple):
     """`loops` numbers the repeated regions that the node is in, outermost first.
 
-    `rewrite` is the pattern that it comes from, and the variable that this replaced.
+    `rewrite` is the pattern that it comes from, and the variable that this replaced. `place` grows along the
+    forward pass, and a backward node has that of the node which it serves. The results of a `dropped` node are
+    computed again for the backward pass.
     """
 
     op: Op
@@ -31,6 +33,8 @@ class Node(NamedTuple):
     backward: bool = False
     loops: tuple[int, ...] = ()
     rewrite: tuple[str, Var] | None = None
+    place: int = 0
+    dropped: bool = False
 
 
 class Carry(NamedTuple):

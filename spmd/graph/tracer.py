@@ -46,6 +46,7 @@ class Tracer:
         self.scopes: list[tuple[int, ...]] = []
         # While a gradient is recorded, the forward node that it belongs to.
         self.differentiating: Node | None = None
+        self.dropping = False
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -87,8 +88,8 @@ class Tracer:
         results = tuple(map(self._new, op.result_types(tuple(self.types[var] for var in inputs), frozen)))
         outputs, forward = tuple(result.variable for result in results), self.differentiating
         source: Source | None = forward.source if forward else user_line()
-        rewrite = forward.rewrite if forward else None
-        self.nodes.append(Node(op, inputs, outputs, frozen, source, forward is not None, self.loops, rewrite))
+        origin = (forward.rewrite, forward.place) if forward else (None, outputs[0])
+        self.nodes.append(Node(op, inputs, outputs, frozen, source, bool(forward), self.loops, *origin, self.dropping))
         if self.constants.issuperset(inputs) and not _has_symbol(frozen):
             self.constants.update(outputs)
         return results

@@ -49,7 +49,7 @@ def work(call: Call, layouts: Sequence[DistAttr]) -> tuple[float, int]:
         for name, size in signature.sizes.items()
         if name not in signature.rule.windows
     }
-    return call.flops(local), touched
+    return call.flops(local, splits, layouts[0].mesh), touched
 
 
 def step_seconds(plan: Plan, step: Compute | Move) -> float:

@@ -68,6 +68,7 @@ class Lowering:
         self.copies: dict[Var, dict[DistAttr, int]] = {}
         self.depths: dict[Var, int] = {}
         self.loops: tuple[int, ...] = ()
+        self.shrunk: set[Var] = set()
 
     def made(self, var: Var) -> DistAttr:
         index, result = self.problem.makers[var]
@@ -109,10 +110,22 @@ class Lowering:
             # Its gathered copy is not shared, so that it is dropped after use.
             reads = [self._reshard(self.own(node.inputs[0]), strategy.inputs[0], node.inputs[0], index)]
         else:
+            if node.backward and self.builder.cluster.overlap:
+                self._forget_gathered(node.inputs)
             reads = [self._obtain(var, layout, index) for var, layout in zip(node.inputs, strategy.inputs)]
         for var, slot in zip(node.outputs, self.apply(index, node, strategy, reads)):
             self.define(var, slot)
             self._reduce_early(var)
+
+    def _forget_gathered(self, variables: Sequence[Var]) -> None:
+        """Where a gather can hide behind ops, the backward pass repeats it, so that only a shard has to be kept."""
+        for var in variables:
+            maker, made = self.problem.choices[self.problem.makers[var][0]].node, self.made(var)
+            is_activation = maker and not maker.backward and maker.loops == self.loops and not made.partial
+            if is_activation and var not in self.shrunk:
+                self.shrunk.add(var)
+                copies = self.copies[var].items()
+                self.copies[var] = {x: slot for x, slot in copies if x.largest_block <= made.largest_block}
 
     def apply(self, index: int, node: Node, strategy: Strategy, reads: list[int]) -> list[int]:
         """Emits an op, or its decomposition, and returns the slots of its results."""
@@ -129,7 +142,8 @@ class Lowering:
         else:
             kinds = zip(names, node.outputs, strategy.outputs, variables)
             writes = [self.builder.slot(Slot(n, self.graph.types[v].dtype, x, var)) for n, v, x, var in kinds]
-            self.builder.emit(Compute(node.op, node.attrs, tuple(reads), tuple(writes), origin.source, origin.backward))
+            where = origin.source, origin.backward, origin.place
+            self.builder.emit(Compute(node.op, node.attrs, tuple(reads), tuple(writes), *where))
         return writes
 
     def _name(self, var: Var, node: Node) -> str:
@@ -196,4 +210,7 @@ class Lowering:
         needs = f"{at(user.node)} needs" if user.node else "the result needs"
         meanwhile = f", by then held as {described(start.layout)}" if start.layout != made else ""
         reason = f"{has} {start.name} as {described(made)}{parts}{meanwhile}; {needs} {described(layout)}"
-        return f"within {self.within.op} at {self.within.source} over a split dim, {reason}" if self.within else reason
+        if not self.within:
+            return reason
+        line = f" at {self.within.source}" if self.within.source else ""
+        return f"within {self.within.op}{line} over a split dim, {reason}"

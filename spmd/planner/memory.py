@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from spmd.mesh.process_mesh import Ints, ProcessMesh
 from spmd.planner.buffers import lifetimes
-from spmd.planner.plan import Move, Plan, walk
+from spmd.planner.plan import Move, Plan, Repeat, walk
 
 KINDS = ("arguments", "results", "activations", "gradients", "resharded copies", "temporaries")
 
@@ -41,24 +45,64 @@ class Memory(NamedTuple):
 
 def memory_of(plan: Plan) -> Memory:
     """Each buffer counts with its largest block. Arguments and results are held for the whole run."""
-    by_mesh: dict[ProcessMesh, list[Buffer]] = {}
-    buffers, count = _buffers(plan)
+    return max(memories_of(plan), key=lambda option: option.peak_bytes)
+
+
+def memories_of(plan: Plan) -> Iterator[Memory]:
+    """One for each set of ranks that are on the same meshes. For a pipeline, that is one for each stage."""
+    by_mesh: defaultdict[ProcessMesh, list[Buffer]] = defaultdict(list)
+    buffers, count = buffers_of(plan)
     for buffer in buffers:
-        by_mesh.setdefault(plan.slots[buffer.slot].layout.mesh, []).append(buffer)
-    if len(by_mesh) <= 1:
-        return _summed(buffers, count)
-    memberships = dict.fromkeys(tuple(mesh for mesh in by_mesh if rank in mesh) for rank in plan.mesh.ranks)
-    options = (_summed([x for mesh in meshes for x in by_mesh[mesh]], count) for meshes in memberships)
-    return max(options, key=lambda option: option.peak_bytes)
+        by_mesh[plan.slots[buffer.slot].layout.mesh].append(buffer)
+    if (loop := plan.pipeline) and loop.schedule:
+        for stage, mesh in enumerate(loop.schedule.meshes):
+            shared = by_mesh[plan.mesh] if mesh != plan.mesh else []
+            yield _summed(by_mesh[mesh] + shared + _in_flight(plan, stage, by_mesh[mesh]), count)
+    elif len(by_mesh) <= 1:
+        yield _summed(buffers, count)
+    else:
+        for meshes in dict.fromkeys(tuple(mesh for mesh in by_mesh if rank in mesh) for rank in plan.mesh.ranks):
+            yield _summed([x for mesh in meshes for x in by_mesh[mesh]], count)
 
 
-def _buffers(plan: Plan) -> tuple[list[Buffer], int]:
+def pass_starts(plan: Plan) -> list[int]:
+    """The first step of each pass of a pipeline, and the first after them, as `walk` numbers the steps."""
+    loop = plan.pipeline
+    assert loop and loop.schedule
+    first = next(index for index, step in enumerate(plan.steps) if step is loop)
+    return [*itertools.accumulate((len(x.steps) + len(x.sends) for x in loop.schedule.passes), initial=first)]
+
+
+def _in_flight(plan: Plan, stage: int, buffers: list[Buffer]) -> list[Buffer]:
+    """The steps show one micro-batch. These are the activations of the others that the stage holds meanwhile."""
+    loop, starts = plan.pipeline, pass_starts(plan)
+    assert loop and loop.schedule
+    order = loop.schedule.order(loop.rounds)
+    saved: list[list[Buffer]] = [[] for _ in range(order.laps)]
+    for buffer in buffers:
+        if buffer.kind == "activations" and starts[0] <= buffer.first and buffer.last < starts[-1]:
+            saved[order.chunk(bisect.bisect_right(starts, buffer.last) - 1) // order.stages].append(buffer)
+    counts = order.in_flight(stage, [sum(x.nbytes for x in lap) for lap in saved])
+    return [
+        x._replace(nbytes=x.nbytes * (count - 1), first=starts[0], last=starts[-1] - 1)
+        for lap, count in zip(saved, counts)
+        for x in lap
+        if count > 1
+    ]
+
+
+def buffers_of(plan: Plan) -> tuple[list[Buffer], int]:
+    """And the number of steps."""
     steps, live = [step for step, _ in walk(plan.steps)], lifetimes(plan)
     end, found = max(len(steps) - 1, 0), []
+    loops = (step for step in plan.steps if isinstance(step, Repeat) and any(x.backward for x, _ in walk(step.steps)))
+    totals = {live.owners[start] for loop in loops for start, _ in loop.carried}
     for slot, (first, ends) in live.spans.items():
         last = min(int(ends), end)
         if first < 0 or ends >= len(steps):
             kind, first, last = "arguments" if first < 0 else "results", 0, end
+        elif slot in totals:
+            kind = "gradients"
         elif steps[first].backward != steps[last].backward:
             kind = "gradients" if steps[first].backward else "activations"
         else:
@@ -68,7 +112,7 @@ def _buffers(plan: Plan) -> tuple[list[Buffer], int]:
 
 
 def _summed(buffers: list[Buffer], count: int) -> Memory:
-    changes = {kind: [0] * (count + 1) for kind in KINDS}
+    changes = {kind: np.zeros(count + 1, np.int64) for kind in KINDS}
     for buffer in buffers:
         changes[buffer.kind][buffer.first] += buffer.nbytes
         changes[buffer.kind][buffer.last + 1] -= buffer.nbytes

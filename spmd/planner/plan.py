@@ -17,6 +17,7 @@ from spmd.mesh.hops import Hop
 from spmd.mesh.process_mesh import Axes, ProcessMesh
 from spmd.mesh.reductions import DType
 from spmd.mesh.reshard import most_received
+from spmd.planner.pipeline.schedules import Order
 from spmd.rules.op import Attrs, Op
 
 
@@ -35,12 +36,15 @@ class Slot(NamedTuple):
 
 
 class Compute(NamedTuple):
+    """`place` is that of the graph's node: it tells which forward op a backward one serves."""
+
     op: Op
     attrs: Attrs
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     source: Source | None = None
     backward: bool = False
+    place: int = 0
 
     @property
     def is_view(self) -> bool:
@@ -66,12 +70,40 @@ class Move(NamedTuple):
         return self.hop.kind == "slice" and self.hop.target.has_halo and plain
 
 
+class Pass(NamedTuple):
+    """One chunk of a pipeline, forwards or backwards, on one micro-batch. `sends` go to later passes."""
+
+    steps: tuple[Step, ...]
+    sends: tuple[Move, ...]
+    carried: tuple[tuple[int, int], ...]
+
+
+class Schedule(NamedTuple):
+    """The passes of a pipeline, in the order in which a micro-batch takes them, and the meshes of its stages."""
+
+    axis: str
+    meshes: tuple[ProcessMesh, ...]
+    passes: tuple[Pass, ...]
+
+    def order(self, rounds: int) -> Order:
+        return Order(len(self.meshes), len(self.passes) // 2 // len(self.meshes), rounds)
+
+
 class Repeat(NamedTuple):
-    """After each round, the second slot of each carried pair is copied into the first."""
+    """After each round, the second slot of each carried pair is copied into the first.
+
+    With a `schedule`, the steps are those of its passes, and the rounds overlap.
+    """
 
     rounds: int
     steps: tuple[Step, ...]
     carried: tuple[tuple[int, int], ...]
+    schedule: Schedule | None = None
+
+    @staticmethod
+    def of_passes(rounds: int, schedule: Schedule) -> Repeat:
+        steps = tuple(step for x in schedule.passes for step in x.steps + x.sends)
+        return Repeat(rounds, steps, tuple(pair for x in schedule.passes for pair in x.carried), schedule)
 
 
 Step = Compute | Move | Repeat
@@ -106,6 +138,18 @@ class Fusion(NamedTuple):
     source: Source | None
 
 
+class Staging(NamedTuple):
+    """All that a pipeline is made from: the `whole` plan on one stage's mesh, and the places where it is cut.
+
+    `ties` names, for a result, the argument whose stage it keeps.
+    """
+
+    whole: Plan
+    axis: str
+    cuts: tuple[int, ...]
+    ties: Mapping[str, str]
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     """All ranks follow the same steps, each skipping those on meshes that it is not part of.
@@ -122,6 +166,12 @@ class Plan:
     steps: tuple[Step, ...]
     donated: frozenset[str] = frozenset()
     fused: tuple[Fusion, ...] = ()
+    staging: Staging | None = None
+
+    @cached_property
+    def pipeline(self) -> Repeat | None:
+        """The loop that has a schedule."""
+        return next((step for step in self.steps if isinstance(step, Repeat) and step.schedule), None)
 
     @cached_property
     def collectives(self) -> list[Collective]:

@@ -25,7 +25,9 @@ def logits(model: Model, params: Params, ids: Tensor) -> Tensor:
 
 
 def _planned(function: Callable[..., Any], model: Model, parallel: Parallelism, *args: Any, fuse: bool) -> Plan:
-    return plan(function, *args, mesh=parallel.mesh, layouts=parallel.layouts(model, {}), strict=True, fuse=fuse)
+    params, batch = args[:2]
+    layouts = parallel.forward_layouts(model, params, batch["ids"].shape)
+    return plan(function, *args, mesh=parallel.mesh, layouts=layouts, strict=True, fuse=fuse)
 
 
 class Evaluator:

@@ -9,10 +9,16 @@ from spmd.errors import Error
 from spmd.mesh.block import Shape
 from spmd.rules.layers import Random
 from spmd.rules.value import Tensor
+from spmd.train.style import PLAIN, Style
 
 # Activations named `stream.*` are `[batch, seq, hidden]` between the sub-blocks; strategies lay them out.
 STREAM = "stream"
 MAX_LAYERS = 4096
+
+
+def layer_end(layer: int) -> str:
+    """The name of the stream after a layer. That of layer -1 is the embedding."""
+    return f"{STREAM}.{layer}.mlp" if layer >= 0 else f"{STREAM}.embedded"
 
 
 class Weight(NamedTuple):
@@ -26,6 +32,9 @@ class Weight(NamedTuple):
 
 class Model(Protocol):
     @property
+    def layers(self) -> int: ...
+
+    @property
     def vocab(self) -> int: ...
 
     @property
@@ -34,7 +43,9 @@ class Model(Protocol):
     def weights(self) -> dict[str, Weight]:
         """By their Hugging Face names."""
 
-    def logits(self, params: Mapping[str, Tensor], ids: Tensor, random: Random, dropout: float) -> Tensor: ...
+    def logits(
+        self, params: Mapping[str, Tensor], ids: Tensor, random: Random, dropout: float, style: Style = PLAIN
+    ) -> Tensor: ...
 
 
 class Config:

@@ -30,7 +30,8 @@ class Recipe:
 
     batch: int = 4
     seq: int = 0
-    accumulate: int = 1
+    accumulate: int = 0
+    recompute: str = "none"
     dtype: str = "float32"
     dropout: float = 0.0
     seed: int = 0
@@ -57,7 +58,8 @@ class Recipe:
         groups: dict[str, dict[str, Any]] = {glob: {"weight_decay": 0.0} for glob in self.no_decay}
         groups |= {glob: {"frozen": True} for glob in self.freeze}
         adam = AdamW(self.lr, self.beta1, self.beta2, self.epsilon, self.weight_decay, clip=self.clip, groups=groups)
-        settings = {"dropout": self.dropout, "seed": self.seed, "micro_batches": self.accumulate}
+        settings: dict[str, Any] = {"dropout": self.dropout, "seed": self.seed, "micro_batches": self.accumulate}
+        settings["recompute"] = self.recompute
         optimizer = replace(adam, lr=self.schedule)
         return train_step(
             model, self.batch, self.seq, self.dtype, optimizer=optimizer, keep_grads=keep_grads, **settings
@@ -85,4 +87,4 @@ def _fits(setting: tuple[str, Any]) -> bool:
         return False
     if isinstance(value, list):
         return all(isinstance(glob, str) for glob in value)
-    return not isinstance(value, int) or (name in ("batch", "accumulate")) <= value < 2**63
+    return not isinstance(value, int) or (name == "batch") <= value < 2**63

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,6 +15,7 @@ from spmd.errors import Error
 from spmd.graph.function import ArraySpec
 from spmd.graph.gradients import value_and_grad
 from spmd.graph.marks import named
+from spmd.mesh.block import Array
 from spmd.mesh.reductions import DType, accumulator, dtype_named
 from spmd.rules import layers as nn
 from spmd.rules.value import Tensor
@@ -22,10 +24,13 @@ from spmd.train.accumulation import accumulate
 from spmd.train.loss_scaling import LossScaling
 from spmd.train.model import Model
 from spmd.train.optimizer import Adam, AdamW, State, global_norm
-from spmd.train.strategies import IN_USE, Parallelism
+from spmd.train.strategies import DATA, GRADIENT, IN_USE, Parallelism
+from spmd.train.style import Style
 
 PER_PARAMETER = ("params", *optim.PER_PARAMETER)
 Batch = Mapping[str, Tensor]
+# By default a pipeline gets up to this many micro-batches for each stage, which keeps the bubble under a fifth.
+MICRO_BATCHES_PER_STAGE = 4
 
 
 class InUse(Mapping[str, Tensor]):
@@ -48,7 +53,8 @@ class InUse(Mapping[str, Tensor]):
 class TrainStep:
     """Its state is the optimizer's, with the `params` and the `step`, which counts batches and keys dropout.
 
-    The batch is cut into `micro_batches` equal parts. With `keep_grads` the step also returns its gradients.
+    The batch is cut into `micro_batches` equal parts; 0 leaves their number to `under`. `recompute` and `flash` are
+    those of a `Style`. With `keep_grads` the step also returns its gradients.
     """
 
     model: Model
@@ -59,23 +65,54 @@ class TrainStep:
     dropout: float = 0.0
     seed: int = 0
     keep_grads: bool = False
-    micro_batches: int = 1
+    micro_batches: int = 0
+    recompute: str = "none"
+    flash: bool = True
+    # Set by `under`: whether even one micro-batch is a loop, and the tokens that are added to each sequence.
+    is_pipelined: bool = False
+    padding: int = 0
 
     def __post_init__(self) -> None:
         if self.seq > self.model.max_seq:
             raise Error(f"The model takes at most {self.model.max_seq} positions, not {self.seq}. Lower --seq.")
-        if self.batch % self.micro_batches:
+        if self.micro_batches > self.batch:
             raise Error(
-                f"A batch of {self.batch} cannot be cut into {self.micro_batches} equal micro-batches. "
-                "Give a --batch that is a multiple of --accumulate."
+                f"A batch of {self.batch} cannot be cut into {self.micro_batches} micro-batches. "
+                "Give a --batch of at least --accumulate."
             )
+        Style(self.recompute)
         scaling = self.optimizer.loss_scaling or (LossScaling() if self.dtype == "float16" else None)
         object.__setattr__(self, "optimizer", replace(self.optimizer, merged=True, loss_scaling=scaling))
 
+    def under(self, parallel: Parallelism) -> TrainStep:
+        """This step with the micro-batches that a pipeline needs, and sequences that `cp` can deal out evenly."""
+        stages, replicas, count = parallel.count("pp"), parallel.count(*DATA), self.micro_batches
+        if not count and stages > 1:
+            rows = -(-self.batch // (replicas * stages * MICRO_BATCHES_PER_STAGE))
+            count = -(-self.batch // (replicas * rows))
+        padding = -self.seq % parallel.count("cp")
+        padding *= self.seq + padding <= self.model.max_seq
+        return replace(self, micro_batches=count, is_pipelined=stages > 1, padding=padding)
+
+    @property
+    def is_looped(self) -> bool:
+        return self.micro_batches > 1 or self.is_pipelined
+
     @property
     def batch_shape(self) -> tuple[int, ...]:
-        count = self.micro_batches
-        return (self.batch, self.seq) if count == 1 else (count, self.batch // count, self.seq)
+        count, seq = self.micro_batches, self.seq + self.padding
+        return (count, -(-self.batch // count), seq) if self.is_looped else (self.batch, seq)
+
+    def cut(self, batch: Mapping[str, Array]) -> dict[str, Array]:
+        """In `batch_shape`. What is added to fill it has no labels, and follows the text, so it changes nothing."""
+        extra = ((0, math.prod(self.batch_shape[:-1]) - self.batch), (0, self.padding))
+
+        def filled(name: str, x: Array) -> Array:
+            if not any(after for _, after in extra):
+                return x
+            return np.pad(x.reshape(self.batch, self.seq), extra, constant_values=nn.IGNORED * (name == "labels"))
+
+        return {name: filled(name, x).reshape(self.batch_shape) for name, x in batch.items()}
 
     @cached_property
     def first_state(self) -> State:
@@ -94,7 +131,8 @@ class TrainStep:
 
         def scaled_loss(trained: Batch, params: Batch, part: Batch, tokens: Tensor, scale: Tensor) -> Any:
             random = nn.Random(self.seed, part["counter"])
-            logits = self.model.logits(InUse({**params, **trained}), part["ids"], random, self.dropout)
+            style = Style(self.recompute, self.flash)
+            logits = self.model.logits(InUse({**params, **trained}), part["ids"], random, self.dropout, style)
             total = nn.cross_entropy(logits, part["labels"], reduction="sum")
             loss = total / tokens.astype(total.dtype)
             return loss if scale is None else loss * scale, loss
@@ -102,9 +140,9 @@ class TrainStep:
         def of_part(part: Batch) -> tuple[Tensor, dict[str, Tensor]]:
             both = value_and_grad(scaled_loss, has_aux=True)
             (_, loss), grads = both(trained, state["params"], part, tokens, state.get("loss_scale"))
-            return loss, grads
+            return loss, {name: named(x, f"{GRADIENT}.{name}") for name, x in grads.items()} if count else grads
 
-        if (count := self.micro_batches) == 1:
+        if not (count := self.micro_batches * self.is_looped):
             return of_part({**batch, "counter": state["step"]})
         return accumulate(of_part, {**batch, "counter": state["step"] * count + np.arange(count)})
 
@@ -124,18 +162,24 @@ class TrainStep:
 
     def plan(self, parallel: Parallelism, comm: Any = None, **planning: Any) -> Plan:
         """`planning` goes to `spmd.plan`."""
+        step = self.under(parallel)
         state, weights = self.first_state, self.model.weights()
+        per_parameter = {f"state.{key}": state[key] for key in PER_PARAMETER}
+        sums = state["first"] if step.is_looped else ()
         is_laid_out = self.keep_grads and not parallel.auto
         return plan(
-            self.train_step,
+            step.train_step,
             state,
-            dict.fromkeys(("ids", "labels"), ArraySpec(self.batch_shape, np.int32)),
+            dict.fromkeys(("ids", "labels"), ArraySpec(step.batch_shape, np.int32)),
             mesh=parallel.mesh,
-            layouts=parallel.layouts(self.model, {f"state.{key}": state[key] for key in PER_PARAMETER}),
-            out_layouts={"grads": {name: parallel.stored(weights[name]) for name in state["first"] if is_laid_out}},
+            layouts=parallel.layouts(self.model, per_parameter, step.batch_shape[-1], sums),
+            out_layouts={
+                "grads": {name: parallel.stored(weights[name], True) for name in state["first"] if is_laid_out}
+            },
             donate="state",
             comm=comm,
             strict=True,
+            pipeline=parallel.pipeline(self.model),
             **planning,
         )
 

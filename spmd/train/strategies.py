@@ -1,69 +1,154 @@
-"""Named strategies. Each is only a set of layouts."""
+"""Named strategies. Each is only a set of layouts, apart from `pp`, which cuts the plan that they lead to."""
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from spmd.errors import Error, suggest
+from spmd.mesh.block import Shape
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import is_whole, subdivided
 from spmd.mesh.notation import LayoutSpec, parse_layout
-from spmd.mesh.process_mesh import ProcessMesh
-from spmd.train.model import STREAM, Model, Weight
+from spmd.mesh.process_mesh import Axes, ProcessMesh
+from spmd.planner.pipeline.settings import Pipeline, stage_meshes
+from spmd.planner.pipeline.transfers import relocated
+from spmd.train.model import STREAM, Model, Weight, layer_end
+from spmd.train.stripes import striped
 
 # For each strategy, the axes that it looks for, in order.
-HOMES = {"dp": ("dp", "fsdp"), "fsdp": ("fsdp", "dp"), "tp": ("tp",), "sp": ("sp", "tp")}
-IN_USE, AUTO = "weight", "auto"
+HOMES = {
+    "dp": ("dp", "fsdp", "zero"),
+    "zero": ("zero", "dp"),
+    "fsdp": ("fsdp", "dp"),
+    "tp": ("tp",),
+    "sp": ("sp", "tp"),
+    "cp": ("cp",),
+    "pp": ("pp",),
+}
+# Strategies of one family may share an axis.
+DATA = ("dp", "zero", "fsdp")
+FAMILIES = (DATA, ("tp", "sp"), ("cp",), ("pp",))
+IN_USE, GRADIENT, AUTO = "weight", "gradient", "auto"
 
 
 @dataclass(frozen=True)
 class Parallelism:
-    """The mesh axis that each strategy uses. With `auto` there are none, and every layout is left open."""
+    """The mesh axis that each strategy uses. With `auto` only `pp` has one, and every layout is left open.
+
+    Under `pp` each stage holds `interleave` chunks, and `stage_layers` may give the layers of each chunk.
+    """
 
     mesh: ProcessMesh
     axes: dict[str, str]
     auto: bool = False
+    interleave: int = 1
+    stage_layers: tuple[int, ...] = ()
 
     def __str__(self) -> str:
-        return AUTO if self.auto else "+".join(name for name in HOMES if name in self.axes) or "none"
+        return "+".join([AUTO] * self.auto + [name for name in HOMES if name in self.axes]) or "none"
+
+    def count(self, *strategies: str) -> int:
+        """How many ranks these strategies span together."""
+        return self.mesh.count(self._axes(*strategies))
+
+    def _axes(self, *strategies: str) -> Axes:
+        return self.mesh.ordered(self.axes[name] for name in strategies if name in self.axes)
+
+    @cached_property
+    def stage_mesh(self) -> ProcessMesh:
+        """The mesh that layouts are given on: that of the first stage."""
+        return stage_meshes(self.mesh, self.axes["pp"])[0] if self.count("pp") > 1 else self.mesh
+
+    def pipeline(self, model: Model) -> Pipeline | None:
+        if self.count("pp") == 1:
+            return None
+        layers, chunks = self.stage_layers, self.count("pp") * self.interleave
+        if layers and (len(layers) != chunks or sum(layers) != model.layers or 0 in layers[1:-1]):
+            raise Error(
+                f"--stage-layers gives {sum(layers)} layers to {len(layers)} chunks. Give the model's {model.layers} "
+                f"to {chunks}; only the first and the last may have none."
+            )
+        cuts = [layer_end(count - 1) for count in itertools.accumulate(layers[:-1])]
+        return Pipeline(self.axes["pp"], self.interleave, cuts)
 
     def in_use(self, weight: Weight) -> DistAttr:
         if "tp" not in self.axes:
-            return parse_layout("...", self.mesh, weight.shape)
-        return parse_layout(weight.tensor_parallel.replace("tp", self.axes["tp"]), self.mesh, weight.shape)
+            return parse_layout("...", self.stage_mesh, weight.shape)
+        return parse_layout(weight.tensor_parallel.replace("tp", self.axes["tp"]), self.stage_mesh, weight.shape)
 
-    def stored(self, weight: Weight) -> DistAttr:
-        layout = self.in_use(weight)
-        if "fsdp" not in self.axes:
+    def stored(self, weight: Weight, is_state: bool = False) -> DistAttr:
+        """Of a parameter, or of its optimizer state. Ranks along `cp` have the same weights, so they share too."""
+        layout, sharing = self.in_use(weight), self._axes("fsdp", *["zero"] * is_state)
+        if not sharing:
             return layout
         dims = list(layout.dims)
         index = next((index for index, dim in enumerate(dims) if is_whole(dim)), 0)
-        dims[index] = subdivided(dims[index], (self.axes["fsdp"],), self.mesh)
-        return DistAttr(self.mesh, tuple(dims))
+        axes = dict.fromkeys((*self._axes("fsdp"), *self._axes("cp"), *sharing))
+        dims[index] = subdivided(dims[index], tuple(axes), layout.mesh)
+        return DistAttr(layout.mesh, tuple(dims))
 
-    def layouts(self, model: Model, per_parameter: Mapping[str, Iterable[str]]) -> dict[str, LayoutSpec]:
-        """`per_parameter` has, for the path of each dict that is laid out like the parameters, its keys."""
+    def layouts(
+        self, model: Model, per_parameter: Mapping[str, Iterable[str]], seq: int = 0, sums: Iterable[str] = ()
+    ) -> dict[str, LayoutSpec]:
+        """`per_parameter` has, for the path of each dict that is laid out like the parameters, its keys.
+
+        `sums` are the parameters whose gradients are added up over micro-batches.
+        """
         if self.auto:
             return {}
-        batch = "+".join(self.mesh.ordered(self.axes[name] for name in ("dp", "fsdp") if name in self.axes)) or "_"
-        layouts: dict[str, LayoutSpec] = {
-            "batch": f"...,{batch},_",
-            STREAM: f"{batch},{self.axes.get('sp', '_')},_",
+        weights, layouts = model.weights(), self._activations(seq)
+        in_use = {weight: self.in_use(weight) for weight in {*weights.values()}}
+        layouts |= {f"{IN_USE}.{name}": in_use[weight] for name, weight in weights.items()}
+        for at, names in per_parameter.items():
+            stored = {weight: self.stored(weight, not at.endswith("params")) for weight in in_use}
+            layouts |= {f"{at}.{name}": stored[weights[name]] for name in names}
+        # Left to itself, a rank would sum a whole embedding's gradient to save a gather in each micro-batch.
+        parts = self._axes(*DATA, "cp")
+        split = {
+            weight: x.with_partial(parts) for weight, x in in_use.items() if self._axes("sp") == x.split_axes != ()
         }
+        return layouts | {f"{GRADIENT}.{name}": split[weights[name]] for name in sums if weights[name] in split}
+
+    def forward_layouts(self, model: Model, params: Mapping[str, Any], shape: Shape) -> dict[str, LayoutSpec]:
+        """For one forward pass on a batch of this shape. In a pipeline, activations go to each weight's stage."""
+        layouts = self.layouts(model, {}, shape[-1])
+        if self.count("pp") == 1 or self.auto:
+            return layouts
         weights = model.weights()
-        layouts |= {f"{IN_USE}.{name}": self.in_use(weight) for name, weight in weights.items()}
-        stored = {weight: self.stored(weight) for weight in {*weights.values()}}
-        return layouts | {f"{at}.{name}": stored[weights[name]] for at, own in per_parameter.items() for name in own}
+        homes = {f"{IN_USE}.{n}": relocated(self.in_use(weights[n]), x.layout.mesh) for n, x in params.items()}
+        return {"batch": layouts["batch"], **homes}
+
+    def _activations(self, seq: int) -> dict[str, LayoutSpec]:
+        batch, mesh = "+".join(self._axes(*DATA)) or "_", self.stage_mesh
+        if self.count("cp") == 1:
+            return {"batch": f"...,{batch},_", STREAM: f"{batch},{self.axes.get('sp', '_')},_"}
+        stripes = striped(seq, self.axes["cp"], mesh)
+        cut = subdivided(stripes, self._axes("sp"), mesh)
+        tokens, stream = (DistAttr(mesh, (dim,)) for dim in (stripes, cut))
+        return {"batch": f"...,{batch},{tokens}", STREAM: f"{batch},{stream},_"}
 
 
-def parallelism(strategy: str | None, mesh: ProcessMesh) -> Parallelism:
+def parallelism(
+    strategy: str | None, mesh: ProcessMesh, interleave: int = 1, stage_layers: str | Iterable[int] | None = None
+) -> Parallelism:
     """An axis that no named strategy takes does what its own name says."""
-    if strategy and strategy.strip().lower() == AUTO:
-        return Parallelism(mesh, {}, auto=True)
+    names = re.split(r"\s*[+,]\s*", strategy.strip().lower()) if strategy else []
+    is_auto = {*names} - {"pp"} == {AUTO}
+    axes = dict.fromkeys({"pp"} & {*mesh.names}, "pp") if is_auto else _assigned(names, mesh)
+    parallel = Parallelism(mesh, axes, is_auto, interleave, _counts(stage_layers))
+    if (interleave > 1 or parallel.stage_layers) and parallel.count("pp") == 1:
+        raise Error("--interleave and --stage-layers are for a pipeline. Add an axis such as pp=2 to --mesh.")
+    return parallel
+
+
+def _assigned(names: list[str], mesh: ProcessMesh) -> dict[str, str]:
     axes = {}
-    for name in re.split(r"\s*[+,]\s*", strategy.strip().lower()) if strategy else ():
+    for name in names:
         if name not in HOMES:
             raise Error(f"{name!r} is no strategy. {suggest(name, HOMES)} Combine them like tp+sp.")
         found = [axis for axis in HOMES[name] if axis in mesh.names] or mesh.names
@@ -75,7 +160,15 @@ def parallelism(strategy: str | None, mesh: ProcessMesh) -> Parallelism:
             axes[axis] = axis
         elif axis not in axes.values() and mesh[axis] > 1:
             raise Error(f"No strategy uses the mesh axis {axis!r}. Name it {', '.join(HOMES)}, or give --strategy.")
-    for first, second in ((a, b) for a in ("dp", "fsdp") for b in ("tp", "sp") if a in axes and b in axes):
-        if axes[first] == axes[second]:
+    for first, second in (pair for two in itertools.combinations(FAMILIES, 2) for pair in itertools.product(*two)):
+        if first in axes and axes[first] == axes.get(second):
             raise Error(f"{first} and {second} each need an axis of their own. Give --mesh {first}=2,{second}=2.")
-    return Parallelism(mesh, axes)
+    return axes
+
+
+def _counts(layers: str | Iterable[int] | None) -> tuple[int, ...]:
+    if not isinstance(layers, str):
+        return tuple(layers or ())
+    if not re.fullmatch(r"\s*[0-9]{1,6}(\s*,\s*[0-9]{1,6})*\s*", layers):
+        raise Error(f"Cannot read --stage-layers {layers!r}. Give each chunk's layers, like 3,4,4,3.")
+    return tuple(map(int, layers.split(",")))

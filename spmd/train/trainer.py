@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,13 +39,14 @@ class Trainer:
         resumed: bool = False,
         **planning: Any,
     ) -> None:
-        self.definition, self.plan = step, step.plan(parallel, comm, **planning)
+        self.definition, self.plan = step.under(parallel), step.plan(parallel, comm, **planning)
         layouts, transport = self.plan.layouts, self.plan._transport
         read = read if resumed else _fresh(leaves(step.first_state), read)
 
         def initial(path: str, like: Any) -> ShardedArray:
             layout = layouts[f"state.{path}"]
-            blocks = {rank: np.asarray(read(path, layout.block(rank)), like.dtype) for rank in transport.ranks}
+            holders = (rank for rank in transport.ranks if rank in layout.mesh)
+            blocks = {rank: np.asarray(read(path, layout.block(rank)), like.dtype) for rank in holders}
             return ShardedArray(layout, like.dtype, blocks, transport, parallel.mesh)
 
         self.state: State = map_leaves(initial, step.first_state)
@@ -54,12 +56,9 @@ class Trainer:
         self.results = {}
         # An overflow of half precision is expected now and then, and shows in the gradient norm.
         with np.errstate(all="ignore"):
-            self.results = self.plan(self.state, self._cut(batch))
+            self.results = self.plan(self.state, self.definition.cut(batch))
         self.state = self.results["state"]
         return Metrics(float(self.results["loss"]), float(self.results["grad_norm"]))
-
-    def _cut(self, batch: Mapping[str, Array]) -> dict[str, Array]:
-        return {name: x.reshape(self.definition.batch_shape) for name, x in batch.items()}
 
     def snapshot(self) -> State:
         """The whole state on the judging rank, to `check` the next step against."""
@@ -68,7 +67,8 @@ class Trainer:
     @np.errstate(all="ignore")
     def check(self, before: State, batch: Mapping[str, Array]) -> float:
         """Repeats the last step in one process. Returns the largest relative difference, or raises `CheckError`."""
-        step, referee, batch = self.definition, self.plan._referee({}), self._cut(batch)
+        step = replace(self.definition, recompute="none", flash=True)
+        referee, batch = self.plan._referee({}), step.cut(batch)
         grads, precision = referee.gather(self.results["grads"]), np.dtype(step.dtype)
         # Where a gradient overflows depends on the order of its sums, so of such a step only the skip is checked.
         overflowed = "loss_scale" in self.state and not np.isfinite(float(self.results["grad_norm"]))

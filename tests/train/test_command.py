@@ -109,7 +109,7 @@ def test_a_searched_plan_passes_the_check_and_goes_on_from_a_checkpoint(straight
         (["--resume", "saved", "--steps", 5], "--steps is the total"),
         (["--resume", "saved", "--seq", 8], "trained with --seq 16"),
         (["--data", DEMO_TEXT, "--log", DEMO_TEXT], "would write into the text"),
-        (["--accumulate", 3], "multiple of --accumulate"),
+        (["--accumulate", 99], "at least --accumulate"),
         (["--freeze", "*.wtf.*"], "matches no parameter"),
     ],
 )

@@ -12,7 +12,8 @@ from spmd.errors import Error
 from spmd.graph.marks import named
 from spmd.rules import layers as nn
 from spmd.rules.value import Tensor
-from spmd.train.model import MAX_LAYERS, STREAM, Config, Weight
+from spmd.train.model import MAX_LAYERS, STREAM, Config, Weight, layer_end
+from spmd.train.style import PLAIN, Style
 
 Params = Mapping[str, Tensor]
 TOKENS, POSITIONS, HEAD = "transformer.wte.weight", "transformer.wpe.weight", "lm_head.weight"
@@ -79,7 +80,7 @@ class GPT2:
             weights |= column(f"{at}.mlp.c_fc", self.inner, "tp") | row(f"{at}.mlp.c_proj", self.inner, "tp")
         return weights | norm("transformer.ln_f") | ({} if self.tied else {HEAD: table})
 
-    def logits(self, params: Params, ids: Tensor, random: nn.Random, dropout: float) -> Tensor:
+    def logits(self, params: Params, ids: Tensor, random: nn.Random, dropout: float, style: Style = PLAIN) -> Tensor:
         batch, seq = ids.shape
 
         def norm(x: Tensor, name: str) -> Tensor:
@@ -88,15 +89,21 @@ class GPT2:
         def linear(x: Tensor, name: str) -> Tensor:
             return x @ params[f"{name}.weight"] + params[f"{name}.bias"]
 
+        def added(x: Tensor, branch: Tensor) -> Tensor:
+            return x + style.dropout(branch, dropout, random)
+
+        def block(x: Tensor, layer: int) -> Tensor:
+            at = f"transformer.h.{layer}"
+            qkv = linear(style.cheap(norm)(x, f"{at}.ln_1"), f"{at}.attn.c_attn")
+            q, k, v = (part.reshape(batch, seq, self.heads, -1) for part in np.split(qkv, 3, -1))
+            mixed = style.attention(q, k, v, dropout, random).reshape(x.shape)
+            x = named(added(x, linear(mixed, f"{at}.attn.c_proj")), f"{STREAM}.{layer}.attn")
+            wide = style.cheap(nn.gelu)(linear(style.cheap(norm)(x, f"{at}.ln_2"), f"{at}.mlp.c_fc"))
+            return added(x, linear(wide, f"{at}.mlp.c_proj"))
+
         table = params[TOKENS]
         x = nn.embedding(table, ids) + params[POSITIONS][:seq]
-        x = named(random.dropout(x, dropout), f"{STREAM}.embedded")
+        x = named(style.dropout(x, dropout, random), layer_end(-1))
         for layer in range(self.layers):
-            at = f"transformer.h.{layer}"
-            qkv = linear(norm(x, f"{at}.ln_1"), f"{at}.attn.c_attn")
-            q, k, v = (part.reshape(batch, seq, self.heads, -1) for part in np.split(qkv, 3, -1))
-            mixed = nn.attention(q, k, v, causal=True, dropout=dropout, random=random).reshape(x.shape)
-            x = named(x + random.dropout(linear(mixed, f"{at}.attn.c_proj"), dropout), f"{STREAM}.{layer}.attn")
-            wide = nn.gelu(linear(norm(x, f"{at}.ln_2"), f"{at}.mlp.c_fc"))
-            x = named(x + random.dropout(linear(wide, f"{at}.mlp.c_proj"), dropout), f"{STREAM}.{layer}.mlp")
+            x = named(style.layer(layer, block)(x, layer), layer_end(layer))
         return norm(x, "transformer.ln_f") @ (table if self.tied else params[HEAD]).T

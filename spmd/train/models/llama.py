@@ -12,7 +12,8 @@ from spmd.rules import layers as nn
 from spmd.rules.ops.contraction import einsum
 from spmd.rules.ops.rotary import rotary
 from spmd.rules.value import Tensor
-from spmd.train.model import MAX_LAYERS, STREAM, Config, Weight
+from spmd.train.model import MAX_LAYERS, STREAM, Config, Weight, layer_end
+from spmd.train.style import PLAIN, Style
 
 TOKENS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
@@ -92,7 +93,9 @@ class Llama:
         blocks = {f"model.layers.{layer}.{name}": x for layer in range(self.layers) for name, x in block.items()}
         return {TOKENS: table} | blocks | {"model.norm.weight": norm} | ({} if self.tied else {HEAD: table})
 
-    def logits(self, params: Mapping[str, Tensor], ids: Tensor, random: nn.Random, dropout: float) -> Tensor:
+    def logits(
+        self, params: Mapping[str, Tensor], ids: Tensor, random: nn.Random, dropout: float, style: Style = PLAIN
+    ) -> Tensor:
         """As in Hugging Face's Llama, dropout falls only on the attention weights."""
         batch, seq = ids.shape
 
@@ -103,18 +106,21 @@ class Llama:
             y = einsum(x, params[f"{at}.{name}.weight"], equation="bsk,nk->bsn")
             return y + params[f"{at}.{name}.bias"] if name in self.biased else y
 
-        table = params[TOKENS]
-        x = named(nn.embedding(table, ids), f"{STREAM}.embedded")
-        for layer in range(self.layers):
+        def block(x: Tensor, layer: int) -> Tensor:
             at = f"model.layers.{layer}"
-            normal = norm(x, f"{at}.input_layernorm")
+            normal = style.cheap(norm)(x, f"{at}.input_layernorm")
             q, k, v = (linear(normal, at, name).reshape(batch, seq, -1, 2 * len(self.frequencies)) for name in QKV)
             q, k = (rotary(part, frequencies=self.frequencies) for part in (q, k))
-            mixed = nn.attention(q, k, v, causal=True, dropout=dropout, random=random).reshape(batch, seq, -1)
+            mixed = style.attention(q, k, v, dropout, random).reshape(batch, seq, -1)
             x = named(x + linear(mixed, at, OUT), f"{STREAM}.{layer}.attn")
-            normal = norm(x, f"{at}.post_attention_layernorm")
-            wide = nn.swiglu(linear(normal, at, MLP[0]), linear(normal, at, MLP[1]))
-            x = named(x + linear(wide, at, MLP[2]), f"{STREAM}.{layer}.mlp")
+            normal = style.cheap(norm)(x, f"{at}.post_attention_layernorm")
+            wide = style.cheap(nn.swiglu)(linear(normal, at, MLP[0]), linear(normal, at, MLP[1]))
+            return x + linear(wide, at, MLP[2])
+
+        table = params[TOKENS]
+        x = named(nn.embedding(table, ids), layer_end(-1))
+        for layer in range(self.layers):
+            x = named(style.layer(layer, block)(x, layer), layer_end(layer))
         return einsum(norm(x, "model.norm"), table if self.tied else params[HEAD], equation="bsk,nk->bsn")
 
 

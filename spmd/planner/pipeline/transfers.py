@@ -1,0 +1,43 @@
+"""Layouts and hops on another stage's mesh, and the hops that carry a value between stages."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from spmd.mesh.cluster import Cluster
+from spmd.mesh.dist_attr import DistAttr
+from spmd.mesh.hops import Hop, move, send
+from spmd.mesh.process_mesh import ProcessMesh
+from spmd.mesh.reshard import Hops, scattered
+
+
+@lru_cache(maxsize=1 << 14)
+def relocated(layout: DistAttr, mesh: ProcessMesh) -> DistAttr:
+    """`mesh` is another stage's, or that of all the stages, which then hold a copy each."""
+    return layout if layout.mesh == mesh else DistAttr(mesh, layout.dims, layout.partial, layout.reduction)
+
+
+@lru_cache(maxsize=1 << 14)
+def relocated_hop(hop: Hop, mesh: ProcessMesh) -> Hop:
+    received = hop.received
+    if np.ndim(received) and len(mesh.names) > len(hop.source.mesh.names):
+        sizes = dict(zip(hop.source.mesh.names, np.shape(received)))
+        received = received.reshape([sizes.get(name, 1) for name in mesh.names])
+    return replace(hop, source=relocated(hop.source, mesh), target=relocated(hop.target, mesh), received=received)
+
+
+@lru_cache(maxsize=1 << 12)
+def transfer(layout: DistAttr, mesh: ProcessMesh, axis: str, itemsize: int, cluster: Cluster) -> Hops:
+    """Where it is quicker, the replicas within a node each send a part, and the receivers gather the parts."""
+    own, target = layout.mesh, relocated(layout, mesh)
+    ways: list[Hops] = [(send(layout, target, axis),)]
+    free = (name for name in own.names if name not in layout.split_axes + layout.partial)
+    near = tuple(name for name in free if cluster.neighbours(own, (name,)) == own[name] > 1)
+    if near and layout.dims and not layout.has_halo and cluster.node(own.ranks[0]) != cluster.node(mesh.ranks[0]):
+        part = scattered(layout, near)
+        arrived = relocated(part, mesh)
+        ways.append((move(layout, part, cluster), send(part, arrived, axis), move(arrived, target, cluster)))
+    return min(ways, key=lambda hops: sum(hop.seconds(itemsize, cluster) for hop in hops))
