@@ -190,9 +190,9 @@ def causal_softmax(scores: Array, *, scale: float, at: Site) -> Array:
     return weights / weights.sum(-1, keepdims=True)
 
 
-causal_softmax.gradient(lambda dy, scores, *, out, scale: causal_softmax_grad(dy, out, scale=scale))
-
-
 @op(Rule("... t, ... t -> ... t", whole="t"), linear="dy", precise=True)
 def causal_softmax_grad(dy: Array, weights: Array, *, scale: float = 1.0) -> Array:
     return scale * weights * (dy - (dy * weights).sum(-1, keepdims=True))
+
+
+causal_softmax.gradient(lambda dy, scores, *, out, scale: causal_softmax_grad(dy, out, scale=scale))

@@ -68,9 +68,6 @@ def dropout_with_mask(x: Array, seed: Array, *, rate: float, key: int, at: Site)
     return apply_mask.kernel(x, kept, rate=rate), kept
 
 
-dropout_with_mask.gradient(lambda dy, x, seed, *, out, rate: (apply_mask(dy[0], out[1], rate=rate), None))
-
-
 @op(
     "..., ... -> ...",
     linear="x",
@@ -81,3 +78,4 @@ def apply_mask(x: Array, kept: Array, *, rate: float) -> Array:
 
 
 apply_mask.gradient(lambda dy, x, kept, *, rate: (apply_mask(dy, kept, rate=rate), None))
+dropout_with_mask.gradient(lambda dy, x, seed, *, out, rate: (apply_mask(dy[0], out[1], rate=rate), None))

@@ -8,12 +8,14 @@ make new partial values, so a second pair of sweeps keeps the splits and only me
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from spmd.graph.ir import Var
 from spmd.mesh.dist_attr import DistAttr
+from spmd.mesh.process_mesh import ProcessMesh
 from spmd.planner.problem import Problem
 from spmd.planner.stages import decomposed
 from spmd.planner.supply import PER_LOCAL_BYTE, reshard_cost, supply
@@ -25,6 +27,7 @@ FLOPS_PER_BYTE_MOVED = 100
 # A reduction that is put off may yet be shared with another.
 DEFERRED = 0.5
 MOVING_A_WEIGHT = 1e6
+MANY = 16
 
 
 class Solution(NamedTuple):
@@ -41,6 +44,8 @@ def propagate(problem: Problem) -> Solution:
         state.sweep(forward=True, keep_splits=keep_splits)
         state.sweep(forward=False, keep_splits=keep_splits)
         solutions.append(state.solution())
+        if len(solutions) > 2 and solutions[-1].strategies == solutions[-3].strategies:
+            break
     return min(solutions, key=lambda solution: solution.cost)
 
 
@@ -59,15 +64,63 @@ def _splits(strategy: Strategy) -> list[DistAttr]:
     return [layout.reduced for layout in strategy.inputs + strategy.outputs]
 
 
+class _Link(NamedTuple):
+    """A value as the choice that is being decided sees it.
+
+    It is made in the layout `made`, or as that result of the choice. `operands` are those that the choice reads it
+    as, and `needs` the layouts in which others do.
+    """
+
+    made: DistAttr | int
+    operands: tuple[int, ...]
+    needs: frozenset[DistAttr]
+    itemsize: int
+    rounds: int
+    is_weight: bool
+    is_read: bool
+
+    def cost(self, strategy: Strategy) -> float:
+        """Of bringing the value to its readers, or a guess of that if they are not yet decided."""
+        made = strategy.outputs[self.made] if isinstance(self.made, int) else self.made
+        if needs := self.needs.union([strategy.inputs[operand] for operand in self.operands]):
+            _, cost, communicates = supply(made, needs, self.itemsize)
+            return self.rounds * cost * (MOVING_A_WEIGHT if communicates and self.is_weight else 1)
+        is_pending = made.partial and self.is_read
+        return self.rounds * DEFERRED * reshard_cost(made, made.reduced, self.itemsize) if is_pending else 0.0
+
+
+@lru_cache(maxsize=1 << 14)
+def _best(
+    members: tuple[tuple[Call, int], ...],
+    mesh: ProcessMesh,
+    clues: tuple[tuple[Clue, ...], tuple[Clue, ...]],
+    may_be_partial: bool,
+    kept: Strategy | None,
+    links: tuple[_Link, ...],
+) -> Strategy:
+    """It sees only layouts, so a repeated layer is decided once. The splits of a `kept` strategy stay."""
+    meshes = dict.fromkeys(layout.mesh for side in clues for _, layout in side) or [mesh]
+    options = [x for each in meshes for x in suggested_strategies(members[0][0], each, *clues)]
+    if not may_be_partial:
+        options = [x for x in options if not x.outputs[0].partial]
+    if kept:
+        options = [x for x in options if _splits(x) == _splits(kept)] or [kept]
+
+    def cost(strategy: Strategy) -> float:
+        return sum((link.cost(strategy) for link in links), sum(n * _work(call, strategy) for call, n in members))
+
+    return options[0] if len(options) == 1 else min(options, key=cost)
+
+
 class _State:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.choices = problem, problem.choices
-        self.chosen: dict[int, Strategy] = {
-            twin: choice.fixed
-            for index, choice in enumerate(self.choices)
-            if choice.fixed
-            for twin in problem.twins[index]
-        }
+        self.chosen: dict[int, Strategy] = {}
+        # For a value that many read, such as a seed, how many need it in each layout.
+        self.tallies = {var: Counter[DistAttr]() for var, readers in problem.readers.items() if len(readers) > MANY}
+        for index, choice in enumerate(self.choices):
+            if choice.fixed:
+                self._choose(problem.twins[index], choice.fixed)
         self.fixed = frozenset(self.chosen)
         # The choices whose needs are binding. In a forward sweep, those of later ops are only hints.
         self.settled = set(self.fixed)
@@ -75,7 +128,11 @@ class _State:
     def solution(self) -> Solution:
         strategies = [self.chosen[index] for index in range(len(self.choices))]
         work = sum(choice.rounds * _work(choice.call, s) for choice, s in zip(self.choices, strategies))
-        return Solution(self.problem, strategies, work + sum(map(self._transfer, self.problem.makers)))
+        links = (
+            self._link(var, result, (), self._needs(var, ())).cost(strategies[index])
+            for var, (index, result) in self.problem.makers.items()
+        )
+        return Solution(self.problem, strategies, work + sum(links))
 
     def sweep(self, forward: bool, keep_splits: bool) -> None:
         order = range(len(self.choices))
@@ -84,63 +141,67 @@ class _State:
         for index in order if forward else reversed(order):
             if index in self.fixed:
                 continue
-            twins = self.problem.twins[index]
             if not (forward and not self.choices[index].reads and index in self.chosen):
-                options = self._options(twins)
-                if keep_splits:
-                    current = self.chosen[index]
-                    options = [x for x in options if _splits(x) == _splits(current)] or [current]
-                best = options[0] if len(options) == 1 else min(options, key=lambda x: self._cost(twins, x))
-                self.chosen.update(dict.fromkeys(twins, best))
+                twins = self.problem.twins[index]
+                self._choose(twins, self._decide(twins, self.chosen[index] if keep_splits else None))
             self.settled.add(index)
+
+    def _choose(self, twins: tuple[int, ...], strategy: Strategy) -> None:
+        for index in twins:
+            old, self.chosen[index] = self.chosen.get(index), strategy
+            for operand, var in enumerate(self.choices[index].reads if old is not strategy else ()):
+                if var in self.tallies:
+                    self.tallies[var].subtract([old.inputs[operand]] if old else [])
+                    self.tallies[var][strategy.inputs[operand]] += 1
 
     def _made(self, var: Var) -> DistAttr | None:
         index, slot = self.problem.makers[var]
         return self.chosen[index].outputs[slot] if index in self.chosen else None
 
-    def _needs(self, var: Var) -> list[tuple[int, DistAttr]]:
-        return [(i, self.chosen[i].inputs[slot]) for i, slot in self.problem.readers[var] if i in self.chosen]
+    def _needs(self, var: Var, twins: tuple[int, ...]) -> list[DistAttr]:
+        """The layouts in which all but these choices read a value."""
+        chosen = self.chosen
+        if var not in self.tallies:
+            return [chosen[i].inputs[slot] for i, slot in self.problem.readers[var] if i in chosen and i not in twins]
+        own = [
+            x for i in twins if i in chosen for x, read in zip(chosen[i].inputs, self.choices[i].reads) if read == var
+        ]
+        return [need for need, count in self.tallies[var].items() if count > own.count(need)]
 
-    def _options(self, twins: tuple[int, ...]) -> Sequence[Strategy]:
+    def _link(self, var: Var, made: DistAttr | int, operands: tuple[int, ...], needs: Iterable[DistAttr]) -> _Link:
+        problem = self.problem
+        itemsize, rounds = problem.graph.types[var].dtype.itemsize, self.choices[problem.makers[var][0]].rounds
+        facts = itemsize, rounds, var in problem.weights, bool(problem.readers[var])
+        return _Link(made, operands, frozenset(needs), *facts)
+
+    def _decide(self, twins: tuple[int, ...], kept: Strategy | None) -> Strategy:
+        problem, members = self.problem, [self.choices[index] for index in twins]
         arriving: dict[Clue, None] = {}
         wished: dict[Clue, None] = {}
-        for index in twins:
-            choice = self.choices[index]
+        operands: dict[Var, tuple[int, ...]] = {}
+        needs = {var: self._needs(var, twins) for choice in members for var in choice.reads + choice.writes}
+        for choice in members:
             for slot, var in enumerate(choice.reads):
+                operands[var] = (*operands.get(var, ()), slot)
                 if made := self._made(var):
                     arriving[slot, made] = None
-                wished.update({(slot, need): None for i, need in self._needs(var) if i not in twins})
+                for need in needs[var]:
+                    wished[slot, need] = None
             for slot, var in enumerate(choice.writes, len(choice.call.types)):
-                wished.update({(slot, need): None for i, need in self._needs(var) if i not in twins})
-                model = self.problem.graph.likes.get(var)
-                if model in self.problem.makers and (like := self._made(model)):
+                for need in needs[var]:
+                    wished[slot, need] = None
+                if (model := problem.graph.likes.get(var)) in problem.makers and (like := self._made(model)):
                     wished[slot, like.reduced] = None
-        first = self.choices[twins[0]]
-        meshes = dict.fromkeys(layout.mesh for _, layout in (*arriving, *wished)) or [self.problem.mesh]
-        options = [s for m in meshes for s in suggested_strategies(first.call, m, tuple(arriving), tuple(wished))]
-        if first.node is None and not (first.reads and self.problem.given.allow_partial_results):
-            options = [strategy for strategy in options if not strategy.outputs[0].partial]
-        return options
-
-    def _cost(self, twins: tuple[int, ...], strategy: Strategy) -> float:
-        self.chosen.update(dict.fromkeys(twins, strategy))
-        members = [self.choices[index] for index in twins]
-        reads = dict.fromkeys(var for choice in members for var in choice.reads)
-        cost = sum(choice.rounds * _work(choice.call, strategy) for choice in members)
-        cost += sum(map(self._transfer, reads))
-        for var in (var for choice in members for var in choice.writes if var not in reads):
-            cost += self._transfer(var, settled_only=True)
-        return cost
-
-    def _transfer(self, var: Var, settled_only: bool = False) -> float:
-        """The cost of bringing a value to its readers, or a guess of it if they are not yet decided."""
-        if (made := self._made(var)) is None:
-            return 0.0
-        itemsize = self.problem.graph.types[var].dtype.itemsize
-        needs = frozenset(need for i, need in self._needs(var) if not settled_only or i in self.settled)
-        rounds = self.choices[self.problem.makers[var][0]].rounds
-        if not needs:
-            pending = made.partial and self.problem.readers[var]
-            return rounds * DEFERRED * reshard_cost(made, made.reduced, itemsize) if pending else 0.0
-        _, cost, communicates = supply(made, needs, itemsize)
-        return rounds * cost * (MOVING_A_WEIGHT if communicates and var in self.problem.weights else 1)
+        links = []
+        for var, slots in operands.items():
+            maker, result = problem.makers[var]
+            if maker in twins or maker in self.chosen:
+                made_as = result if maker in twins else self.chosen[maker].outputs[result]
+                links.append(self._link(var, made_as, slots, needs[var]))
+        for result, var in (pair for choice in members for pair in enumerate(choice.writes)):
+            if var not in operands:
+                binding = (self.chosen[i].inputs[slot] for i, slot in problem.readers[var] if i in self.settled)
+                links.append(self._link(var, result, (), binding))
+        first, calls = members[0], tuple([(choice.call, choice.rounds) for choice in members])
+        may_be_partial = first.node is not None or bool(first.reads and problem.given.allow_partial_results)
+        return _best(calls, problem.mesh, (tuple(arriving), tuple(wished)), may_be_partial, kept, tuple(links))
