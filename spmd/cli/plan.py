@@ -2,21 +2,37 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from spmd.cli import options, search_options
-from spmd.cli.output import say, say_json
+from spmd.cli.output import say, say_json, show
 from spmd.errors import Error
+from spmd.launch.environment import launched_rank
+from spmd.report.text import Aside
 
-# A plan with more steps than this is summarised unless all of it is asked for.
-SHORT_PLAN = 40
+if TYPE_CHECKING:
+    from spmd.api.planning import Plan
+    from spmd.report.view import View
+
+# A plan with no more steps than this is listed whole.
+SHORT_PLAN = 16
+MORE = "More: --why NUMBER|TENSOR, --ops, --rank N, --against PLAN, --html FILE"
+
+
+def _file(help: str) -> Any:
+    return typer.Option(metavar="FILE", help=help, readable=False)
 
 
 def plan(
-    target: Annotated[str, typer.Argument(help="FILE.py:FUNCTION, or a model: a name, a folder or a config.json.")],
-    mesh: options.Mesh,
+    context: typer.Context,
+    target: Annotated[
+        str, typer.Argument(help="FILE.py:FUNCTION, a saved plan, or a model: a name, a folder or a config.json.")
+    ],
+    mesh: Annotated[str | None, typer.Option(metavar="AXES", help="The process mesh, such as dp=2,tp=4.")] = None,
     arg: options.Args = None,
     layout: options.Layouts = None,
     out_layout: options.OutLayouts = None,
@@ -31,33 +47,96 @@ def plan(
     memory: search_options.Memory = None,
     cluster: search_options.Cluster = None,
     time_limit: search_options.TimeLimit = None,
-    ops: Annotated[bool, typer.Option("--ops", help="Show every op, however long the plan.")] = False,
+    ops: Annotated[bool, typer.Option("--ops", help="Show every op, and every collective with its reason.")] = False,
+    rank: Annotated[int | None, typer.Option(metavar="N", help="Show this rank's blocks and steps.")] = None,
+    why: Annotated[
+        list[str] | None,
+        typer.Option(metavar="WHAT", help="Explain a collective, by its number, or a tensor. It may be repeated."),
+    ] = None,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="PLAN", help="Compare with a saved plan, a strategy, a mesh, or options in quotes."),
+    ] = None,
+    html: Annotated[Path | None, _file("Write a page to explore the plan in a browser.")] = None,
+    trace: Annotated[Path | None, _file("Write the predicted timeline as a Chrome trace, for Perfetto.")] = None,
+    save: Annotated[Path | None, _file("Write the plan as JSON, which loads without tracing or searching.")] = None,
     json: options.Json = False,
 ) -> None:
-    """Show the layouts and collectives of a function or a training step."""
-    from spmd.cli import targets
-    from spmd.mesh.process_mesh import parse_mesh
-    from spmd.mesh.profiles import find_cluster
-    from spmd.report.figures import figures, figures_json
-    from spmd.report.summary import as_json, summary
-    from spmd.train.sources import find_model
-    from spmd.train.strategies import parallelism
+    """Show a plan: its cost, layouts and collectives, and why."""
+    values = dict(locals())
+    from spmd.cli.against import other_request
+    from spmd.cli.request import Request
+    from spmd.report.difference import difference, difference_json
+    from spmd.report.summary import as_json
 
-    grid, planning = parse_mesh(mesh), search_options.planning(auto, memory, cluster, time_limit)
-    if targets.is_function(target):
-        if strategy:
-            raise Error("--strategy is for models. Give a function's layouts with --layout NAME=LAYOUT.")
-        made, _ = targets.plan_function(target, grid, arg, layout, out_layout, strict, fuse=fuse, **planning)
-    elif arg or layout or out_layout:
-        raise Error("--arg, --layout and --out-layout are for functions. Give a model's layouts with --strategy.")
-    else:
-        planning["auto"] = auto or strategy == "auto"
-        parallel = parallelism(strategy or ("auto" if auto else None), grid)
-        model = find_model(target, with_weights=False).model
-        dtype = dtype or ("bfloat16" if find_cluster(cluster).device.favours_half else "float32")
-        made = targets.train_step(model, batch, seq, dtype, dropout=dropout).plan(parallel, fuse=fuse, **planning)
-    program = made._shown.program
-    say(str(made) if ops or len(program.steps) <= SHORT_PLAN else made._report(summary))
-    say("\n".join(["", *figures(made._shown.chosen, made._shown.timeline)]))
+    files = {flag: path for flag, path in {"--save": save, "--html": html, "--trace": trace}.items() if path}
+    _refuse_mistakes(files, [target.rpartition(":")[0], target, against or "", cluster or ""])
+    request = Request.of(values)
+    rival = None if against is None else other_request(request, against, context.command)
+    made = request.plan()
+    view = request.shown(made)
+    if save and view.sizes:
+        raise Error(f"A saved plan has fixed sizes, and {next(iter(view.sizes))} is a name. Give numbers in --arg.")
+    parts, facts = _asked_for(view, ops, rank, why or [], json)
+    if rival:
+        other = rival.shown(rival.plan())
+        parts.append(difference(view, other, f"--against {against}"))
+        facts["against"] = difference_json(view, other)
+    for number, part in enumerate(parts or [_first_screen(view)]):
+        show([""] * bool(number) + part)
+    if not launched_rank():
+        _write(made, view, files)
     if json:
-        say_json(figures_json(made._shown.chosen, made._shown.timeline) | as_json(program))
+        say_json(as_json(view) | facts)
+
+
+def _refuse_mistakes(files: dict[str, Path], sources: list[str]) -> None:
+    """A file that cannot be written is found out before the planning, and none replaces what the command reads."""
+    from spmd.report.writing import require_writable
+
+    taken = {os.path.realpath(source) for source in sources if os.path.isfile(source)}
+    for flag, path in files.items():
+        require_writable(path, flag)
+        if os.path.realpath(path) in taken:
+            raise Error(f"{flag} would overwrite {path}, which this command uses. Give it a file of its own.")
+        taken.add(os.path.realpath(path))
+
+
+def _write(made: Plan, view: View, files: dict[str, Path]) -> None:
+    from spmd.api.saving import save_plan
+    from spmd.report.page import page
+    from spmd.report.spans import predicted_events
+    from spmd.report.trace import write_trace
+    from spmd.report.writing import write_text
+
+    if path := files.get("--save"):
+        save_plan(made, path)
+        say(f"Wrote {path}. Show it with spmd plan, or run it with spmd.load_plan.")
+    if path := files.get("--html"):
+        write_text(path, page(view))
+        say(f"Wrote {path}. Open it in a browser.")
+    if path := files.get("--trace"):
+        write_trace(path, predicted_events(view))
+        say(f"Wrote {path}. Open it in Perfetto.")
+
+
+def _first_screen(view: View) -> list[str]:
+    from spmd.report.listing import listing
+    from spmd.report.summary import summary
+
+    return [*(listing if len(view.rows) <= SHORT_PLAN else summary)(view), "", Aside(MORE)]
+
+
+def _asked_for(
+    view: View, ops: bool, rank: int | None, why: list[str], json: bool
+) -> tuple[list[list[str]], dict[str, Any]]:
+    """The lines of each view that was asked for, and what they add to the JSON."""
+    from spmd.report.listing import listing, program_of, steps_json
+    from spmd.report.reasons import reason_for
+
+    reasons = [reason_for(view, subject) for subject in why]
+    parts = [listing(view)] if ops else []
+    parts += [] if rank is None else [program_of(view, rank)]
+    facts: dict[str, Any] = {"steps": steps_json(view, rank)} if parts and json else {}
+    facts |= {"why": [reason.as_json() for reason in reasons]} if why else {}
+    return parts + [reason.lines() for reason in reasons], facts

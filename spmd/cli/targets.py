@@ -19,7 +19,6 @@ from spmd.graph.function import ArraySpec, located, type_of
 from spmd.graph.tree import map_leaves
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.rules.symbols import is_symbolic
-from spmd.train.recipe import train_step as train_step
 
 
 def is_function(target: str) -> bool:

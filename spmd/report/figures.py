@@ -2,17 +2,44 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from spmd.planner.chosen import Chosen
 from spmd.planner.memory import Memory
-from spmd.report.text import size_text, time_text, wrapped
-from spmd.sim.timeline import Timeline
+from spmd.planner.plan import Collective
+from spmd.report.names import trees_of
+from spmd.report.text import size_text, time_text
+from spmd.report.view import Row, View
+
+# A part is named if it is at least this share of the whole.
+LEAST_SHARE = 0.002
+
+
+class Figure(NamedTuple):
+    label: str
+    value: str
+    details: list[str]
+    is_alarming: bool = False
+
+
+class Group(NamedTuple):
+    """Collectives of one kind, over the same axes, from one line of one pass. `row` is the costliest."""
+
+    row: Row
+    collective: Collective
+    times: int
+    bytes: int
+    seconds: float
+
+
+def sizes_text(sizes: Mapping[str, int], least: float = 0) -> str:
+    ranked = sorted(sizes.items(), key=lambda pair: -pair[1])
+    return ", ".join(f"{kind} {size_text(size)}" for kind, size in ranked if size > least) or "nothing"
 
 
 def memory_text(memory: Memory) -> str:
-    kinds = sorted(memory.peak_by_kind.items(), key=lambda pair: -pair[1])
-    return ", ".join(f"{kind} {size_text(size)}" for kind, size in kinds if size) or "nothing"
+    return sizes_text(memory.peak_by_kind)
 
 
 def gap(chosen: Chosen) -> float | None:
@@ -22,26 +49,67 @@ def gap(chosen: Chosen) -> float | None:
     return 1 - chosen.lower_bound / chosen.objective if chosen.objective else 0.0
 
 
-def figures(chosen: Chosen, timeline: Timeline) -> list[str]:
-    memory, cluster = chosen.memory, chosen.program.cluster
-    limit = chosen.cap or cluster.memory
-    room = f", {'within' if memory.peak_bytes <= limit else 'MORE than'} {size_text(limit)}" if limit else ""
-    proof = "" if (share := gap(chosen)) is None else f", within {share:.2%} of the least possible"
-    sentences = (
-        f"A step takes {time_text(timeline.seconds)}.",
-        f"With no overlap or fusion it takes {time_text(chosen.objective)}{proof}.",
-        f"A rank holds at most {size_text(memory.peak_bytes)}{room}: {memory_text(memory)}.",
-    )
-    return [f"Predicted for {cluster.name}", *(line for sentence in sentences for line in wrapped(sentence, "  "))]
+def argument_bytes(view: View) -> dict[str, int]:
+    """What the fullest rank holds of arguments. Parameters and optimizer state are told apart where paths allow."""
+    trees, memory = trees_of(view.plan), view.chosen.memory
+    found = dict.fromkeys(("parameters", "optimizer state") if trees.main else (), 0)
+    for buffer in memory.buffers:
+        if buffer.kind == "arguments" and (tree := trees.split(view.plan.slots[buffer.slot].name)[0]):
+            found["parameters" if tree == trees.main else "optimizer state"] += buffer.nbytes
+    return found | {"other arguments" if found else "arguments": memory.peak_by_kind["arguments"] - sum(found.values())}
 
 
-def figures_json(chosen: Chosen, timeline: Timeline) -> dict[str, Any]:
+def peak_by_kind(view: View) -> dict[str, int]:
+    rest = {kind: size for kind, size in view.chosen.memory.peak_by_kind.items() if kind != "arguments"}
+    return argument_bytes(view) | rest
+
+
+def figures(view: View) -> list[Figure]:
+    chosen, plan, step = view.chosen, view.plan, view.timeline.seconds
+    computing, communicating = view.seconds(communicating=False), view.seconds(communicating=True)
+    time = [f"{time_text(computing)} in ops, {time_text(max(0, step - computing))} waiting"]
+    if communicating > 1.001 * (step - computing):
+        time[0] += f"; collectives take {time_text(communicating)}"
+    if (share := gap(chosen)) is not None:
+        time.append(f"without overlap or fusion {time_text(chosen.objective)}, within {share:.2%} of the best possible")
+    peak, limit = chosen.memory.peak_bytes, chosen.cap or plan.cluster.memory
+    is_over = bool(limit and peak > limit)
+    room = [f"{'DOES NOT FIT' if is_over else 'fits'} in {size_text(limit)}"] if limit else []
+    traffic = ", ".join(f"{axes} {size_text(size)}" for axes, size in view.bytes_by_axes.items())
+    return [
+        Figure("Step", time_text(step), time),
+        Figure("Peak memory", size_text(peak), [*room, sizes_text(peak_by_kind(view), peak * LEAST_SHARE)], is_over),
+        Figure("Received", size_text(plan.bytes_received), [traffic or "no collectives"]),
+    ]
+
+
+def costliest(view: View) -> list[Group]:
+    groups: dict[object, list[tuple[Row, Collective]]] = {}
+    for row, collective in view.collectives:
+        groups.setdefault((row.title, row.step.backward, row.step.source), []).append((row, collective))
+    found = [
+        Group(
+            *max(members, key=lambda member: member[1].bytes * member[1].count),
+            times=round(view.busiest([(row.mesh, x.count) for row, x in members])),
+            bytes=round(view.busiest([(row.mesh, x.bytes * x.count) for row, x in members])),
+            seconds=view.busiest([(row.mesh, row.seconds * row.rounds) for row, _ in members]),
+        )
+        for members in groups.values()
+    ]
+    return sorted(found, key=lambda group: -round(group.seconds, 12))
+
+
+def figures_json(view: View) -> dict[str, Any]:
+    chosen = view.chosen
     return {
-        "cluster": chosen.program.cluster.name,
+        "mesh": dict(zip(view.plan.mesh.names, view.plan.mesh.shape)),
+        "cluster": view.plan.cluster.name,
         "objective_s": chosen.objective,
         "lower_bound_s": chosen.lower_bound,
         "gap": gap(chosen),
-        "step_s": timeline.seconds,
+        "step_s": view.timeline.seconds,
         "peak_bytes": chosen.memory.peak_bytes,
         "peak_bytes_by_kind": chosen.memory.peak_by_kind,
+        "bytes_received": view.plan.bytes_received,
+        "bytes_by_axes": view.bytes_by_axes,
     }

@@ -1,74 +1,164 @@
-"""A plan step by step: every op with its layouts, and every collective with its reason."""
+"""A plan step by step: every op with its layouts and every collective with its reason, or one rank's part of that."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from spmd.planner.plan import Compute, Plan, Repeat, Step, walk
-from spmd.report.text import counted, size_text, table, wrapped
+from spmd.errors import Error
+from spmd.mesh.dist_attr import DistAttr
+from spmd.mesh.hops import Hop
+from spmd.planner.plan import Move
+from spmd.report.summary import fusions, headline, title
+from spmd.report.text import GAP, WIDTH, Aside, Heading, Traffic, columns, listed, size_text, table, wrapped
+from spmd.report.view import Loop, Row, View, ranks_text
 from spmd.rules.value import TensorType
 
-SOURCES_SHOWN = 3
+MOST_OPERANDS, MOST_RUNS = 12, 3
 
 
-def headline(name: str, plan: Plan, sizes: Mapping[str, int]) -> list[str]:
-    ops = sum(isinstance(step, Compute) for step, _ in walk(plan.steps))
-    collectives = sum(collective.count for collective in plan.collectives)
-    at = f" (at {', '.join(f'{symbol}={size}' for symbol, size in sizes.items())})" if sizes else ""
+def listing(view: View) -> list[str]:
+    def where(layout: DistAttr) -> list[str]:
+        return [view.ranks_text(layout.mesh)] * (len(view.meshes) > 1)
+
+    def held(slot: int) -> list[str]:
+        return [view.type_text(slot), view.layout_text(slot), *where(view.plan.slots[slot].layout)]
+
+    def collective(row: Row, step: Move) -> list[str]:
+        size = size_text(view.plan.collectives[row.number or 0].bytes)
+        return [f"{row.title}: {_change(view, step)}, {size}", step.why]
+
+    steps = _steps(view, view.rows, held, collective)
+    ends = _ends("Arguments", view.plan.inputs, held), _ends("Results", view.plan.outputs, held)
+    return [*headline(view), *fusions(view), *ends[0], "", Heading("Steps"), *steps, *ends[1]]
+
+
+def program_of(view: View, rank: int) -> list[str]:
+    """What one rank does, with the shapes of its own blocks."""
+    plan, rows = view.plan, _rows_of(view, rank)
+
+    def held(slot: int) -> list[str]:
+        return [str(TensorType(plan.slots[slot].layout.block(rank).shape, plan.slots[slot].dtype))]
+
+    def placed(slot: int) -> list[str]:
+        return [*held(slot), block_text(plan.slots[slot].layout, rank)]
+
+    def collective(row: Row, step: Move) -> list[str]:
+        (source, target), size = (step.hop.source.mesh, step.hop.target.mesh), _received(view, step, rank)
+        name = plan.slots[step.reads[0]].name
+        if rank not in target:
+            return [f"send {name} to {ranks_text(target.ranks)}"]
+        peers = source.group(rank, step.hop.axes) if source == target else source.ranks
+        action = f"{row.name} {name} with" if source == target else f"receive {name} from"
+        return [f"{action} {ranks_text(peers)}: gets {size_text(size)}, holds {held(step.writes[0])[0]}"]
+
+    def own(slots: Mapping[str, int]) -> dict[str, int]:
+        return {path: slot for path, slot in slots.items() if rank in plan.slots[slot].layout.mesh}
+
+    coords = plan.mesh.coords(rank)
+    total = sum(_received(view, row.step, rank) * row.rounds for row in rows if isinstance(row.step, Move))
     return [
-        f"Plan of {name} on {plan.mesh} ({counted(plan.mesh.size, 'rank')})",
-        f"{counted(ops, 'op')}, {counted(collectives, 'collective')}; "
-        f"a rank receives at most {size_text(plan.bytes_received)}{at}",
-        *fusions(plan),
+        Heading(title(view)),
+        f"Rank {rank} is at {', '.join(f'{x}={coords[x]}' for x in plan.mesh.names)}, and receives {size_text(total)}.",
+        *_ends("Its blocks of the arguments", own(plan.inputs), placed),
+        "",
+        Heading("Its steps"),
+        *_steps(view, rows, held, collective),
+        *_ends("Its blocks of the results", own(plan.outputs), placed),
     ]
 
 
-def fusions(plan: Plan) -> list[str]:
-    """Each pattern that fired, how often, and at which lines."""
-    places: dict[str, list[str]] = {}
-    for pattern, source in plan.fused:
-        places.setdefault(pattern, []).append(str(source or ""))
-    lines = []
-    for pattern, sources in places.items():
-        shown = [source for source in dict.fromkeys(sources) if source]
-        where = f" at {', '.join(shown[:SOURCES_SHOWN])}{', ...' * (len(shown) > SOURCES_SHOWN)}" if shown else ""
-        lines.append(f"Fused: {len(sources)} x {pattern}{where}")
-    return lines
+def steps_json(view: View, rank: int | None) -> list[dict[str, Any]]:
+    """With a rank, only its steps, and the shapes of its blocks."""
+
+    def tensor(index: int) -> dict[str, Any]:
+        name, dtype, layout, _ = view.plan.slots[index]
+        shape = layout.shape if rank is None else layout.block(rank).shape if rank in layout.mesh else None
+        return {"name": name, "dtype": str(dtype), "shape": shape, "layout": str(layout)}
+
+    return [
+        {
+            "op": row.name,
+            "reads": [view.plan.slots[slot].name for slot in row.step.reads],
+            "writes": [tensor(slot) for slot in row.step.writes],
+            "collective": row.number,
+            "source": str(row.step.source or ""),
+            "count": row.rounds,
+            "seconds": row.seconds,
+        }
+        for row in (view.rows if rank is None else _rows_of(view, rank))
+    ]
 
 
-def type_text(plan: Plan, index: int, types: Sequence[TensorType]) -> str:
-    """`types` are the traced graph's, which may hold symbols."""
-    slot = plan.slots[index]
-    return str(TensorType(slot.layout.shape, slot.dtype) if slot.var is None else types[slot.var])
+def block_text(layout: DistAttr, rank: int) -> str:
+    """The indices that a rank holds, like `[0:4, :, 0:8+16:24]`."""
+    block, dims = layout.block(rank), []
+    for dim, size in enumerate(layout.shape):
+        if block.shape[dim] in (0, size):
+            dims.append(":" if block.shape[dim] == size else "0:0")
+            continue
+        starts, length = block.runs(dim)
+        runs = [f"{start}:{start + length}" for start in starts[:MOST_RUNS].tolist()]
+        dims.append("+".join(runs) + "+..." * (len(starts) > MOST_RUNS))
+    return f"[{', '.join(dims)}]{f' (part of a {layout.reduction})' * bool(layout.partial)}"
 
 
-def listing(name: str, plan: Plan, types: Sequence[TensorType], sizes: Mapping[str, int]) -> str:
-    def ends(title: str, slots: Mapping[str, int]) -> list[str]:
-        rows = [(path, type_text(plan, slot, types), f"[{plan.slots[slot].layout}]") for path, slot in slots.items()]
-        return ["", title, *table(rows)]
-
-    lines = headline(name, plan, sizes) + ends("Arguments", plan.inputs)
-    lines += ["", "Steps", *_steps(plan, plan.steps, types, "  "), *ends("Results", plan.outputs)]
-    return "\n".join(lines)
+def _rows_of(view: View, rank: int) -> list[Row]:
+    if rank not in (mesh := view.plan.mesh):
+        raise Error(f"The mesh {mesh} has no rank {rank}. Give one of its {ranks_text(mesh.ranks)}.")
+    meshes = {slot.layout.mesh for slot in view.plan.slots}
+    own = {mesh for mesh in meshes if rank in mesh}
+    return [row for row in view.rows if row.mesh in own or (row.hop and row.hop.source.mesh in own)]
 
 
-def _steps(plan: Plan, steps: Sequence[Step], types: Sequence[TensorType], indent: str) -> Iterator[str]:
-    for step in steps:
-        if isinstance(step, Repeat):
-            yield f"{indent}repeat {step.rounds} times"
-            yield from _steps(plan, step.steps, types, indent + "  ")
-        elif isinstance(step, Compute):
-            made = "  ".join(f"{type_text(plan, slot, types)} [{plan.slots[slot].layout}]" for slot in step.writes)
-            names, operands = (", ".join(plan.slots[s].name for s in side) for side in (step.writes, step.reads))
-            yield f"{indent}{names} = {step.op}({operands})  {made}  {step.source or ''}".rstrip()
+def _received(view: View, step: Move, rank: int) -> int:
+    hop: Hop = step.hop
+    if rank not in (mesh := hop.target.mesh):
+        return 0
+    counts = np.broadcast_to(hop.received, mesh.shape)
+    return int(counts.flat[mesh.ranks.index(rank)]) * view.plan.slots[step.reads[0]].dtype.itemsize
+
+
+def _ends(heading: str, slots: Mapping[str, int], held: Callable[[int], list[str]]) -> list[str]:
+    rows = [(path, *held(slot)) for path, slot in slots.items()]
+    lines = table(rows)
+    if any(columns(line) > WIDTH for line in lines):
+        lines = [line for path, *facts in rows for line in _pair(path, GAP.join(facts), "  ")]
+    return ["", Heading(heading), *lines]
+
+
+def _pair(first: str, second: str, indent: str) -> list[str]:
+    line = f"{indent}{first}{GAP}{second}".rstrip()
+    return [line] if columns(line) <= WIDTH else [indent + first, f"{indent}    {second}"]
+
+
+def _change(view: View, step: Move) -> str:
+    source, target = step.hop.source, step.hop.target
+    elsewhere = f" on {view.ranks_text(target.mesh)}" * (source.mesh != target.mesh)
+    return f"{view.plan.slots[step.reads[0]].name} [{source}] -> [{target}]{elsewhere}"
+
+
+def _steps(
+    view: View, rows: Sequence[Row], held: Callable[[int], list[str]], collective: Callable[[Row, Move], list[str]]
+) -> Iterator[str]:
+    loops: tuple[Loop, ...] = ()
+    for row in rows:
+        for depth, loop in enumerate(row.loops):
+            if loops[: depth + 1] != row.loops[: depth + 1]:
+                yield f"{'  ' * (depth + 1)}repeat {loop.rounds} times"
+        step, loops, indent = row.step, row.loops, "  " * (len(row.loops) + 1)
+        if not isinstance(step, Move):
+            names, operands = (
+                listed((view.plan.slots[slot].name for slot in side), MOST_OPERANDS)
+                for side in (step.writes, step.reads)
+            )
+            made = listed((" ".join(held(slot)) for slot in step.writes), MOST_OPERANDS)
+            yield from _pair(f"{names} = {row.name}({operands})", f"{made}{GAP}{step.source or ''}".rstrip(), indent)
+        elif row.number is None:
+            yield f"{indent}{row.name} {_change(view, step)}"
         else:
-            slot, hop = plan.slots[step.reads[0]], step.hop
-            change = f"{slot.name} [{hop.source}] -> [{hop.target}]"
-            if hop.is_local:
-                yield f"{indent}{hop.kind} {change}"
-                continue
-            size = size_text(int(np.max(hop.received)) * slot.dtype.itemsize)
-            yield f"{indent}* {hop.kind}{' over ' * bool(hop.axes)}{'+'.join(hop.axes)}: {change}, {size}"
-            yield from wrapped(step.why, indent + "    ")
+            first, *reasons = collective(row, step)
+            yield Traffic(f"{indent}* {row.number}. {first}")
+            yield from (Aside(line) for reason in reasons for line in wrapped(reason, indent + "    "))

@@ -1,58 +1,98 @@
-"""A plan in short, with repeated layers folded, and as JSON."""
+"""A plan on one screen, with repeated layers folded, and as JSON."""
 
 from __future__ import annotations
 
-import dataclasses
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from spmd.planner.plan import Collective, Plan
-from spmd.report.listing import headline, type_text
-from spmd.report.text import size_text, table, wrapped
-from spmd.rules.value import TensorType
+from spmd.report.figures import costliest, figures, figures_json
+from spmd.report.names import folded, trees_of, under_layers
+from spmd.report.text import Alarm, Aside, Heading, counted, listed, size_text, table, time_text, wrapped
+from spmd.report.view import View
 
-MOST_ROWS, MOST_COLLECTIVES = 24, 8
-
-
-def _folded(name: str) -> str:
-    return re.sub(r"(?<=\.)\d+(?=\.)|(?<=#)\d+", "*", name)
+MOST_ARGUMENTS, MOST_COLLECTIVES, MOST_SOURCES = 20, 5, 3
 
 
-def summary(name: str, plan: Plan, types: Sequence[TensorType], sizes: Mapping[str, int]) -> str:
-    rows = dict.fromkeys(
-        (_folded(path), type_text(plan, slot, types), f"[{plan.slots[slot].layout}]")
-        for path, slot in plan.inputs.items()
+def summary(view: View) -> list[str]:
+    heading, rows, notes = arguments(view)
+    hidden = [f"and {len(rows) - MOST_ARGUMENTS} more"] * (len(rows) > MOST_ARGUMENTS)
+    lines = [*headline(view), "", Heading(heading), *table(under_layers([*rows.values()][:MOST_ARGUMENTS]))]
+    return lines + [Aside(f"  {note}") for note in hidden + notes] + _collectives(view)
+
+
+def headline(view: View) -> list[str]:
+    lines: list[str] = [Heading(title(view)), Aside(scope(view))]
+    found = figures(view)
+    for start, figure in zip(table([x[:2] for x in found], right=[1]), found):
+        own = wrapped("; ".join(figure.details), f"{start}  ", " " * (len(start) + 2))
+        lines += map(Alarm, own) if figure.is_alarming else own
+    return lines
+
+
+def title(view: View) -> str:
+    return f"Plan of {view.name} on {view.plan.mesh} ({counted(view.plan.mesh.size, 'rank')})"
+
+
+def scope(view: View) -> str:
+    ops = sum(not row.hop for row in view.rows)
+    at = f" at {', '.join(f'{symbol}={size}' for symbol, size in view.sizes.items())}" if view.sizes else ""
+    sizes = f"{counted(ops, 'op')}, {counted(sum(x.count for x in view.plan.collectives), 'collective')}"
+    return f"{sizes}. Predicted for one rank on {view.plan.cluster.name}{at}:"
+
+
+def fusions(view: View) -> list[str]:
+    """Each pattern that fired, how often, and at which lines."""
+    places: dict[str, list[str]] = {}
+    for pattern, source in view.plan.fused:
+        places.setdefault(pattern, []).append(str(source or ""))
+    shown = {pattern: listed(filter(None, dict.fromkeys(own)), MOST_SOURCES) for pattern, own in places.items()}
+    return [f"Fused: {len(places[pattern])} x {pattern}{' at ' * bool(at)}{at}" for pattern, at in shown.items()]
+
+
+def arguments(view: View) -> tuple[str, dict[str, tuple[str, ...]], list[str]]:
+    """A title, rows of a name, a type and a layout, and notes on what the rows leave out."""
+    plan, trees = view.plan, trees_of(view.plan)
+    facts: dict[str, tuple[str, ...]] = {}
+    alike: dict[str, None] = {}
+    for path, slot in plan.inputs.items():
+        (tree, leaf), layout = trees.split(path), plan.slots[slot].layout
+        if tree in trees.twins and layout == plan.slots[plan.inputs[f"{trees.main}.{leaf}"]].layout:
+            alike[tree] = None
+        elif not trees.main or layout.shape not in ((), (1,)):
+            where = [view.ranks_text(layout.mesh)] * (len(view.meshes) > 1)
+            facts[path] = (view.type_text(slot), view.layout_text(slot), *where)
+    some_differ = any(trees.split(path)[0] in trees.twins for path in facts)
+    notes = [f"Laid out like the parameters{', unless listed' * some_differ}: {', '.join(alike)}"]
+    return (
+        f"Parameters ({trees.main}) and inputs" if trees.main else "Arguments",
+        folded(facts, trees.main),
+        notes * bool(alike),
     )
-    # Optimizer state repeats the parameters' rows under other prefixes.
-    shown = list({(row[0].split(".", 2)[-1], *row[1:]): None for row in rows} if len(rows) > MOST_ROWS else rows)
-    lines = [*headline(name, plan, sizes), "", "Arguments", *table(shown[:MOST_ROWS])]
-    lines += [f"  and {len(shown) - MOST_ROWS} more"] * (len(shown) > MOST_ROWS)
-    groups: dict[tuple[Any, ...], list[Collective]] = {}
-    for c in plan.collectives:
-        groups.setdefault((c.kind, c.axes, c.backward, c.source), []).append(c)
-    ranked = sorted(groups.values(), key=lambda group: -sum(c.bytes * c.count for c in group))
-    lines += ["", "Collectives, the costliest first"] * bool(ranked)
-    for group in ranked[:MOST_COLLECTIVES]:
-        first, count, size = group[0], sum(c.count for c in group), sum(c.bytes * c.count for c in group)
-        over = f" over {'+'.join(first.axes)}" if first.axes else ""
-        lines.append(f"  {count} x {first.kind}{over}{' (backward)' * first.backward}, {size_text(size)}")
-        lines += wrapped(first.why, "      ")
-    if rest := ranked[MOST_COLLECTIVES:]:
-        hidden = [c for group in rest for c in group]
-        lines.append(f"  and {sum(c.count for c in hidden)} more, {size_text(sum(c.bytes * c.count for c in hidden))}")
-    return "\n".join([*lines, "", "--ops shows every op and every collective."])
 
 
-def as_json(plan: Plan) -> dict[str, Any]:
+def _collectives(view: View) -> list[str]:
+    if not (groups := costliest(view)):
+        return []
+    rows = [("no.", "", "times", "received", "time", "from")]
+    for row, _, times, size, seconds in groups[:MOST_COLLECTIVES]:
+        origin = f"{row.step.source or ''}{' back' * row.step.backward}".strip()
+        rows.append((str(row.number), row.title, str(times), size_text(size), time_text(seconds), origin))
+    if rest := groups[MOST_COLLECTIVES:]:
+        times, size, seconds = (sum(column) for column in zip(*(group[2:] for group in rest)))
+        rows.append(("", "all others", str(times), size_text(size), time_text(seconds), ""))
+    head, *body = table(rows, right=(0, 2, 3, 4))
+    return ["", Heading("Costliest collectives"), Aside(head), *body]
+
+
+def as_json(view: View) -> dict[str, Any]:
+    plan = view.plan
+
     def layouts(slots: Mapping[str, int]) -> dict[str, str]:
         return {path: str(plan.slots[slot].layout) for path, slot in slots.items()}
 
-    return {
-        "mesh": dict(zip(plan.mesh.names, plan.mesh.shape)),
-        "bytes_received": plan.bytes_received,
+    return figures_json(view) | {
         "layouts": layouts(plan.inputs),
         "out_layouts": layouts(plan.outputs),
         "fused": [{"pattern": name, "source": str(source or "")} for name, source in plan.fused],
-        "collectives": [dataclasses.asdict(collective) for collective in plan.collectives],
+        "collectives": [vars(collective) for collective in plan.collectives],
     }

@@ -1,0 +1,83 @@
+"""What the paths of a plan's arguments tell: which are layers, and which are trees with the same leaves."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from spmd.planner.plan import Plan
+
+_NUMBERED = re.compile(r"([^.]+)\.(\d+)(?=\.|$)")
+_FOLDED = re.compile(r".*?\.\d[-,.\d]*\.(?=\D)")
+
+
+def layer_of(path: str) -> str | None:
+    """`layers.3` for `params.model.layers.3.mlp.weight`."""
+    return match[0] if (match := _NUMBERED.search(path)) else None
+
+
+def numbers_text(numbers: Iterable[int]) -> str:
+    """Like `0-3,7`."""
+    runs: list[list[int]] = []
+    for number in sorted({*numbers}):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    texts = [f"{first}-{last}" if last > first else str(first) for first, last in runs]
+    return ",".join(texts if len(texts) <= 4 else [*texts[:2], "..", texts[-1]])
+
+
+def folded(facts: Mapping[str, tuple[str, ...]], within: str = "") -> dict[str, tuple[str, ...]]:
+    """One row, of a name and the facts, for the paths that have the same facts and differ only in the layer.
+
+    Each row is keyed by the first of its paths. The names leave out the path that they are `within`.
+    """
+    groups: dict[tuple[str, str, tuple[str, ...]], tuple[str, list[int]]] = {}
+    for path, own in facts.items():
+        name = path.removeprefix(f"{within}.")
+        if match := _NUMBERED.search(name):
+            groups.setdefault((name[: match.start(2)], name[match.end() :], own), (path, []))[1].append(int(match[2]))
+        else:
+            groups[name, "", own] = path, []
+    return {path: (head + numbers_text(numbers) + tail, *own) for (head, tail, own), (path, numbers) in groups.items()}
+
+
+def under_layers(rows: Iterable[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    """Folded rows with shorter names: the layers that several share get a row of their own, above them."""
+    found: list[tuple[str, ...]] = []
+    for head, group in itertools.groupby(rows, lambda row: (match := _FOLDED.match(row[0])) and match[0]):
+        own = list(group)
+        if head and len(own) > 1:
+            found += [(head, *[""] * len(own[0][1:])), *(("  " + row[0][len(head) :], *row[1:]) for row in own)]
+        else:
+            found += own
+    return found
+
+
+class Trees(NamedTuple):
+    """Parameters, and the optimizer's state for them: `main` is the path of the one, `twins` those of the others."""
+
+    main: str = ""
+    twins: tuple[str, ...] = ()
+
+    def split(self, path: str) -> tuple[str, str]:
+        """The tree that a path is in, or else "", and the rest of the path."""
+        tree = next((x for x in (self.main, *self.twins) if x and path.startswith(f"{x}.")), "")
+        return tree, path[len(tree) + bool(tree) :]
+
+
+def trees_of(plan: Plan) -> Trees:
+    trees: dict[str, set[tuple[str, tuple[int, ...]]]] = {}
+    for path, slot in plan.inputs.items():
+        parts = path.split(".")
+        for depth in range(1, min(len(parts), 3)):
+            if not parts[depth - 1].isdigit():
+                leaf = ".".join(parts[depth:]), plan.slots[slot].layout.shape
+                trees.setdefault(".".join(parts[:depth]), set()).add(leaf)
+    for main, leaves in trees.items():
+        if twins := tuple(name for name, own in trees.items() if name != main and own <= leaves):
+            return Trees(main, twins)
+    return Trees()

@@ -1,0 +1,166 @@
+"""The data of the page. Large tables go by column, and each text, layout and factor is stored once."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from spmd.mesh.dist_attr import DistAttr
+from spmd.mesh.factors import chunk_spans
+from spmd.report.figures import argument_bytes, costliest, figures
+from spmd.report.names import numbers_text, trees_of
+from spmd.report.origins import Origins
+from spmd.report.reasons import aliases
+from spmd.report.sections import Section, sections_of
+from spmd.report.spans import spans_of
+from spmd.report.summary import arguments, fusions, scope, title
+from spmd.report.view import View
+
+NONE = -1
+MOST_GROUPS = 12
+
+
+class _Numbers(dict[Any, int]):
+    """Numbers things in the order in which they are first asked for."""
+
+    def __call__(self, thing: Hashable) -> int:
+        return self.setdefault(thing, len(self))
+
+
+def content(view: View) -> dict[str, Any]:
+    plan, origins, text, layouts = view.plan, Origins(view), _Numbers(), _Numbers()
+    heading, argument_rows, notes = arguments(view)
+    names, linked = aliases(view, origins), [(plan.inputs[path], cells) for path, cells in argument_rows.items()]
+    slots = (
+        (text(x.name), text(view.type_text(i)), layouts(x.layout), x.dtype.itemsize, [*map(text, origins.of_slot(i))])
+        for i, x in enumerate(plan.slots)
+    )
+    return {
+        "title": title(view),
+        "scope": scope(view),
+        "figures": [figure._asdict() for figure in figures(view)],
+        "fusions": fusions(view),
+        "arguments": {"heading": heading, "rows": linked, "notes": notes},
+        "prefix": trees_of(plan).main,
+        "costliest": [[x.row.number, x.times, x.bytes, x.seconds] for x in costliest(view)[:MOST_GROUPS]],
+        "sections": [_section(view, section) for section in sections_of(view)],
+        "slots": _columns("name type layout itemsize given", slots),
+        "aliases": [(name, slot) for name, slot in names.items() if name != plan.slots[slot].name],
+        "inputs": list(plan.inputs.values()),
+        "results": list(view.results.items()),
+        "rows": _rows(view, text),
+        "collectives": _collectives(view, origins, text),
+        "timeline": _timeline(view, text),
+        "memory": _memory(view),
+        **_geometry(view, layouts),
+        "texts": list(text),
+    }
+
+
+def _columns(names: str, rows: Iterable[tuple[Any, ...]]) -> dict[str, Any]:
+    return dict.fromkeys(names.split(), ()) | dict(zip(names.split(), zip(*rows)))
+
+
+def _nanoseconds(seconds: float) -> int:
+    return round(seconds * 1e9)
+
+
+def _section(view: View, section: Section) -> dict[str, Any]:
+    stems = {layer.rpartition(".")[0] for layer in section.layers}
+    numbers = numbers_text(int(layer.rpartition(".")[2]) for layer in section.layers)
+    loops = [loop.rounds for loop in view.rows[section.first].loops]
+    return section._asdict() | {"label": f"{stems.pop()}.{numbers}" if len(stems) == 1 else "", "loops": loops}
+
+
+def _rows(view: View, text: _Numbers) -> dict[str, Any]:
+    rows = (
+        (
+            text(row.title),
+            row.step.reads,
+            row.step.writes,
+            text(str(row.step.source or "")),
+            text(view.code(row.step.source)),
+            int(row.step.backward),
+            int(bool(row.hop)),
+            NONE if row.number is None else row.number,
+            row.rounds,
+            _nanoseconds(row.seconds),
+        )
+        for row in view.rows
+    )
+    return _columns("title reads writes source code backward isMove collective rounds time", rows)
+
+
+def _collectives(view: View, origins: Origins, text: _Numbers) -> dict[str, Any]:
+    rows = (
+        (index, text(x.why), x.bytes, text(row.lane), [*map(text, origins.of_collective(row))])
+        for index, row in enumerate(view.rows)
+        if row.number is not None
+        for x in [view.plan.collectives[row.number]]
+    )
+    return _columns("row why bytes lane given", rows)
+
+
+def _timeline(view: View, text: _Numbers) -> dict[str, Any]:
+    lanes, spans = _Numbers(), spans_of(view)
+    places = _Numbers()
+    for ranks, lane in sorted(
+        dict.fromkeys((x.ranks, x.lane) for x in spans), key=lambda x: (places(x[0]), x[1] != "compute")
+    ):
+        lanes((ranks, lane))
+    rows = (
+        (
+            text(x.name),
+            lanes((x.ranks, x.lane)),
+            *map(_nanoseconds, (x.start, x.seconds)),
+            int(x.backward),
+            NONE if x.row is None else x.row,
+        )
+        for x in spans
+    )
+    return {
+        "spans": _columns("name lane start time backward row", rows),
+        "lanes": list(lanes),
+        "time": _nanoseconds(view.timeline.seconds),
+    }
+
+
+def _memory(view: View) -> dict[str, Any]:
+    """Each kind is given as its changes from row to row. Buffers are a slot, a size, and their first and last row."""
+    memory, fixed = view.chosen.memory, argument_bytes(view)
+    held = {kind: own.tolist() for kind, own in memory.held.items() if kind != "arguments"}
+    changes = {kind: [b - a for a, b in zip([0, *own], own)] for kind, own in held.items() if any(own)}
+    return {
+        "kinds": [*((kind, [size]) for kind, size in fixed.items() if size), *changes.items()],
+        "peak": memory.peak_step,
+        "limit": view.chosen.cap or view.plan.cluster.memory or 0,
+        "buffers": _columns("slot bytes first last", ((x.slot, x.nbytes, x.first, x.last) for x in memory.buffers)),
+    }
+
+
+def _geometry(view: View, layouts: Iterable[DistAttr]) -> dict[str, Any]:
+    """A factor has one range of indices for each position along its axes."""
+    meshes, factors = _Numbers({view.plan.mesh: 0}), _Numbers()
+    shown = [
+        {
+            "text": str(x),
+            "mesh": meshes(x.mesh),
+            "dims": [[factors((factor, x.mesh)) for factor in dim] for dim in x.dims],
+            "partial": x.partial,
+            "reduction": x.reduction,
+        }
+        for x in layouts
+    ]
+    return {
+        "layouts": shown,
+        "factors": [{"size": x.size, "axes": x.axes, "spans": chunk_spans(x, mesh)} for x, mesh in factors],
+        "meshes": [
+            {
+                "names": x.names,
+                "shape": x.shape,
+                "ranks": None if isinstance(x.ranks, range) else x.ranks,
+                "text": view.ranks_text(x),
+            }
+            for x in meshes
+        ],
+    }

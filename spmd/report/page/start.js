@@ -1,0 +1,29 @@
+// Draws the page.
+
+function drawFigures() {
+  byId("scope").textContent = plan.scope;
+  const card = ({ label, value, details, is_alarming }) =>
+    make(is_alarming ? "div.alarm" : "div", label, make("b", value), details.map((line) => make("p.note", line.replace(/(?<=\d) /g, "\u00a0"))));
+  fill(byId("figures"), plan.figures.map(card));
+}
+
+function drawArguments() {
+  const { heading, rows: lines, notes } = plan.arguments;
+  const line = ([slot, [name, ...facts]]) =>
+    make("tr", make("td", tensorLink(slot, name)), facts.map((fact) => make("td.mono", fact)));
+  fill(
+    byId("arguments"),
+    make("div.heading", make("h2", heading)),
+    make("table", lines.map(line)),
+    [...notes, ...plan.fusions].map((note) => make("p.note", note)),
+  );
+}
+
+drawFigures();
+drawTimeline();
+drawMemory();
+drawGraph();
+drawArguments();
+setUpSearch();
+drawDetails();
+selection.listeners.push(drawDetails);
