@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import difflib
+import itertools
+import os
 import shlex
 import sys
 from collections.abc import Sequence
@@ -10,10 +12,18 @@ from typing import Any
 
 import typer
 
+from spmd.cli.spelling import check_file, check_target
 from spmd.errors import Error, suggest
+from spmd.train.presets import PRESETS
 
 # What a missing argument or option might be, by its name.
-EXAMPLES = {"target": "examples/mlp.py:mlp", "model": "demo", "mesh": "dp=2,tp=2", "shape": "8,16"}
+EXAMPLES = {
+    "target": "examples/mlp.py:mlp", "model": "demo", "--mesh": "dp=2,tp=2", "--shape": "8,16", "--seq": "128",
+    "--strategy": "tp+sp", "--cluster": "h100", "--memory": "80GB", "--html": "plan.html", "--why": "0", "--rank": "0",
+    "--against": "fsdp",
+}  # fmt: skip
+SPELLED = {"target": check_target, "model": check_target, "--data": check_file, "--eval-data": check_file}
+FREE_TEXT = ("against", "prompt")
 
 
 def run(app: typer.Typer, words: Sequence[str] | None = None) -> None:
@@ -49,9 +59,21 @@ def parse(command: Any, words: Sequence[str]) -> Any:
         if not hasattr(error, "format_message"):
             raise
         raise Error(_unparsed(error, command, words) or f"{error.format_message()} See {name} --help.") from None
+    flags = _flags(command)
+    for flag, value in itertools.pairwise(words):
+        # The parser would take the next option for the missing value. Only free text may look like one.
+        if flag in flags and value in flags and not flags[flag].is_flag and flags[flag].name not in FREE_TEXT:
+            raise Error(_needs_value(flag, flags[flag]))
     if context.args:
         raise Error(_left_over(context.args[0], command, words))
+    for parameter in command.params:
+        if (value := context.params.get(parameter.name)) and parameter.opts[0] in SPELLED:
+            SPELLED[parameter.opts[0]](str(value))
     return context
+
+
+def _needs_value(flag: str, parameter: Any) -> str:
+    return f"{flag} needs a value, as in {flag} {_example(parameter)}."
 
 
 def _flags(command: Any) -> dict[str, Any]:
@@ -60,9 +82,7 @@ def _flags(command: Any) -> dict[str, Any]:
 
 def _example(parameter: Any) -> str:
     default = parameter.default if isinstance(parameter.default, int | float) and parameter.default else None
-    if parameter.name == "target" and parameter.opts[0].startswith("--"):
-        return str(parameter.metavar)
-    return EXAMPLES.get(parameter.name) or str(default or parameter.metavar or "N")
+    return EXAMPLES.get(parameter.opts[0]) or str(default or parameter.metavar or "N")
 
 
 def _unparsed(error: Any, command: Any, words: Sequence[str]) -> str | None:
@@ -73,7 +93,7 @@ def _unparsed(error: Any, command: Any, words: Sequence[str]) -> str | None:
     if kind == "BadOptionUsage" and (parameter := flags.get(error.option_name)):
         if parameter.is_flag:
             return f"{error.option_name} takes no value. Type it alone."
-        return f"{error.option_name} needs a value, as in {error.option_name} {_example(parameter)}."
+        return _needs_value(error.option_name, parameter)
     if parameter is None:
         return None
     flag = parameter.opts[0] if parameter.opts[0] in flags else None
@@ -109,4 +129,8 @@ def _left_over(word: str, command: Any, words: Sequence[str]) -> str:
             return f"The value of {words[at - 2]} has no spaces. Write it like {words[at - 2]} {whole}."
     if "=" in word and "--mesh" in flags:
         return f"{word!r} follows no option. If it is the mesh, type --mesh {word}."
-    return f"{word!r} follows no option. Leave it out, or put its option before it: {', '.join(flags)}."
+    if at and (is_function := words[at - 1].endswith(".py")) | (f"{words[at - 1]}-{word}" in PRESETS):
+        return f"The name has no space in it. Type {words[at - 1]}{':' if is_function else '-'}{word}."
+    if os.path.isfile(word) and "--data" in flags:
+        return f"{word!r} follows no option. If it is the text, type --data {word}."
+    return f"{word!r} follows no option. Leave it out, or find its option with: spmd {command.name} --help"

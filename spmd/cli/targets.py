@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,7 +18,8 @@ from spmd.cli.options import pairs, shape_and_dtype
 from spmd.errors import Error, suggest
 from spmd.graph.function import ArraySpec, located, type_of
 from spmd.graph.tree import map_leaves
-from spmd.mesh.process_mesh import ProcessMesh
+from spmd.mesh.process_mesh import AXIS_NAME, ProcessMesh
+from spmd.planner.given import flattened
 from spmd.rules.symbols import is_symbolic
 
 
@@ -49,13 +51,26 @@ def plan_function(
     names = _run_file(Path(file))
     if not callable(function := names.get(name)):
         own = [key for key, x in names.items() if inspect.isfunction(x) and x.__module__ == names["__name__"]]
+        if not name and own:
+            raise Error(f"Name one of the functions of {file}, as in {file}:{own[0]}.")
         raise Error(f"{file} has no function {name!r}; write {file}:NAME. {suggest(name, own)}")
     given = pairs(layouts, "--layout", "x=dp,_") or names.get(f"{name}_layouts")
     wanted = pairs([x if "=" in x else f"out={x}" for x in outs or ()], "--out-layout", "0=dp,_")
     with users_code():
         arguments = _arguments(function, name, names.get(f"{name}_args"), pairs(args, "--arg", "x=8,16"))
+        if not layouts:
+            _require_axes(given, mesh, f"{name}_layouts in {file}")
         made = plan(function, *arguments, mesh=mesh, layouts=given, out_layouts=wanted, strict=strict, **planning)
     return made, arguments
+
+
+def _require_axes(layouts: Any, mesh: ProcessMesh, origin: str) -> None:
+    """Layouts that come from the file are not on the command line, so the mesh is what was mistyped."""
+    texts = [re.sub(r"/\s*\w+\s*:", " ", x) for x in flattened(layouts).values() if isinstance(x, str)]
+    axes = dict.fromkeys(re.findall(AXIS_NAME, " ".join(texts)))
+    if not {*axes} <= {*mesh.names}:
+        sizes = ",".join(f"{axis}={mesh[axis] if axis in mesh.names else 2}" for axis in axes)
+        raise Error(f"{origin} uses axes that the mesh {mesh} lacks. Give --mesh {sizes}, or your own --layout.")
 
 
 def _run_file(path: Path) -> dict[str, Any]:
