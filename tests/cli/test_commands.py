@@ -73,7 +73,7 @@ def test_reshard_shows_the_bound_and_who_holds_what():
     [
         (f"plan {MLP} --mesh dp=2,tp", "Write it like dp=2,tp=4"),
         (f"plan {MLP} --mesh dp=2,tp=2 --layout x=pd,_", "no axis 'pd'"),
-        ("plan examples/mpl.py:mlp --mesh x=2", "There is no file"),
+        ("plan examples/mpl.py:mlp --mesh x=2", "Did you mean examples/mlp.py:mlp"),
         ("plan examples/mlp.py:mpl --mesh x=2", "Did you mean 'mlp'"),
         ("plan missing/config.json --mesh tp=2", "There is no file or folder"),
         ("train demo --data missing.txt --mesh tp=2", "missing.txt"),

@@ -4,8 +4,8 @@ import subprocess
 import sys
 
 import pytest
-
 from commands import refusal
+
 from support import ROOT, cli_json
 
 MLP, MESH = "examples/mlp.py:mlp", "--mesh dp=2,tp=2"
