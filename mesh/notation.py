@@ -16,6 +16,7 @@ from spmd.mesh.process_mesh import AXIS_NAME, Axes, ProcessMesh
 
 LayoutSpec = str | Sequence[int | Sequence[int]] | DistAttr
 
+MAX_FACTORS = 64
 _AXES = rf"{AXIS_NAME}(?:\+{AXIS_NAME})*"
 _NUMBER = "[0-9]{1,18}"
 _FACTOR = rf"\(({_NUMBER})(?::({_AXES}))?(?:@({_NUMBER}-{_NUMBER}(?:\|{_NUMBER}-{_NUMBER})*))?\)"
@@ -34,7 +35,7 @@ def parse_layout(spec: LayoutSpec, mesh: ProcessMesh, shape: Shape, name: str = 
             return _from_mapping(spec, mesh, shape)
         raise Error("Give text such as 'dp,_', or a dims_mapping list such as [0, -1].")
     except Error as error:
-        raise Error(f"Bad layout {spec!r} for {name} of shape {shape}. {error.message}") from None
+        raise Error(f"Bad layout {spec!r:.300} for {name} of shape {shape}. {error.message}") from None
 
 
 def _from_text(text: str, mesh: ProcessMesh, shape: Shape) -> DistAttr:
@@ -73,8 +74,10 @@ def _dim(entry: str, mesh: ProcessMesh, size: int) -> DimLayout:
         return (Factor(size),)
     if re.fullmatch(_AXES, entry):
         return (Factor(size, _axes(entry, mesh)),)
+    if entry.count("(") > MAX_FACTORS:
+        raise Error(f"A dimension has more than the limit of {MAX_FACTORS} factors. Merge some.")
     if not re.fullmatch(f"(?:{_FACTOR})+", entry):
-        raise Error(f"Cannot read {entry!r}. Write '_', axes like dp or dp+tp, or factors like (3)(12:tp).")
+        raise Error(f"Cannot read {entry!r:.80}. Write '_', axes like dp or dp+tp, or factors like (3)(12:tp).")
     dim = tuple(_factor(size, axes, ranges, mesh) for size, axes, ranges in re.findall(_FACTOR, entry))
     if size_of(dim) != size:
         raise Error(f"The factors {entry} multiply to {size_of(dim)}. Make them multiply to {size}.")
@@ -105,6 +108,6 @@ def split_axes(spec: LayoutSpec, mesh: ProcessMesh, ndim: int) -> list[Axes]:
     """The axes that split each dim, for a tensor whose sizes are not yet known."""
     if isinstance(spec, str):
         # Factors tell their dim's size, and any size will do for the other dims.
-        spec = re.sub(r"(?:\s*\([^()]*\))+", lambda m: "+".join(re.findall(AXIS_NAME, m[0])) or "_", spec)
+        spec = re.sub(r"(?:\([^()]*\)\s*)+", lambda m: "+".join(re.findall(AXIS_NAME, m[0])) or "_", spec)
     shape = spec.shape if isinstance(spec, DistAttr) else (mesh.size,) * ndim
     return [axes_of(dim) for dim in parse_layout(spec, mesh, shape, "a block").dims]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -33,7 +34,9 @@ class ProcessMesh:
             if not re.fullmatch(AXIS_NAME, name):
                 raise Error(f"Mesh axis {name!r} must be a letter followed by letters, digits or '_'.")
             if isinstance(size, bool) or not isinstance(size, int | np.integer) or size < 1:
-                raise Error(f"Mesh axis {name!r} has size {size!r}. Give a whole number of at least 1.")
+                raise Error(f"Mesh axis {name!r} has size {size!r:.40}. Give a whole number of at least 1.")
+            if size > MAX_RANKS:
+                raise Error(f"Mesh axis {name!r} is past the limit of {MAX_RANKS} ranks. Use smaller axes.")
         self._sizes = {name: int(size) for name, size in axes.items()}
         self.names: Axes = tuple(axes)
         self.shape = tuple(self._sizes.values())
@@ -41,10 +44,8 @@ class ProcessMesh:
         if self.size > MAX_RANKS:
             raise Error(f"A mesh of {self.size} ranks is past the limit of {MAX_RANKS}. Use smaller axes.")
         self.ranks: Sequence[int] = range(self.size)
-        if ranks is not None and list(ranks) != list(self.ranks):
-            if len(set(ranks)) != self.size or len(ranks) != self.size or min(ranks) < 0:
-                raise Error(f"This mesh needs {self.size} different ranks, none negative; got {list(ranks)}.")
-            self.ranks = tuple(int(rank) for rank in ranks)
+        if ranks is not None and (listed := _listed(ranks, self.size)) != tuple(self.ranks):
+            self.ranks = listed
         self._key = (self.names, self.shape, self.ranks)
         self._hash = hash(self._key)
 
@@ -111,13 +112,22 @@ class ProcessMesh:
         return dict(zip(self.names, np.indices(self.shape, np.int64, sparse=True)))
 
 
+def _listed(ranks: Iterable[int], size: int) -> tuple[int, ...]:
+    given = list(itertools.islice(ranks, size + 1)) if isinstance(ranks, Iterable) else []
+    are_ranks = all(isinstance(x, int | np.integer) and not isinstance(x, bool) and 0 <= x < MAX_RANKS for x in given)
+    if not are_ranks or not len(given) == len({*given}) == size:
+        raise Error(f"This mesh needs {size} different ranks, from 0 to {MAX_RANKS - 1}; got {ranks!r:.200}.")
+    return tuple(map(int, given))
+
+
 def parse_mesh(text: str) -> ProcessMesh:
-    """Reads `dp=2,tp=4`."""
+    """Reads `dp=2,tp=4`. Spaces may stand anywhere, and in place of the commas."""
     axes: dict[str, int] = {}
-    for entry in text.split(","):
-        match = re.fullmatch(rf"\s*({AXIS_NAME})\s*=\s*([0-9]{{1,18}})\s*", entry)
+    compact = re.sub(" ?([=,]) ?", r"\1", " ".join(text.split()))
+    for entry in re.split("[ ,]", compact.removesuffix(",")):
+        match = re.fullmatch(rf"({AXIS_NAME})=([0-9]{{1,18}})", entry)
         if not match:
-            raise Error(f"Cannot read {entry.strip()!r} in the mesh {text!r}. Write it like dp=2,tp=4.")
+            raise Error(f"Cannot read {entry!r:.80} in the mesh {text!r:.200}. Write it like dp=2,tp=4.")
         if match[1] in axes:
             raise Error(f"The mesh {text!r} names axis {match[1]!r} twice. Rename one of them.")
         axes[match[1]] = int(match[2])

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from spmd.errors import Error, suggest
-from spmd.files import read_json, read_text
+from spmd.files import read_json, read_text, refuse_deep
 from spmd.mesh.cluster import ONE_HOST, Cluster
 from spmd.mesh.presets import PRESETS
 from spmd.mesh.process_mesh import MAX_RANKS
@@ -63,9 +63,11 @@ def _parsed(path: Path) -> dict[str, Any]:
     if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
         return read_json(path)
     try:
-        return tomllib.loads(text)
+        content = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise Error(f"{path} is not valid TOML ({error}). Correct it.") from None
+    refuse_deep(content, path)
+    return content
 
 
 def cluster_from(content: dict[str, Any], name: str) -> Cluster:

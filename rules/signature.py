@@ -19,6 +19,7 @@ Dims = tuple[Dim, ...]
 Names = str | Iterable[str]
 
 BATCH = "..."
+MAX_OPERAND_FACTORS = 200
 _NAME = r"[A-Za-z][A-Za-z0-9_]*|[0-9]{1,18}"
 
 
@@ -132,6 +133,8 @@ def _operand(part: str, text: str) -> Dims:
         if words:
             dims.append(tuple(word for word in words if word != "1"))
     used = factors_in(tuple(dims))
+    if len(used) > MAX_OPERAND_FACTORS:
+        raise Error(f"An operand of {text!r:.80} has more than the limit of {MAX_OPERAND_FACTORS} factors. Merge some.")
     if twice := [name for name in used if used.count(name) > 1 and not name.isdigit()]:
         raise Error(f"The signature {text!r} has {twice[0]!r} twice in one operand. Rename one.")
     return tuple(dims)

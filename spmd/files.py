@@ -4,29 +4,43 @@ from __future__ import annotations
 
 import codecs
 import json
+import os
+import stat
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from spmd.errors import Error
 
 MAX_JSON_BYTES = 16 << 20
+MAX_JSON_DEPTH = 100
+CHUNK = 1 << 18
 
 
 def read_text(path: Path, limit: int | None = None) -> str:
+    return "".join(text_chunks(path, limit))
+
+
+def text_chunks(path: Path, limit: int | None = None) -> Iterator[str]:
     """UTF-8, or UTF-16 with a byte-order mark. Line ends become `\\n`."""
     try:
-        if limit and path.stat().st_size > limit:
+        # A pipe or a device might never end.
+        if not stat.S_ISREG((facts := path.stat()).st_mode):
+            raise Error(f"{path} is no regular file. Check the path.")
+        if limit and facts.st_size > limit:
             raise Error(f"{path} is larger than the limit of {limit >> 20} MiB. Check that it is the right file.")
-        with path.open("rb") as file:
-            is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        text = path.read_text("utf-16" if is_utf16 else "utf-8-sig")
+        with path.open("rb") as raw:
+            is_utf16 = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        with path.open(encoding="utf-16" if is_utf16 else "utf-8-sig") as file:
+            while chunk := file.read(CHUNK):
+                if "\0" in chunk:
+                    raise Error(f"{path} has NUL bytes, so it is binary or UTF-16 without a mark. Save it as UTF-8.")
+                yield chunk
     except OSError as error:
         raise Error(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeError as error:
-        raise Error(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
-    if "\0" in text:
-        raise Error(f"{path} has NUL bytes, so it is binary or UTF-16 without a mark. Save it as UTF-8.")
-    return text
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end + 10]
+        raise Error(f"{path} is not UTF-8 text, near {near!r}. Save it as UTF-8.") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -36,4 +50,23 @@ def read_json(path: Path) -> dict[str, Any]:
         raise Error(f"{path} is not valid JSON ({error}). Correct it, or fetch it again.") from None
     if not isinstance(content, dict):
         raise Error(f"{path} must hold one JSON object, not a {type(content).__name__}.")
+    refuse_deep(content, path)
     return content
+
+
+def refuse_deep(content: Any, path: Path) -> None:
+    level = [content]
+    for _ in range(MAX_JSON_DEPTH):
+        inner = (x for outer in level for x in (outer.values() if isinstance(outer, dict) else outer))
+        if not (level := [x for x in inner if isinstance(x, dict | list)]):
+            return
+    raise Error(f"{path} is nested deeper than the limit of {MAX_JSON_DEPTH}. Check that it is the right file.")
+
+
+def require_within(folder: Path, path: Path) -> None:
+    """Refuses a link that leads out of a folder which may have come from a stranger."""
+    home, target = (Path(os.path.realpath(x)) for x in (folder, path))
+    # Hugging Face's cache links REPOSITORY/snapshots/REVISION/FILE to REPOSITORY/blobs/HASH.
+    is_cached = home.parent.name == "snapshots" and target.parent == home.parent.with_name("blobs")
+    if not (target.is_relative_to(home) or is_cached):
+        raise Error(f"{path} is a link that leads out of {folder}. Put the file itself there, or a hard link to it.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import warnings
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ import numpy as np
 
 from spmd.api.arrays import as_mesh, pick_transport
 from spmd.errors import Error, suggest
+from spmd.files import require_within
 from spmd.graph.function import type_of
 from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.block import Array, Block
@@ -141,7 +143,7 @@ class Checkpoint:
         for name, (dtype, layout) in index.tensors.items():
             found = {layout.block(r): own[name] for r, own in files.items() if name in own and r in layout.mesh}
             fits = all((x.shape, x.dtype) == (block.shape, dtype) for block, x in found.items())
-            if not fits or sum(int(np.prod(block.shape)) for block in found) != np.prod(layout.shape):
+            if not fits or sum(math.prod(block.shape) for block in found) != math.prod(layout.shape):
                 raise Error(f"The files in {path} do not hold {name} as its index says.")
             self._blocks[name] = found
 
@@ -166,6 +168,8 @@ def newest_whole(folder: Path, team: Team) -> Checkpoint:
     skipped: list[str] = []
     for path in folders.candidates(folder):
         try:
+            for file in (path, path / INDEX):
+                require_within(folder, file)
             return Checkpoint(path, _verified(path, team), skipped)
         except TooNew:
             raise
@@ -179,7 +183,8 @@ def _verified(path: Path, team: Team) -> Index:
 
     def verify_share(rank: int) -> None:
         for owner in list(index.crcs)[team.mesh.ranks.index(rank) :: team.mesh.size]:
-            if not (file := folders.rank_file(path, owner)).is_file() or file_crc(file) != index.crcs[owner]:
+            require_within(path, file := folders.rank_file(path, owner))
+            if not file.is_file() or file_crc(file) != index.crcs[owner]:
                 raise Error(f"{file} {'does not match its checksum' if file.exists() else 'is missing'}.")
 
     team.each(verify_share, f"Cannot read {path}: {{}}.")

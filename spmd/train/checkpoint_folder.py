@@ -48,6 +48,8 @@ def begin(folder: Path) -> None:
 
 
 def discard(folder: Path) -> None:
+    if (folder / UNFINISHED).is_symlink():
+        (folder / UNFINISHED).unlink()
     shutil.rmtree(folder / UNFINISHED, ignore_errors=True)
 
 
