@@ -73,9 +73,3 @@ def _tell_launcher(status: int) -> bool:
             time.sleep(1)
             return True
     return False
-
-
-def end_job_on_exception(rank: int) -> None:
-    from spmd.launch.exits import guard
-
-    guard()

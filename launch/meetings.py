@@ -45,7 +45,7 @@ class Meetings:
         roll_call.remove(self._channel)
         self.comm.Free()
 
-    def meet(self, occasion: str, key: str = "", advice: str = SAME_CALLS) -> None:
+    def meet(self, occasion: str, key: str = "", advice: str = "") -> None:
         """Raises on every rank unless they all give the same occasion and key."""
         request, result = self._vote(ballot := _ballot(occasion + key))
         if not request.Test():
@@ -53,7 +53,8 @@ class Meetings:
             while not request.Test():
                 os.sched_yield() if time.monotonic() < sleepy else time.sleep(0.0005)
         if result != ballot:
-            raise Error(f"{self._disagreement(occasion + (f' at {line}' if (line := user_line()) else ''))} {advice}")
+            own = f"{occasion} at {line}" if (line := user_line()) else occasion
+            raise Error(f"{self._disagreement(own)} {advice or SAME_CALLS}")
 
     def _vote(self, ballot: array[int]) -> tuple[MPI.Request, array[int]]:
         result = array("q", ballot)

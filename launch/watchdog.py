@@ -63,7 +63,7 @@ def _look() -> None:
             ticks = wait.f_locals[_TICKS] = wait.f_locals.get(_TICKS, 0) + 1
             if (ticks - 1) * TICK_SECONDS >= (limit := _limit()):
                 _give_up(_doing(top), limit)
-            if _needs_all.is_set() and ticks * TICK_SECONDS > 4 and (absent := absent_neighbour()):
+            if _needs_all.is_set() and ticks * TICK_SECONDS > 1 and (absent := absent_neighbour()):
                 failures.fail(f"{absent} has left, but rank {launched_rank()} is waiting {_doing(top)}.")
 
 

@@ -11,7 +11,7 @@ from spmd.errors import Error
 from spmd.mesh.block import Array
 from spmd.mesh.reductions import is_float
 from spmd.planner.interpreter import Interpreter
-from spmd.planner.meeting import meet
+from spmd.planner.meeting import summed
 from spmd.planner.plan import Compute, Move, Plan, Repeat, Step, walk
 from spmd.planner.transport import Blocks, Transport
 
@@ -56,7 +56,7 @@ class NanFinder:
 
     def cause(self, names: Iterable[str], kinds: Sequence[int] = (NAN, INFINITY)) -> str | None:
         """Where the first of these results that is not finite got that from. Every rank must call this."""
-        held, made = self._of_all_ranks()
+        held, made = summed(self._flags, self.plan.mesh, self.transport, "the search for a NaN")
         for kind in kinds:
             for name in (name for name in names if held[kind, self.plan.outputs[name]]):
                 origin = self._origin([self.plan.outputs[name]], held[kind], made[kind])
@@ -66,14 +66,6 @@ class NanFinder:
                     text += f", out of an infinity that {self._described(earlier)}"
                 return f"{text}."
         return None
-
-    def _of_all_ranks(self) -> Array:
-        if len(self.transport.ranks) == self.plan.mesh.size:
-            return self._flags
-        (rank,), total = self.transport.ranks, np.empty_like(self._flags)
-        meet(self.transport, "the search for a NaN")
-        self.transport.all_reduce(tuple(self.plan.mesh.ranks), {rank: self._flags}, {rank: total}, "sum")
-        return total
 
     def _operands(self, slot: int) -> list[int]:
         reads = self._makers[slot].reads if slot in self._makers else ()

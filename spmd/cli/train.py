@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +11,7 @@ import typer
 from spmd.cli import options, search_options, step_options
 from spmd.cli.output import say_json
 from spmd.errors import Error
+from spmd.launch.environment import TIMEOUT, wait_limit
 
 
 def _count(help: str, least: int = 0) -> Any:
@@ -67,6 +69,11 @@ def train(
     prompt: Annotated[str | None, typer.Option(help="The start of the sample; by default that of the data.")] = None,
     sample_tokens: Annotated[int, _count("Tokens to generate at the end; 0 for none.")] = 16,
     check: Annotated[bool, typer.Option("--check", help="Compare every step with one process.")] = False,
+    debug_nans: Annotated[bool, typer.Option("--debug-nans", help="Name the op that first makes a NaN.")] = False,
+    timeout: Annotated[
+        float | None,
+        typer.Option(min=0, metavar="SECONDS", help="End the job if a rank waits this long; 600 by default."),
+    ] = None,
     fuse: options.Fuse = True,
     virtual: options.Virtual = False,
     json: options.Json = False,
@@ -78,6 +85,8 @@ def train(
     from spmd.cli.train_job import run
     from spmd.cli.train_options import Job
     from spmd.mesh.process_mesh import parse_mesh
+    from spmd.train.checkpoint_folder import steps_in
+    from spmd.train.checkpoint_index import INDEX
     from spmd.train.data import DEMO_TEXT
     from spmd.train.recipe import Recipe
     from spmd.train.strategies import AUTO, parallelism
@@ -97,7 +106,16 @@ def train(
         "given": {x.name: values[x.name] for x in fields(Recipe) if is_given(x.name)},
         "planning": search_options.planning(auto or parallel.auto, memory, cluster, time_limit) | {"fuse": fuse},
     }
-    report = run(Job(**{x.name: values[x.name] for x in fields(Job)}))
+    if timeout is not None:
+        os.environ[TIMEOUT] = str(timeout)
+    wait_limit()
+    # A scheduler runs one command both the first time and after each pre-emption.
+    if resume and save and resume.resolve() == save.resolve() and not steps_in(save) and not (save / INDEX).exists():
+        values["resume"] = None
+    report = run(Job(**{x.name: values[x.name] for x in fields(Job)}), debug_nans)
+    stop_signal = report.pop("stopped_by")
     if json:
-        say_json(report)
+        say_json(report | {"stopped": bool(stop_signal)})
+    if stop_signal:
+        raise typer.Exit(128 + stop_signal)
     raise typer.Exit(1 if report["check"] and not report["check"]["ok"] else 0)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import gc
 import math
-import os
 import sys
 import zlib
 from dataclasses import replace
 from typing import Any
 
+from spmd.api.agreement import refuse_unequal_copies
 from spmd.api.arrays import pick_transport
+from spmd.api.room import require_room
 from spmd.cli.output import become_ranks, ranks_text, say
 from spmd.cli.train_loop import Loop
 from spmd.cli.train_options import Job
@@ -20,7 +21,8 @@ from spmd.launch.environment import launched_rank
 from spmd.mesh.block import Array
 from spmd.train import checkpoint_folder as folders
 from spmd.train.checkpoint import Checkpoint, newest_whole
-from spmd.train.data import Batches, read_tokens
+from spmd.train.data import Batches
+from spmd.train.divergence import Divergence
 from spmd.train.export import export
 from spmd.train.inference import Evaluator, generate
 from spmd.train.optimizer import State
@@ -29,13 +31,14 @@ from spmd.train.sources import ModelSource, find_model
 from spmd.train.step import TrainStep
 from spmd.train.together import Team
 from spmd.train.tokenizer import Tokenizer
+from spmd.train.tokens import Tokens
 from spmd.train.trainer import Trainer
 from spmd.train.weights import Reader, file_reader, random_reader
 
 PROMPT_TOKENS = 8
 
 
-def run(job: Job) -> dict[str, Any]:
+def run(job: Job, debug_nans: bool = False) -> dict[str, Any]:
     job.refuse_mistakes()
     mesh, recipe = job.parallel.mesh, Recipe(**job.given)
     # Fetched before the ranks start, so that they find it on disk.
@@ -48,20 +51,21 @@ def run(job: Job) -> dict[str, Any]:
     checkpoint = newest_whole(job.resume, team) if job.resume else None
     if checkpoint:
         recipe = resumed(checkpoint.index.notes.get("recipe"), job.given, str(checkpoint.path))
+    _agree_on_settings(job, recipe, checkpoint, team)
     step = recipe.step(source.model, keep_grads=job.check)
     recipe = replace(recipe, seq=step.seq)
     tokens, held_out = (
-        read_tokens(path, source.tokenizer, source.model.vocab, recipe.text_key, source.end_token) if path else None
+        Tokens(path, source.tokenizer, source.model.vocab, team, recipe.text_key, source.end_token) if path else None
         for path in (job.data, job.eval_data)
     )
     assert tokens is not None
     if held_out is not None and len(held_out) < 2:
         raise Error(f"{job.eval_data} is too short to predict a token of. Give --eval-data a longer text.")
     prompt = _prompt(job, source, tokens)
-    state, report = _train(job, source, recipe, step, tokens, held_out, checkpoint, team)
+    state, report = _train(job, source, recipe, step, tokens, held_out, checkpoint, team, debug_nans)
     # The step's buffers go before the export and the sample need their own.
     gc.collect()
-    if report["check"] and not report["check"]["ok"]:
+    if report["stopped_by"] or (report["check"] and not report["check"]["ok"]):
         return report
     if job.export:
         export(job.export, source, state, team)
@@ -79,21 +83,23 @@ def _train(
     source: ModelSource,
     recipe: Recipe,
     step: TrainStep,
-    tokens: Array,
-    held_out: Array | None,
+    tokens: Tokens,
+    held_out: Any,
     checkpoint: Checkpoint | None,
     team: Team,
+    debug_nans: bool,
 ) -> tuple[State, dict[str, Any]]:
-    model, parallel, data_crc = source.model, job.parallel, zlib.crc32(tokens.data)
+    model, parallel = source.model, job.parallel
     batches = Batches(tokens, step.batch, step.seq, step.seed)
     if checkpoint:
-        _go_on_from(checkpoint, job, step, data_crc, team)
+        _go_on_from(checkpoint, job, step, tokens.text_crc, team)
         read: Reader = checkpoint.read
     elif source.weights:
         read = file_reader(model, source.weights, step.master_dtype)
     else:
         read = random_reader(model, step.seed, step.master_dtype)
     trainer = Trainer(step, parallel, read, resumed=bool(checkpoint), **job.planning)
+    refuse_unequal_copies(trainer.state["params"], team.mesh, team.transport, "Give every host the same weights.")
     size = sum(math.prod(weight.shape) for weight in model.weights().values())
     say(
         f"Training {job.model} ({size:,} parameters{'' if source.weights or checkpoint else ', random'}) "
@@ -104,7 +110,8 @@ def _train(
     if held_out is not None:
         shape = trainer.definition.batch_shape[-2], step.seq
         evaluate = Evaluator(model, parallel, trainer.state["params"], held_out, shape, job.planning["fuse"])
-    report = Loop(job, recipe, trainer, evaluate, team, data_crc).run(batches)
+    divergence = Divergence(trainer, team, debug_nans)
+    report = Loop(job, recipe, trainer, evaluate, team, tokens.text_crc, divergence).run(batches)
     return trainer.state, report | {
         "mesh": str(parallel.mesh),
         "strategy": str(parallel),
@@ -115,7 +122,14 @@ def _train(
     }
 
 
-def _go_on_from(checkpoint: Checkpoint, job: Job, step: TrainStep, data_crc: int, team: Team) -> None:
+def _agree_on_settings(job: Job, recipe: Recipe, checkpoint: Checkpoint | None, team: Team) -> None:
+    """A difference in one of these need not show in the plan."""
+    settings = recipe, job.steps, job.save_every, job.eval_every, checkpoint and checkpoint.index.to_bytes()
+    advice = "Give every rank the same options, and the same checkpoint."
+    team.agree(f"settings with checksum {zlib.crc32(repr(settings).encode()):08x}", advice)
+
+
+def _go_on_from(checkpoint: Checkpoint, job: Job, step: TrainStep, text_crc: int, team: Team) -> None:
     done, wanted = checkpoint.index.step, leaves(step.first_state)
     checkpoint.require(wanted)
     if extra := checkpoint.index.tensors.keys() - wanted.keys():
@@ -125,14 +139,14 @@ def _go_on_from(checkpoint: Checkpoint, job: Job, step: TrainStep, data_crc: int
     for damage in checkpoint.skipped:
         say(f"Skipping a damaged checkpoint: {damage}")
     say(f"Resuming from {checkpoint.path}.")
-    if checkpoint.index.notes.get("data_crc32") != data_crc:
+    if checkpoint.index.notes.get("text_crc32", text_crc) != text_crc:
         say(f"{job.data} is not the text that it was trained on, and is read from batch {done + 1}.")
     if save := job.save:
         # Any later ones in this folder are damaged, and their names will be needed.
         team.once(lambda: folders.set_aside_after(save, done), f"Cannot write in {save}: {{}}. Give another folder.")
 
 
-def _prompt(job: Job, source: ModelSource, tokens: Array) -> Array:
+def _prompt(job: Job, source: ModelSource, tokens: Tokens) -> Array:
     if job.prompt is None:
         return tokens[:PROMPT_TOKENS]
     prompt = Tokenizer(source.tokenizer).encode(job.prompt.encode(errors="replace").decode())
@@ -144,8 +158,4 @@ def _prompt(job: Job, source: ModelSource, tokens: Array) -> Array:
 def _refuse_too_large(step: TrainStep, shares: int) -> None:
     """Only the state is counted, and as if evenly split, so no run that could fit is refused."""
     needed = sum(math.prod(x.shape) * x.dtype.itemsize for x in leaves(step.first_state).values()) / shares
-    if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
-        raise Error(
-            f"The parameters and moments need {needed / 2**30:,.0f} GiB on this host, which has "
-            f"{memory / 2**30:,.0f}. Use a smaller model or more hosts; spmd plan shows the plan without running it."
-        )
+    require_room(needed, "The parameters and moments need")

@@ -6,15 +6,26 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from spmd.mesh.block import Array
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.planner.transport import Transport
 
 
-def meet(transport: Transport, occasion: str, key: str = "") -> None:
+def meet(transport: Transport, occasion: str, key: str = "", advice: str = "") -> None:
     """Raises on every rank unless all have come for the same occasion, in words, and have the same key."""
     # Ranks in one process cannot disagree, so their transport holds no meetings.
     if meetings := getattr(transport, "meetings", None):
-        meetings.meet(occasion, key)
+        meetings.meet(occasion, key, advice)
+
+
+def summed(part: Array, mesh: ProcessMesh, transport: Transport, occasion: str) -> Array:
+    """The sum of each process's `part`. Every rank must call this."""
+    if len(transport.ranks) == mesh.size:
+        return part
+    (rank,), total = transport.ranks, np.empty_like(part)
+    meet(transport, occasion, str(part.shape))
+    transport.all_reduce(tuple(mesh.ranks), {rank: part}, {rank: total}, "sum")
+    return total
 
 
 def shared_rows(
@@ -26,6 +37,4 @@ def shared_rows(
     ((rank, row),) = own.items()
     table = np.zeros((mesh.size, len(row)), np.int64)
     table[mesh.ranks.index(rank)] = row
-    meet(transport, occasion, str(len(row)))
-    transport.all_reduce(tuple(mesh.ranks), {rank: table}, {rank: (total := np.empty_like(table))}, "sum")
-    return dict(zip(mesh.ranks, total.tolist()))
+    return dict(zip(mesh.ranks, summed(table, mesh, transport, occasion).tolist()))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +13,8 @@ from types import ModuleType
 from typing import Any
 
 from spmd.errors import Error, suggest
-from spmd.files import read_json
+from spmd.files import read_json, require_within
+from spmd.train.misspellings import Consulted
 from spmd.train.model import Config, Model
 from spmd.train.models.gpt2 import GPT2
 from spmd.train.models.llama import Llama
@@ -68,9 +69,11 @@ def find_model(name: str, with_weights: bool, with_companions: bool = False) -> 
         return _from_config(PRESETS[name], name)
     path = Path(name).expanduser()
     if os.path.isfile(path):
+        _refuse_links_out(path.parent, COMPANIONS)
         tokenizer = path.with_name(TOKENIZER)
         return replace(_from_config(read_json(path), name), tokenizer=tokenizer if tokenizer.is_file() else None)
     if os.path.isdir(path):
+        _refuse_links_out(path, COMPANIONS)
         return _from_folder(lambda file: _in_folder(path, file), with_weights)
     if name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise Error(f"There is no file or folder {name!r}. Give a config.json, a model folder or a Hugging Face name.")
@@ -113,18 +116,27 @@ def _weights(find: Callable[[str], Path], config: Path) -> Path:
 
 
 def _from_config(values: Mapping[str, Any], origin: str) -> ModelSource:
-    config = Config(values, origin)
+    config = Config(consulted := Consulted(values), origin)
     if "model_type" not in values:
         raise Error(f"{origin} has no model_type, so it is no model's config. {suggest('model_type', values)}")
     try:
         config.one_of("quantization_config", None)
-        return ModelSource(ARCHITECTURES[config.one_of("model_type", *ARCHITECTURES)](config), values)
+        source = ModelSource(ARCHITECTURES[config.one_of("model_type", *ARCHITECTURES)](config), values)
     except Error as error:
+        consulted.refuse_misspellings(origin)
         # The fault is the file's, so the message should not point at a line of the model.
         raise Error(error.message) from None
+    consulted.refuse_misspellings(origin)
+    return source
+
+
+def _refuse_links_out(folder: Path, files: Iterable[str]) -> None:
+    for file in files:
+        require_within(folder, folder / file)
 
 
 def _in_folder(folder: Path, file: str) -> Path:
+    require_within(folder, folder / file)
     if not (folder / file).is_file():
         way_out = f" To start from random weights, name {folder / CONFIG}." if file == WEIGHTS else ""
         raise Error(f"The folder {folder} has no {file}. Save the model and its tokenizer there.{way_out}")

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from spmd.errors import Error
+from spmd.mesh.block import Array
 from spmd.mesh.process_mesh import ProcessMesh
-from spmd.planner.meeting import shared_rows
+from spmd.planner.meeting import meet, shared_rows, summed
 from spmd.planner.transport import Transport
 
 
@@ -16,7 +17,7 @@ class Team:
     def __init__(self, mesh: ProcessMesh, transport: Transport) -> None:
         self.mesh, self.transport, self.first = mesh, transport, mesh.ranks[0]
 
-    def each(self, work: Callable[[int], int | None], failing: str) -> dict[int, int]:
+    def each(self, work: Callable[[int], int | None], failing: str, occasion: str = "work on files") -> dict[int, int]:
         """Every rank's `work(rank)`, known to all. `failing` is the message for an `OSError`, with `{}` for it."""
         own, faults = {}, {}
         for rank in self.transport.ranks:
@@ -25,13 +26,19 @@ class Team:
             except (OSError, Error) as error:
                 faults[rank] = error.message if isinstance(error, Error) else failing.replace("{}", _cause(error))
                 own[rank] = [0, True]
-        rows = shared_rows(own, self.mesh, self.transport, "the reading or writing of files")
+        rows = shared_rows(own, self.mesh, self.transport, occasion)
         for rank in (rank for rank, (_, failed) in rows.items() if failed):
             raise Error(self.transport.announce(rank, faults.get(rank, "")))
         return {rank: result for rank, (result, _) in rows.items()}
 
     def once(self, work: Callable[[], int | None], failing: str) -> int:
         return self.each(lambda rank: work() if rank == self.first else None, failing)[self.first]
+
+    def agree(self, fact: str, advice: str) -> None:
+        meet(self.transport, fact, advice=advice)
+
+    def summed(self, part: Array, occasion: str) -> Array:
+        return summed(part, self.mesh, self.transport, occasion)
 
 
 def _cause(error: OSError) -> str:

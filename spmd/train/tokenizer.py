@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -27,8 +27,8 @@ class Tokenizer:
     def encode(self, text: str) -> Array:
         if self._encoder is None:
             return np.frombuffer(text.encode(), np.uint8).astype(np.int32)
-        pieces = (self._encoder.encode(piece, add_special_tokens=False).ids for piece in _pieces(text))
-        return np.concatenate([np.array(ids, np.int32) for ids in pieces])
+        parts = (self._encoder.encode(piece, add_special_tokens=False).ids for piece in pieces([text]))
+        return np.concatenate([np.array(ids, np.int32) for ids in parts])
 
     def decode(self, tokens: Sequence[int]) -> str:
         if self._encoder is None:
@@ -52,9 +52,11 @@ def _loaded(path: Path) -> Any:
     return tokenizer
 
 
-def _pieces(text: str) -> Iterator[str]:
-    start = 0
-    while cut := CUT.search(text, start + PIECE):
-        yield text[start : cut.start()]
-        start = cut.start()
+def pieces(chunks: Iterable[str]) -> Iterator[str]:
+    """The same text, cut anew. One that goes on for too long without a word's end is cut anyway."""
+    text, start = "", 0
+    for chunk in chunks:
+        text, start = text[start:] + chunk, 0
+        while (cut := CUT.search(text, start + PIECE, start + 4 * PIECE)) or len(text) > start + 4 * PIECE:
+            yield text[start : (start := cut.start() if cut else start + 4 * PIECE)]
     yield text[start:]

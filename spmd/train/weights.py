@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -57,6 +58,8 @@ def file_reader(model: Model, path: Path, dtype: DType) -> Reader:
         if "float" not in tensor.dtype:
             raise Error(f"{path} has {name} as {tensor.dtype}. Give weights that are not quantized.")
         tensors[name] = tensor
+    if extra := _left_over(stored, tensors):
+        raise Error(f"{path} has {extra}, for which its config has no place. Give the config that it was saved with.")
 
     def read(name: str, block: Block) -> Array:
         out = np.empty(block.shape, dtype)
@@ -64,3 +67,14 @@ def file_reader(model: Model, path: Path, dtype: DType) -> Reader:
         return out
 
     return read
+
+
+def _left_over(stored: Iterable[str], names: Collection[str]) -> str | None:
+    """A further layer or bias, which the model would silently do without. Files also hold buffers, such as masks."""
+
+    def kind(name: str) -> str:
+        return re.sub("[0-9]+", "0", name).replace(".bias", ".weight")
+
+    known = {*names, *(name.partition(".")[2] for name in names)}
+    kinds = {*map(kind, known)}
+    return min((name for name in stored if name not in known and kind(name) in kinds), default=None)

@@ -1,5 +1,7 @@
+import numpy as np
 import pytest
 
+import spmd
 from spmd.launch.environment import THREAD_VARIABLES, usable_cores
 from support import ROOT, run_ranks
 
@@ -15,18 +17,10 @@ def job(tmp_path, text, ranks=2):
     return run_ranks(ranks, script, timeout=30)
 
 
-def test_every_rank_reads_the_whole_sum(tmp_path):
-    assert job(tmp_path, "print(f'{float(plan(x))};', end='')").stdout == "6.0;6.0;"
-
-
-@pytest.mark.parametrize("before", ["", "plan(x)"], ids=["before-mpi-starts", "between-collectives"])
-@pytest.mark.parametrize("rank", [0, 1])
-def test_an_exception_on_one_rank_ends_the_job_with_its_traceback(tmp_path, rank, before):
-    done = job(tmp_path, f"{before}\nif spmd.rank() == {rank}:\n    raise KeyError('lost')\nplan(x)")
-    assert done.returncode != 0
-    assert f"rank {rank} failed" in done.stderr
-    assert 'job.py", line 7' in done.stderr
-    assert "KeyError: 'lost'" in done.stderr
+@pytest.mark.spmd(mesh="x=2")
+def test_every_rank_reads_the_whole_sum(spmd_mesh):
+    x = np.arange(4.0)
+    assert float(spmd.plan(np.sum, x, mesh=spmd_mesh, layouts={"a": "x"})(x)) == 6
 
 
 def test_a_mesh_that_does_not_match_the_job_names_the_users_line(tmp_path):

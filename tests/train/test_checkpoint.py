@@ -1,4 +1,5 @@
 import json
+import resource
 import shutil
 from pathlib import Path
 
@@ -120,27 +121,16 @@ def test_a_step_is_never_overwritten(tmp_path):
     assert_holds(spmd.load(tmp_path, STATE, mesh="x=1"))
 
 
-FULL_DISK = """
-import resource, signal, sys
-import numpy as np, spmd
-
-state = spmd.from_local(np.full(10_000, float(spmd.rank())), "x=2", "x")
-spmd.save(sys.argv[1], state, step=1, mesh="x=2")
-if spmd.rank() == 1:
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
-try:
-    spmd.save(sys.argv[1], state, step=2, mesh="x=2")
-except spmd.Error as error:
-    print(error)
-assert np.asarray(spmd.load(sys.argv[1], state, mesh="x=2")).sum() == 10_000
-"""
-
-
-def test_a_write_that_fails_on_one_rank_fails_on_all_and_leaves_only_the_earlier_checkpoint(tmp_path):
-    done = run_ranks(2, "-c", FULL_DISK, tmp_path)
-    assert (done.returncode, done.stdout.count("File too large")) == (0, 2), done.stderr
-    assert [path.name for path in tmp_path.iterdir()] == ["step-00000001"]
+@pytest.mark.spmd(mesh="x=2")
+def test_a_write_that_fails_on_one_rank_fails_on_all_and_leaves_only_the_earlier_checkpoint(spmd_mesh, spmd_tmp_path):
+    state = spmd.from_local(np.full(10_000, float(spmd.rank())), spmd_mesh, "x")
+    spmd.save(spmd_tmp_path, state, step=1, mesh=spmd_mesh)
+    if spmd.rank() == 1:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+    with pytest.raises(spmd.Error, match="File too large"):
+        spmd.save(spmd_tmp_path, state, step=2, mesh=spmd_mesh)
+    assert [path.name for path in spmd_tmp_path.iterdir()] == ["step-00000001"]
+    assert np.asarray(spmd.load(spmd_tmp_path, state, mesh=spmd_mesh)).sum() == 10_000
 
 
 def test_the_example_goes_on_from_four_ranks_on_three_as_if_in_one_process(tmp_path):

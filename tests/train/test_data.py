@@ -6,12 +6,20 @@ from safetensors.numpy import save_file
 
 import spmd
 from spmd.mesh.block import Block
+from spmd.sim.virtual import VirtualTransport
 from spmd.train import tokenizer
-from spmd.train.data import DEMO_TEXT, in_order, read_tokens
+from spmd.train.data import DEMO_TEXT, in_order
 from spmd.train.sources import find_model
+from spmd.train.together import Team
+from spmd.train.tokens import Tokens
 from spmd.train.weights import file_reader
 
 RECORDS = '{"text": "caf\u00e9"}\n\n{"id": 2, "text": "a\u2028b"}'
+
+
+def read_tokens(path, tokenizer, vocab, *more):
+    mesh = spmd.ProcessMesh(x=3)
+    return Tokens(path, tokenizer, vocab, Team(mesh, VirtualTransport(mesh.ranks)), *more)[:]
 
 
 def text_of(tokens):
