@@ -68,7 +68,11 @@ class Job:
         """Says which rank died without a word, if one did."""
         if self._lifelines.status or not (self._lifelines.killed or self._death):
             return None
-        who = f"Rank {self._lifelines.killed[0]}" if self._lifelines.killed else "A rank on another host, or one just started,"
+        who = (
+            f"Rank {self._lifelines.killed[0]}"
+            if self._lifelines.killed
+            else "A rank on another host, or one just started,"
+        )
         number = (self._death or abs(self.launcher.poll() or 0)) & 127
         if number == signal.SIGKILL:
             return f"{who} was killed by SIGKILL, which ends the job. The system does that when memory runs out."

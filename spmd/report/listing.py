@@ -9,7 +9,7 @@ import numpy as np
 
 from spmd.errors import Error
 from spmd.mesh.dist_attr import DistAttr
-from spmd.mesh.hops import Hop
+from spmd.mesh.hops import SEND, Hop
 from spmd.planner.plan import Move
 from spmd.report.summary import fusions, headline, title
 from spmd.report.text import GAP, WIDTH, Aside, Heading, Traffic, columns, listed, size_text, table, wrapped
@@ -48,9 +48,9 @@ def program_of(view: View, rank: int) -> list[str]:
     def collective(row: Row, step: Move) -> list[str]:
         (source, target), size = (step.hop.source.mesh, step.hop.target.mesh), _received(view, step, rank)
         name = plan.slots[step.reads[0]].name
+        peers = _peers(step.hop, rank)
         if rank not in target:
-            return [f"send {name} to {ranks_text(target.ranks)}"]
-        peers = source.group(rank, step.hop.axes) if source == target else source.ranks
+            return [f"send {name} to {ranks_text(peers)}"]
         action = f"{row.name} {name} with" if source == target else f"receive {name} from"
         return [f"{action} {ranks_text(peers)}: gets {size_text(size)}, holds {held(step.writes[0])[0]}"]
 
@@ -113,6 +113,15 @@ def _rows_of(view: View, rank: int) -> list[Row]:
     return [row for row in view.rows if row.mesh in own or (row.hop and row.hop.source.mesh in own)]
 
 
+def _peers(hop: Hop, rank: int) -> Sequence[int]:
+    source, target = hop.source.mesh, hop.target.mesh
+    if source == target:
+        return source.group(rank, hop.axes)
+    own, other = (target, source) if rank in target else (source, target)
+    # Between two stages, each rank has a twin.
+    return [other.ranks[own.ranks.index(rank)]] if hop.kind == SEND else other.ranks
+
+
 def _received(view: View, step: Move, rank: int) -> int:
     hop: Hop = step.hop
     if rank not in (mesh := hop.target.mesh):
@@ -147,7 +156,7 @@ def _steps(
     for row in rows:
         for depth, loop in enumerate(row.loops):
             if loops[: depth + 1] != row.loops[: depth + 1]:
-                yield f"{'  ' * (depth + 1)}repeat {loop.rounds} times"
+                yield f"{'  ' * (depth + 1)}repeat {loop.rounds} times{', in the order of the pipeline' * loop.is_pipeline}"
         step, loops, indent = row.step, row.loops, "  " * (len(row.loops) + 1)
         if not isinstance(step, Move):
             names, operands = (

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from spmd.planner.plan import Compute
 from spmd.report.names import layer_of
 from spmd.report.view import View
 
@@ -34,11 +35,14 @@ class Section(NamedTuple):
 
 def sections_of(view: View) -> list[Section]:
     phases, layers = _phases(view), _layers(view)
+    stages = [view.stages.get(row.home) for row in view.rows]
     sections, done = [], 0
     folds = sorted(_aligned(*repeat, layers) for repeat in _repeats(_tokens(view, phases)))
     for fold in [*folds, Section(len(phases), 0)]:
         stretch = range(done, fold.first)
-        for _, group in itertools.groupby(stretch, lambda index: (phases[index], view.rows[index].loops)):
+        for _, group in itertools.groupby(
+            stretch, lambda index: (phases[index], view.rows[index].loops, stages[index])
+        ):
             rows = list(group)
             sections += [Section(first, min(LONGEST_PLAIN, rows[-1] + 1 - first)) for first in rows[::LONGEST_PLAIN]]
         sections += [fold] * bool(fold.length)
@@ -50,12 +54,12 @@ def _phases(view: View) -> list[str]:
     backward = [index for index, row in enumerate(view.rows) if row.step.backward]
     if not backward:
         return ["Steps"] * len(view.rows)
-    # A collective may be put ahead of its reader, and so lie among the ops of another pass.
-    phases, phase = [], "Forward"
+    # Collectives and light ops, such as the sums over micro-batches, go with the pass that they lie in.
+    phases, phase, last = [], "Forward", view.rows[backward[-1]]
     for index, row in enumerate(view.rows):
-        if index > backward[-1]:
+        if index > backward[-1] and not (row.loops and row.loops == last.loops):
             phase = "Update"
-        elif not row.hop and row.step.reads:
+        elif isinstance(row.step, Compute) and (row.step.backward or row.step.op.flops):
             phase = "Backward" if row.step.backward else "Forward"
         phases.append(phase)
     return phases

@@ -6,16 +6,18 @@ import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from spmd.planner.memory import pass_starts
 from spmd.report.trace import TraceEvent
 from spmd.report.view import View
 from spmd.sim.timeline import COMPUTE
 
-# A loop whose rounds would make more bars than this shows its first round, and one bar for the rest.
+# A loop whose rounds would make more bars than this shows the steps of its first round only.
 MOST_SPANS = 100_000
+PASSES = "micro-batches"
 
 
 class Span(NamedTuple):
-    """`row` is None for a bar that stands for many rows."""
+    """A bar that stands for many rows has the first of them as its `row`, or None."""
 
     name: str
     ranks: str
@@ -26,23 +28,27 @@ class Span(NamedTuple):
     row: int | None = None
 
 
-def spans_of(view: View) -> list[Span]:
+def spans_of(view: View, within_passes: bool) -> list[Span]:
+    """A pipeline has a bar for each pass of each micro-batch, and if asked also those of the steps within."""
     ranks = {mesh: view.ranks_text(mesh) for mesh in view.meshes}
 
-    def within(indices: Iterable[int], depth: int) -> list[Span]:
+    def bars(indices: Iterable[int]) -> list[Span]:
+        rows = ((index, row) for index in indices if (row := view.rows[index]).seconds)
+        return [Span(x.title, ranks[x.home], x.lane, x.start, x.seconds, x.step.backward, index) for index, x in rows]
+
+    def unrolled(indices: Iterable[int], depth: int) -> list[Span]:
         spans = []
         for loop, group in itertools.groupby(indices, lambda index: view.rows[index].loops[depth : depth + 1]):
-            if loop:
-                spans += _repeated(within(group, depth + 1), loop[0].rounds)
-                continue
-            for index in group:
-                if (row := view.rows[index]).seconds:
-                    spans.append(
-                        Span(row.title, ranks[row.mesh], row.lane, row.start, row.seconds, row.step.backward, index)
-                    )
+            if not loop:
+                spans += bars(group)
+            elif not loop[0].is_pipeline:
+                spans += _repeated(unrolled(group, depth + 1), loop[0].rounds)
+            else:
+                steps = [bars(range(*ends)) for ends in itertools.pairwise(pass_starts(view.plan))]
+                spans += _pipelined(view, steps, loop[0].rounds, within_passes)
         return spans
 
-    return within(range(len(view.rows)), 0)
+    return unrolled(range(len(view.rows)), 0)
 
 
 def _repeated(first: list[Span], rounds: int) -> list[Span]:
@@ -56,6 +62,26 @@ def _repeated(first: list[Span], rounds: int) -> list[Span]:
     return first + [Span(name, ranks, COMPUTE, end, period * (rounds - 1)) for ranks in places]
 
 
+def _pipelined(view: View, steps: list[list[Span]], rounds: int, within_passes: bool) -> list[Span]:
+    """`steps` has the bars of each pass for the first micro-batch."""
+    passes, stages, spans = view.timeline.passes, [*map(view.ranks_text, view.stages)], []
+    played = len(passes) // len(steps)
+    detailed = 0 if not within_passes else played if played * sum(map(len, steps)) <= MOST_SPANS else 1
+    for number, own in enumerate(steps):
+        first = passes[number * played]
+        for x in passes[number * played : (number + 1) * played]:
+            name = f"{x.micro_batch}: chunk {x.chunk} {'backward' if x.backward else 'forward'}"
+            row = own[0].row if own else None
+            spans.append(Span(name, stages[x.stage], PASSES, x.start, x.end - x.start, x.backward, row))
+            if x.micro_batch < detailed:
+                spans += [span._replace(start=span.start + x.start - first.start) for span in own]
+    if played < rounds:
+        end, after = max(x.end for x in passes), view.rows[pass_starts(view.plan)[-1] :]
+        rest = min((row.start for row in after if row.start >= end), default=view.timeline.seconds) - end
+        spans += [Span(f"{rounds - played} more micro-batches", stage, PASSES, end, rest) for stage in stages]
+    return spans
+
+
 def predicted_events(view: View) -> list[TraceEvent]:
     details: dict[int | None, dict[str, Any]] = {None: {}}
     for index, row in enumerate(view.rows):
@@ -66,6 +92,8 @@ def predicted_events(view: View) -> list[TraceEvent]:
             collective = view.plan.collectives[row.number]
             details[index] |= {"collective": row.number, "bytes": collective.bytes, "why": collective.why}
     return [
-        TraceEvent(span.name, f"predicted: {span.ranks}", span.lane, span.start, span.seconds, details[span.row])
-        for span in spans_of(view)
+        TraceEvent(
+            x.name, f"predicted: {x.ranks}", x.lane, x.start, x.seconds, {} if x.lane == PASSES else details[x.row]
+        )
+        for x in spans_of(view, within_passes=True)
     ]

@@ -59,7 +59,7 @@ def arguments(view: View) -> tuple[str, dict[str, tuple[str, ...]], list[str]]:
         if tree in trees.twins and layout == plan.slots[plan.inputs[f"{trees.main}.{leaf}"]].layout:
             alike[tree] = None
         elif not trees.main or layout.shape not in ((), (1,)):
-            where = [view.ranks_text(layout.mesh)] * (len(view.meshes) > 1)
+            where = [view.ranks_text(layout.mesh)] * (len(view.meshes) > 1 and not view.stages)
             facts[path] = (view.type_text(slot), view.layout_text(slot), *where)
     some_differ = any(trees.split(path)[0] in trees.twins for path in facts)
     notes = [f"Laid out like the parameters{', unless listed' * some_differ}: {', '.join(alike)}"]

@@ -26,6 +26,7 @@ class Loop(NamedTuple):
 
     first: int
     rounds: int
+    is_pipeline: bool
 
 
 class Row(NamedTuple):
@@ -49,6 +50,11 @@ class Row(NamedTuple):
         return self.step.hop if isinstance(self.step, Move) else None
 
     @property
+    def home(self) -> ProcessMesh:
+        """The ranks that act. For a move to another `mesh`, they are those that send."""
+        return self.hop.source.mesh if self.hop else self.mesh
+
+    @property
     def over(self) -> str:
         """The mesh axes along which its data travels."""
         if (hop := self.hop) is None or hop.is_local:
@@ -61,7 +67,8 @@ class Row(NamedTuple):
 
     @property
     def place(self) -> str:
-        return f"{self.name} at {self.step.source}" if self.step.source else self.name
+        at = f" at {self.step.source}" if self.step.source else ""
+        return f"{self.name}{at}{' (backward)' * self.step.backward}"
 
     def parts(self) -> Iterator[tuple[Sequence[int], Sequence[int]]]:
         """The operands and results of each call that was merged into this one."""
@@ -97,7 +104,7 @@ class View:
         def add(steps: Sequence[Step], loops: tuple[Loop, ...]) -> None:
             for step in steps:
                 if isinstance(step, Repeat):
-                    add(step.steps, (*loops, Loop(len(rows), step.rounds)))
+                    add(step.steps, (*loops, Loop(len(rows), step.rounds, bool(step.schedule))))
                     continue
                 event, mesh = next(events), self.plan.slots[step.writes[0]].layout.mesh
                 name = step.hop.kind if isinstance(step, Move) else str(step.op)
@@ -130,7 +137,13 @@ class View:
 
     @cached_property
     def meshes(self) -> list[ProcessMesh]:
-        return list(dict.fromkeys(row.mesh for row in self.rows)) or [self.plan.mesh]
+        return list(dict.fromkeys(mesh for row in self.rows for mesh in (row.home, row.mesh))) or [self.plan.mesh]
+
+    @cached_property
+    def stages(self) -> dict[ProcessMesh, int]:
+        """The meshes of a pipeline's stages, in order, with their numbers."""
+        schedule = self.plan.pipeline.schedule if self.plan.pipeline else None
+        return {mesh: number for number, mesh in enumerate(schedule.meshes)} if schedule else {}
 
     def original(self, slot: int) -> int:
         """The slot that this one is a resharded copy of, or itself."""
@@ -151,6 +164,8 @@ class View:
         return f"[{self.plan.slots[slot].layout}]"
 
     def ranks_text(self, mesh: ProcessMesh) -> str:
+        if mesh in self.stages:
+            return f"stage {self.stages[mesh]}"
         return "all ranks" if mesh.size == self.plan.mesh.size else ranks_text(mesh.ranks)
 
     def code(self, source: Source | None) -> str:
@@ -177,7 +192,7 @@ class View:
     def seconds(self, communicating: bool) -> float:
         """The time in collectives, or in ops, on the rank that spends the most."""
         rows = (row for row in self.rows if (row.lane != COMPUTE) == communicating)
-        return self.busiest([(row.mesh, row.seconds * row.rounds) for row in rows])
+        return self.busiest([(row.home, row.seconds * row.rounds) for row in rows])
 
     @cached_property
     def bytes_by_axes(self) -> dict[str, int]:

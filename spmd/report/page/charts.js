@@ -52,12 +52,10 @@ function drawTimeline() {
   const canvas = byId("timeline");
   const { spans, lanes } = plan.timeline;
   const whole = Math.max(plan.timeline.time, 1);
-  const isStaged = new Set(lanes.map(([ranks]) => ranks)).size > 1;
-  const laneHeight = lanes.length > 8 ? 13 : 20;
+  const laneHeight = lanes.length > 8 ? 14 : 20;
   const height = lanes.length * laneHeight;
-  const kindOf = (i) => (lanes[spans.lane[i]][1] !== "compute" ? 2 : spans.backward[i]);
   const kinds = [["ops", "forward"], ["backward ops", "backward"], ["collectives", "traffic"]];
-  const present = new Set(spans.lane.map((_, i) => kindOf(i)));
+  const present = new Set(spans.kind);
   legend("timeline-legend", kinds.filter((_, i) => present.has(i)).map(([name, paint]) => [name, `var(--${paint})`]));
   let [from, length, dragged] = [0, whole, null];
   const timeAt = (event) => from + ((event.offsetX - LABELS_WIDTH) / plotWidth(canvas)) * length;
@@ -67,22 +65,23 @@ function drawTimeline() {
     const [context, width] = [prepared(canvas, height + AXIS_HEIGHT), plotWidth(canvas)];
     const xOf = (time) => Math.min(width, Math.max(0, ((time - from) / length) * width));
     const paints = kinds.map(([, name]) => colour(name));
-    lanes.forEach(([ranks, lane], index) => {
+    lanes.forEach((lane, index) => {
       paint(context, colour("panel"), 0, index * laneHeight, width, laneHeight - 2);
-      write(context, isStaged && lane === "compute" ? ranks : lane, -8, (index + 0.5) * laneHeight - 1, "right");
+      write(context, lane, -8, (index + 0.5) * laneHeight - 1, "right");
     });
     // Bars under a few pixels are added up by pixel, so that a lane looks as busy as it is.
     const cover = lanes.map(() => paints.map(() => new Float32Array(Math.ceil(width) + 1)));
     spans.start.forEach((start, i) => {
       const [left, right, top] = [xOf(start), xOf(start + spans.time[i]), spans.lane[i] * laneHeight];
       if (right - left < 3) {
-        const own = cover[spans.lane[i]][kindOf(i)];
+        const own = cover[spans.lane[i]][spans.kind[i]];
         for (let x = Math.floor(left); x < right; x++) own[x] += Math.min(right, x + 1) - Math.max(left, x);
         return;
       }
-      paint(context, paints[kindOf(i)], left, top, right - left - 0.5, laneHeight - 2);
-      const name = texts[spans.name[i]];
-      if (context.measureText(name).width < right - left - 6) write(context, name, left + 3, top + laneHeight / 2 - 1, "left", "#fff");
+      paint(context, paints[spans.kind[i]], left, top, right - left - 0.5, laneHeight - 2);
+      const fits = (text) => context.measureText(text).width < right - left - 5;
+      const name = [texts[spans.name[i]], texts[spans.name[i]].split(":")[0]].find(fits);
+      if (name) write(context, name, left + 3, top + laneHeight / 2 - 1, "left", "#fff");
     });
     cover.forEach((lane, index) => lane.forEach((own, kind) => own.forEach((share, x) => {
       const tall = Math.min(1, share) * (laneHeight - 2);
@@ -131,8 +130,8 @@ function drawTimeline() {
   };
   canvas.onpointermove = (event) => {
     const i = dragged ? NONE : spanAt(event);
-    const tensor = i !== NONE && spans.row[i] !== NONE ? `\n${shortName(rows.writes[spans.row[i]][0])}` : "";
-    showTip(event, i === NONE ? "" : `${texts[spans.name[i]]}, ${timeText(spans.time[i])}${tensor}`);
+    const tensor = i !== NONE && spans.row[i] !== NONE && !spans.isPass[i] ? `\n${shortName(rows.writes[spans.row[i]][0])}` : "";
+    showTip(event, i === NONE ? "" : `${spans.isPass[i] ? "micro-batch " : ""}${texts[spans.name[i]]}, ${timeText(spans.time[i])}${tensor}`);
     if (!dragged) return;
     dragged.to = timeAt(event);
     draw();
@@ -153,7 +152,10 @@ function drawTimeline() {
 // Rows are laid side by side, each as wide as its time. A pixel shows the fullest of its rows.
 function drawMemory() {
   const canvas = byId("memory");
-  const { peak, limit } = plan.memory;
+  const { peak, limit, stage } = plan.memory;
+  if (stage !== null) byId("memory-title").textContent = `Memory of stage ${stage}`;
+  const sections = plan.sections.filter((section) => stage === null || section.stage === stage);
+  const shown = new Set(sections.flatMap(({ first, length, times }) => range(first, first + length * times)));
   const count = Math.max(rows.title.length, 1);
   const running = (steps) => {
     let total = 0;
@@ -161,7 +163,7 @@ function drawMemory() {
   };
   const kinds = plan.memory.kinds.map(([name, changes]) => ({ name, held: running(changes), paint: KIND_COLOURS.get(name) ?? "#999" }));
   const totals = range(0, count).map((row) => sum(kinds.map(({ held }) => held[row])));
-  const ends = running(rows.time.map((time) => time + 1));
+  const ends = running(rows.time.map((time, row) => (shown.has(row) ? time + 1 : 0)));
   const showsLimit = limit > 0 && limit <= 2 * totals[peak];
   const top = 1.08 * Math.max(totals[peak], showsLimit ? limit : 1);
   const visible = kinds.filter(({ held }) => held.some((bytes) => bytes > top / 200));
@@ -192,8 +194,8 @@ function drawMemory() {
     level("peak", totals[peak], colour("ink"), isClose && limit >= totals[peak] ? 10 : 0);
     if (showsLimit) level("limit", limit, colour("alarm"), isClose && limit < totals[peak] ? 10 : 0);
     let written = -Infinity;
-    plan.sections.forEach(({ first, phase }, i) => {
-      if (phase === plan.sections[i - 1]?.phase || xOf(first) < written) return;
+    sections.forEach(({ first, phase }, i) => {
+      if (phase === sections[i - 1]?.phase || xOf(first) < written) return;
       const isAtEnd = xOf(first) + 60 > width;
       paint(context, colour("rail"), xOf(first), MEMORY_HEIGHT, 1, 14);
       write(context, phase, xOf(first) + (isAtEnd ? -4 : 4), MEMORY_HEIGHT + 10, isAtEnd ? "right" : "left");

@@ -12,9 +12,10 @@ from spmd.report.names import numbers_text, trees_of
 from spmd.report.origins import Origins
 from spmd.report.reasons import aliases
 from spmd.report.sections import Section, sections_of
-from spmd.report.spans import spans_of
+from spmd.report.spans import PASSES, Span, spans_of
 from spmd.report.summary import arguments, fusions, scope, title
 from spmd.report.view import View
+from spmd.sim.timeline import COMPUTE
 
 NONE = -1
 MOST_GROUPS = 12
@@ -69,7 +70,8 @@ def _section(view: View, section: Section) -> dict[str, Any]:
     stems = {layer.rpartition(".")[0] for layer in section.layers}
     numbers = numbers_text(int(layer.rpartition(".")[2]) for layer in section.layers)
     loops = [loop.rounds for loop in view.rows[section.first].loops]
-    return section._asdict() | {"label": f"{stems.pop()}.{numbers}" if len(stems) == 1 else "", "loops": loops}
+    label, stage = f"{stems.pop()}.{numbers}" if len(stems) == 1 else "", view.stages.get(view.rows[section.first].home)
+    return section._asdict() | {"label": label, "loops": loops, "stage": stage}
 
 
 def _rows(view: View, text: _Numbers) -> dict[str, Any]:
@@ -102,25 +104,34 @@ def _collectives(view: View, origins: Origins, text: _Numbers) -> dict[str, Any]
 
 
 def _timeline(view: View, text: _Numbers) -> dict[str, Any]:
-    lanes, spans = _Numbers(), spans_of(view)
-    places = _Numbers()
-    for ranks, lane in sorted(
-        dict.fromkeys((x.ranks, x.lane) for x in spans), key=lambda x: (places(x[0]), x[1] != "compute")
-    ):
-        lanes((ranks, lane))
+    """A stage of a pipeline has one lane for everything. A span's kind is an op, a backward op or a collective."""
+    spans = spans_of(view, within_passes=False)
+    places = [*map(view.ranks_text, (*view.stages, *view.meshes))]
+    if view.stages:
+        # What all the stages do together is a few scalars, which need no lane.
+        spans = [span for span in spans if span.ranks in places[: len(view.stages)]]
+
+    def lane(span: Span) -> tuple[int, bool, str]:
+        if view.stages or (span.lane == COMPUTE and len(places) > 1):
+            return places.index(span.ranks), False, span.ranks
+        return places.index(span.ranks), span.lane != COMPUTE, span.lane
+
+    lanes = {key: number for number, key in enumerate(sorted({*map(lane, spans)}))}
     rows = (
         (
             text(x.name),
-            lanes((x.ranks, x.lane)),
-            *map(_nanoseconds, (x.start, x.seconds)),
-            int(x.backward),
+            lanes[lane(x)],
+            _nanoseconds(x.start),
+            _nanoseconds(x.seconds),
+            int(x.backward) if x.lane in (COMPUTE, PASSES) else 2,
             NONE if x.row is None else x.row,
+            int(x.lane == PASSES),
         )
         for x in spans
     )
     return {
-        "spans": _columns("name lane start time backward row", rows),
-        "lanes": list(lanes),
+        "spans": _columns("name lane start time kind row isPass", rows),
+        "lanes": [name for *_, name in lanes],
         "time": _nanoseconds(view.timeline.seconds),
     }
 
@@ -130,7 +141,9 @@ def _memory(view: View) -> dict[str, Any]:
     memory, fixed = view.chosen.memory, argument_bytes(view)
     held = {kind: own.tolist() for kind, own in memory.held.items() if kind != "arguments"}
     changes = {kind: [b - a for a, b in zip([0, *own], own)] for kind, own in held.items() if any(own)}
+    homes = (view.stages.get(view.plan.slots[x.slot].layout.mesh) for x in memory.buffers)
     return {
+        "stage": next((stage for stage in homes if stage is not None), None),
         "kinds": [*((kind, [size]) for kind, size in fixed.items() if size), *changes.items()],
         "peak": memory.peak_step,
         "limit": view.chosen.cap or view.plan.cluster.memory or 0,

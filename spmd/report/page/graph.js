@@ -20,18 +20,29 @@ function drawGraph() {
   });
 }
 
-// Many sections in a row that are of one phase and of no layer, such as an optimizer's, open from one.
+// Many sections in a row open from one: those of a stage's pass, or those of no layer, such as an optimizer's.
 function grouped(sections) {
+  const keyOf = ({ phase, loops, stage, label }, i) =>
+    phase === "Update" ? phase : `${phase} ${loops} ${loops.length && stage !== null ? stage : label && `layer ${i}`}`;
   const groups = [];
   plan.sections.forEach((section, i) => {
-    const last = groups.at(-1);
-    const isAlike = last && !last.label && !section.label && last.phase === section.phase;
-    if (isAlike && `${last.loops}` === `${section.loops}`) last.members.push(sections[i].element);
-    else groups.push({ ...section, times: 1, members: [sections[i].element] });
-    groups.at(-1).length = section.first + section.length * section.times - groups.at(-1).first;
+    if (groups.at(-1)?.key !== keyOf(section, i)) groups.push({ key: keyOf(section, i), own: [], members: [] });
+    groups.at(-1).own.push(section);
+    groups.at(-1).members.push(sections[i].element);
   });
-  const isOne = ({ members }) => members.length > MOST_UNGROUPED && groups.length > 1;
-  return groups.map((group) => (isOne(group) ? make("details", summaryOf(group), group.members) : group.members));
+  return groups.map(({ own, members }) => {
+    const [[head], last] = [own, own.at(-1)];
+    if (groups.length === 1 || own.length <= (head.stage === null ? MOST_UNGROUPED : 1)) return members;
+    const layers = [...new Set(own.flatMap((section) => section.layers))];
+    const whole = {
+      ...head,
+      times: 1,
+      length: last.first + last.length * last.times - head.first,
+      label: [...new Set([layers[0], layers.at(-1)])].join(" to "),
+      stage: own.every(({ stage }) => stage === head.stage) ? head.stage : null,
+    };
+    return make("details", summaryOf(whole), members);
+  });
 }
 
 // Its rows are made only when it is opened, and only for one of its layers.
@@ -56,21 +67,26 @@ function sectionOf(section) {
   return { element, open };
 }
 
-function summaryOf({ first, length, times, phase, label, loops }) {
+function summaryOf({ first, length, times, phase, label, loops, stage }) {
   const own = range(first, first + length);
-  const kinds = new Map();
-  for (const row of own.filter(isCollective).sort((a, b) => rows.time[b] - rows.time[a])) kinds.set(titleOf(row), (kinds.get(titleOf(row)) ?? 0) + 1);
+  const [counts, lengths] = [new Map(), new Map()];
+  for (const row of own.filter(isCollective)) {
+    counts.set(titleOf(row), (counts.get(titleOf(row)) ?? 0) + 1);
+    lengths.set(titleOf(row), (lengths.get(titleOf(row)) ?? 0) + rows.time[row]);
+  }
+  const kinds = [...counts].sort(([a], [b]) => lengths.get(b) - lengths.get(a));
+  const chips = loops.length ? 1 : MOST_CHIPS;
   const ops = own.filter((row) => !rows.isMove[row]);
-  const hidden = sum([...kinds.values()].slice(MOST_CHIPS));
+  const hidden = sum(kinds.slice(chips).map(([, count]) => count));
   const total = sum(range(first, first + length * times).map((row) => rows.time[row] * rows.rounds[row]));
   return make(
     "summary",
     Object.assign(make("span.cost.note", timeText(total)), { title: "Its ops and collectives, added up" }),
-    make("b", phase),
+    make("b", phase, stage !== null && `, stage ${stage}`),
     make("span.mono", label || longestOps(ops)),
     make("span.note", `${times > 1 ? `${times} × ` : ""}${counted(ops.length, "op")}`),
-    loops.map((rounds) => make("span.note", `in a loop of ${rounds}`)),
-    [...kinds].slice(0, MOST_CHIPS).map(([title, count]) => make("span.chip", `◆ ${count} ${title}`)),
+    loops.map((rounds) => make("span.note", stage === null ? `in a loop of ${rounds}` : `for ${rounds} micro-batches`)),
+    kinds.slice(0, chips).map(([title, count]) => make("span.chip", `◆ ${count} ${title}`)),
     hidden > 0 && make("span.chip", `◆ ${hidden} more`),
   );
 }
