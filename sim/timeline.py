@@ -13,6 +13,7 @@ from spmd.mesh.process_mesh import ProcessMesh
 from spmd.planner.costs import step_seconds
 from spmd.planner.pipeline.schedules import Span
 from spmd.planner.plan import Compute, Move, Pass, Plan, Repeat, Schedule, Step
+from spmd.rules.ops.elementwise import copy
 
 COMPUTE, WITHIN_NODE, BETWEEN_NODES = "compute", "within node", "between nodes"
 # A schedule with more passes than this is played for fewer micro-batches, and extended.
@@ -69,6 +70,7 @@ def timeline_of(plan: Plan) -> Timeline:
 def timeline_of_pass(plan: Plan, part: Pass) -> Timeline:
     """One pass alone. Its stage waits for its sends, as the ranks do."""
     run = _Run(plan)
+    run.totals = {following for _, following in part.carried}
     run.perform(part.steps, 1)
     for send in part.sends:
         start = run.join()
@@ -91,6 +93,7 @@ class _Run:
         self.joined = self.latest = 0.0
         self.bubbles: dict[ProcessMesh, float] = {}
         self.passes: list[Span] = []
+        self.totals: set[int] = set()
 
     def join(self, later: float = 0.0) -> float:
         """Waits for all lanes of all meshes."""
@@ -105,6 +108,7 @@ class _Run:
                 self._play(step.schedule, step.rounds)
             elif isinstance(step, Repeat):
                 start = self.join()
+                self.totals.update(following for _, following in step.carried)
                 self.perform(step.steps, rounds * step.rounds)
                 self.join((self.join() - start) * (step.rounds - 1))
             else:
@@ -131,11 +135,15 @@ class _Run:
 
     def _place(self, step: Compute | Move, rounds: int) -> None:
         plan, seconds, lane = self.plan, step_seconds(self.plan, step), lane_of(step, self.plan.cluster)
+        if step.writes[0] in self.totals and isinstance(step, Compute) and step.op is copy:
+            # A running total is updated where it lies.
+            seconds = 0.0
         mesh = plan.slots[step.writes[0]].layout.mesh
         if (clocks := self.clocks.get(mesh)) is None:
             lanes = dict.fromkeys((COMPUTE, WITHIN_NODE, BETWEEN_NODES), self.joined)
             clocks = self.clocks[mesh] = _Clocks(lanes, self.joined)
         free, start = clocks.free, max([clocks.window, *(self.ready.get(slot, 0.0) for slot in step.reads)])
+        queued = free[COMPUTE] if lane == COMPUTE else 0.0
         if not plan.cluster.overlap or (isinstance(step, Compute) and step.op.flops):
             start = clocks.window = max(start, free[COMPUTE])
             free[COMPUTE] = start + seconds
@@ -147,6 +155,8 @@ class _Run:
         self.latest = max(self.latest, start + seconds)
         for slot in step.writes:
             self.ready[slot] = start + seconds
+        # A light op is shown where it takes its time from the device.
+        start = max(start, queued)
         self.events.append(Event(step, lane, start, start + seconds, rounds))
 
 

@@ -20,7 +20,8 @@ from spmd.rules.value import TensorType
 def op_seconds(call: Call, flops: float, touched: float, cluster: Cluster) -> float:
     if call.op.view:
         return 0.0
-    itemsize = max((kind.dtype.itemsize for kind in call.types[:2]), default=4)
+    # A product of half-precision operands runs at their rate, even if it is added to a float32 total.
+    itemsize = min((kind.dtype.itemsize for kind in call.types[:2]), default=4)
     return cluster.slowdown(call.op.name) * cluster.device.seconds(touched, flops, itemsize)
 
 

@@ -62,7 +62,8 @@ class _Placement:
 
     def plan(self, ties: Mapping[str, str]) -> Plan:
         chain, old = self.chain, self.old
-        for index in sorted(chain.turns, key=lambda index: self._number(chain.turns[index])):
+        # In this order a gradient is added to its total as soon as it is made.
+        for index in sorted(chain.turns, key=chain.turns.__getitem__):
             self._settle(chain.body[index], self.passes[self._number(chain.turns[index])])
         for start, following in self.following.items():
             self._obtain(start, home := self.homes.get(following, self.passes[0]))

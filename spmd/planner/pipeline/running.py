@@ -73,8 +73,11 @@ class PipelineInterpreter(Interpreter):
                     continue
                 stage, part = self._stages[number], self._passes[number]
                 own = held[stage].setdefault(batch, {})
-                own |= {send.writes[0]: arrived.pop((send.writes[0], batch)) for send in self._awaited[number]}
-                own |= _performed(self._parts[number], shared, own)
+                for send in self._awaited[number]:
+                    own[send.writes[0]] = arrived.pop((send.writes[0], batch))
+                    if watch:
+                        watch(send, send.writes[0], own[send.writes[0]])
+                own |= _performed(self._parts[number], shared, own, watch)
                 self.most_held[stage] = max(self.most_held.get(stage, 0), len(held[stage]))
                 shared |= {start: own.pop(following) for start, following in part.carried}
                 outbox |= {(send.writes[0], batch): own[send.reads[0]] for send in part.sends}
@@ -109,7 +112,7 @@ class PipelineInterpreter(Interpreter):
 
 
 def _performed(
-    part: Interpreter, shared: Mapping[int, Blocks], own: Mapping[int, Blocks], watch: Watch | None = None
+    part: Interpreter, shared: Mapping[int, Blocks], own: Mapping[int, Blocks], watch: Watch | None
 ) -> dict[int, Blocks]:
     given = {name: own[slot] if slot in own else shared[slot] for name, slot in part.plan.inputs.items()}
     return {part.plan.outputs[name]: blocks for name, blocks in part.run(given, watch).items()}
