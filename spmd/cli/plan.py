@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from spmd.cli import options, search_options
+from spmd.cli import options, search_options, step_options
 from spmd.cli.output import say, say_json, show
 from spmd.errors import Error
 from spmd.launch.environment import launched_rank
@@ -40,6 +40,10 @@ def plan(
     strategy: options.Strategy = None,
     batch: options.Batch = 4,
     seq: options.Seq = None,
+    accumulate: step_options.Accumulate = 0,
+    interleave: step_options.Interleave = 1,
+    stage_layers: step_options.StageLayers = None,
+    recompute: step_options.Recompute = "none",
     dtype: search_options.Dtype = None,
     dropout: options.Dropout = 0.0,
     fuse: options.Fuse = True,

@@ -31,6 +31,10 @@ class Request:
     strategy: str | None = None
     batch: int = 4
     seq: int | None = None
+    accumulate: int = 0
+    interleave: int = 1
+    stage_layers: str | None = None
+    recompute: str = "none"
     dtype: str | None = None
     dropout: float = 0.0
     fuse: bool = True
@@ -59,6 +63,11 @@ class Request:
             return self._of_model(mesh, planning)
         if self.strategy not in (None, AUTO):
             raise Error("--strategy is for models. Give a function's layouts with --layout NAME=LAYOUT.")
+        if self.accumulate or self.interleave > 1 or self.stage_layers or self.recompute != "none":
+            raise Error(
+                "--accumulate, --interleave, --stage-layers and --recompute are for models. "
+                "In a function, use spmd.optim.accumulate, spmd.Pipeline and spmd.recompute."
+            )
         layouts = self.layout, self.out_layout
         return targets.plan_function(self.target, mesh, self.arg, *layouts, self.strict, **planning)[0]
 
@@ -76,7 +85,8 @@ class Request:
     def _of_model(self, mesh: ProcessMesh, planning: Mapping[str, Any]) -> Plan:
         if self.arg or self.layout or self.out_layout:
             raise Error("--arg, --layout and --out-layout are for functions. Give a model's layouts with --strategy.")
-        parallel = parallelism(self.strategy or (AUTO if self.auto else None), mesh)
+        parallel = parallelism(self.strategy or (AUTO if self.auto else None), mesh, self.interleave, self.stage_layers)
         model = find_model(self.target, with_weights=False).model
         dtype = self.dtype or ("bfloat16" if find_cluster(self.cluster).device.favours_half else "float32")
-        return train_step(model, self.batch, self.seq, dtype, dropout=self.dropout).plan(parallel, **planning)
+        settings = {"dropout": self.dropout, "micro_batches": self.accumulate, "recompute": self.recompute}
+        return train_step(model, self.batch, self.seq, dtype, **settings).plan(parallel, **planning)

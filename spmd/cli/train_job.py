@@ -84,7 +84,7 @@ def _train(
     recipe: Recipe,
     step: TrainStep,
     tokens: Tokens,
-    held_out: Any,
+    held_out: Tokens | None,
     checkpoint: Checkpoint | None,
     team: Team,
     debug_nans: bool,

@@ -16,6 +16,7 @@ from spmd.train.data import in_order
 from spmd.train.model import Model
 from spmd.train.step import Batch, InUse
 from spmd.train.strategies import Parallelism
+from spmd.train.tokens import Tokens
 
 Params = Mapping[str, Tensor]
 
@@ -34,7 +35,13 @@ class Evaluator:
     """The mean loss of a text's tokens, without dropout."""
 
     def __init__(
-        self, model: Model, parallel: Parallelism, params: Params, tokens: Array, shape: Sequence[int], fuse: bool
+        self,
+        model: Model,
+        parallel: Parallelism,
+        params: Params,
+        tokens: Tokens | Array,
+        shape: Sequence[int],
+        fuse: bool,
     ) -> None:
         def total_loss(params: Params, batch: Batch) -> Tensor:
             return nn.cross_entropy(logits(model, params, batch["ids"]), batch["labels"], reduction="sum")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from spmd.api.room import require_room_for
 from spmd.graph.function import ArraySpec
 from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.block import Array, Block
@@ -41,6 +42,7 @@ class Trainer:
     ) -> None:
         self.definition, self.plan = step.under(parallel), step.plan(parallel, comm, **planning)
         layouts, transport = self.plan.layouts, self.plan._transport
+        require_room_for(self.plan._shown.memory, transport)
         read = read if resumed else _fresh(leaves(step.first_state), read)
 
         def initial(path: str, like: Any) -> ShardedArray:

@@ -1,0 +1,73 @@
+"""A pipeline's stages: what each holds, and how long it works."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, NamedTuple
+
+from spmd.planner.memory import memories_of
+from spmd.planner.plan import Plan
+from spmd.report.text import Heading, size_text, table, time_text
+from spmd.sim.timeline import Timeline
+
+MOST_ROWS = 8
+
+
+class Stage(NamedTuple):
+    """The seconds are those of one micro-batch. `in_flight` counts micro-batches once for each chunk that holds them."""
+
+    arguments: list[str]
+    forward_s: float
+    backward_s: float
+    in_flight: int
+    peak_bytes: int
+
+
+def stages_of(plan: Plan, timeline: Timeline) -> list[Stage]:
+    if not (loop := plan.pipeline) or not loop.schedule:
+        return []
+    order, meshes = loop.schedule.order(loop.rounds), loop.schedule.meshes
+    seconds, arguments = [[0.0, 0.0] for _ in meshes], {mesh: list[str]() for mesh in (*meshes, plan.mesh)}
+    for span in (span for span in timeline.passes if not span.micro_batch):
+        seconds[span.stage][span.backward] += span.end - span.start
+    for name, slot in plan.inputs.items():
+        arguments[plan.slots[slot].layout.mesh].append(name)
+    return [
+        Stage(arguments[mesh], forward, backward, sum(order.in_flight(stage, [1] * order.laps)), memory.peak_bytes)
+        for stage, (mesh, (forward, backward), memory) in enumerate(zip(meshes, seconds, memories_of(plan)))
+    ]
+
+
+def _layers(names: list[str]) -> str:
+    """The numbers in these paths, as ranges."""
+    numbers = {int(found[0]) for name in names if (found := re.search(r"(?<=\.)[0-9]{1,9}(?=\.|$)", name))}
+    firsts, lasts = (sorted(n for n in numbers if n + step not in numbers) for step in (-1, 1))
+    runs = [f"{first}" if first == last else f"{first}-{last}" for first, last in zip(firsts, lasts)]
+    return ",".join(runs[:2] + ["..."] * (len(runs) > 2)) or "-"
+
+
+def stage_lines(plan: Plan, timeline: Timeline) -> list[str]:
+    if not (loop := plan.pipeline) or not loop.schedule:
+        return []
+    order = loop.schedule.order(loop.rounds)
+    rows: list[tuple[object, ...]] = [
+        (n, _layers(x.arguments), time_text(x.forward_s), time_text(x.backward_s), x.in_flight, size_text(x.peak_bytes))
+        for n, x in enumerate(stages_of(plan, timeline))
+    ]
+    if len(rows) > MOST_ROWS:
+        rows[MOST_ROWS // 2 : 1 - MOST_ROWS // 2] = [("...", *[""] * 5)]
+    schedule = "1F1B" if order.laps == 1 else f"{order.laps} interleaved chunks each"
+    batches = f"{order.rounds} micro-batch{'es' * (order.rounds != 1)}"
+    bubble = timeline.bubble / timeline.seconds if timeline.seconds else 0
+    title = f"Pipeline: {order.stages} stages, {schedule}, {batches}, bubble {bubble:.1%}"
+    head = ("stage", "layers", "forward", "backward", "in flight", "memory")
+    return [Heading(title), *table([head, *rows], right=range(2, 6))]
+
+
+def stages_json(plan: Plan, timeline: Timeline) -> dict[str, Any]:
+    if not (loop := plan.pipeline) or not loop.schedule:
+        return {}
+    order = loop.schedule.order(loop.rounds)
+    stages = [stage._asdict() for stage in stages_of(plan, timeline)]
+    facts = {"axis": loop.schedule.axis, "interleave": order.laps, "micro_batches": order.rounds}
+    return {"pipeline": facts | {"bubble_s": timeline.bubble, "stages": stages}}
