@@ -14,7 +14,7 @@ MOST_ROWS = 8
 
 
 class Stage(NamedTuple):
-    """The seconds are those of one micro-batch. `in_flight` counts micro-batches once for each chunk that holds them."""
+    """The seconds are those of one micro-batch. `in_flight` counts a micro-batch in each chunk that holds it."""
 
     arguments: list[str]
     forward_s: float
