@@ -15,6 +15,7 @@ from spmd.errors import Error, suggest
 from spmd.mesh.block import Array, Block
 from spmd.mesh.reductions import REDUCTIONS, DType, accumulator, is_float
 from spmd.rules.draw import Draw, Example
+from spmd.rules.native.numbers import is_native
 from spmd.rules.signature import Rule, Signature, bind
 from spmd.rules.symbols import is_symbolic
 from spmd.rules.tape import Tape
@@ -61,6 +62,10 @@ class Op:
     overwrites: (result, operand) pairs that the `Writer` lets share a buffer.
     merges: it takes any number of groups of this many operands, each with this many results, before the
         operands that they share. Lowered calls that follow each other then become one.
+    element: for an op that may join a generated loop, gives from the operands' dtypes a function of `Number`s,
+        a ufunc whose own loop is called, or None.
+    reduces: the kind of reduction that it is, over its attribute `axis`.
+    lands: its result is its first operand, with the second in the place that this gives for a site.
     commutative: its two operands may change places.
     saved: how many of the last results exist only to serve the gradient.
     example: draws operands and attributes for the op's tests.
@@ -79,6 +84,9 @@ class Op:
     tuned: Callable[..., Writer | None] | None = None
     overwrites: tuple[tuple[int, int], ...] = ()
     merges: tuple[int, int] | None = None
+    element: Function | None = None
+    reduces: str = ""
+    lands: Function | None = None
     commutative: bool = False
     saved: int = 0
     example: Callable[[Draw], Example] | None = None
@@ -258,14 +266,18 @@ def op(rule: Rule | Function | str, name: str = "", **facts: Any) -> Callable[[F
     return declare
 
 
-def tuned_in(module: str, name: str) -> Callable[..., Writer | None]:
-    """A kernel of `spmd.rules.kernels`, imported when it first runs so that planning never loads LLVM."""
+def tuned_in(module: str, name: str, integers: bool = False) -> Callable[..., Writer | None]:
+    """A kernel of `spmd.rules.kernels` for floats of one precision, and perhaps for integers.
+
+    It is imported when it first runs, so that planning does not wait for it.
+    """
 
     def make(site: Site, **attrs: Any) -> Writer | None:
-        floats = {dtype for dtype in site.input_dtypes + site.output_dtypes if is_float(dtype)}
-        if floats not in ({np.dtype(np.float32)}, {np.dtype(np.float64)}):
+        dtypes = site.input_dtypes + site.output_dtypes
+        floats = {dtype for dtype in dtypes if is_float(dtype)}
+        if len(floats) > 1 or not all(map(is_native, dtypes)) or not all(all(block.shape) for block in site.inputs):
             return None
-        if not all(all(block.shape) for block in site.inputs) or not is_float(site.output_dtypes[0]):
+        if site.output_dtypes[0].kind not in ("fiu" if integers else "f"):
             return None
         return call(getattr(importlib.import_module(f"spmd.rules.kernels.{module}"), name), [site], attrs)
 

@@ -9,7 +9,7 @@ from spmd.rules.native.flow import Fold, count, lanes
 from spmd.rules.native.functions import exp
 from spmd.rules.native.grids import Grid
 from spmd.rules.native.kernel import Kernel
-from spmd.rules.native.numbers import Number, larger, number, select
+from spmd.rules.native.numbers import Number, larger, number
 from spmd.rules.op import Site, Writer
 from spmd.rules.ops.activation import GELU_CUBIC, GELU_SCALE
 from spmd.rules.tape import Tape
@@ -20,10 +20,6 @@ _LINEAR, _CUBIC = 2 * GELU_SCALE, 2 * GELU_SCALE * GELU_CUBIC
 
 def gelu_of(x: Number) -> Number:
     return x / (1 + exp(-x * (_LINEAR + _CUBIC * x * x)))
-
-
-def relu_of(x: Number) -> Number:
-    return select(x <= 0, 0, x)
 
 
 def _on_flat_arrays(kernel: Kernel, site: Site) -> Writer | None:

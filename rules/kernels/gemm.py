@@ -7,12 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from spmd.mesh.block import Array, Block
-from spmd.rules.kernels.activation import gelu_of, relu_of
+from spmd.rules.kernels.activation import gelu_of
 from spmd.rules.kernels.products import multiply
 from spmd.rules.native.flow import count, lanes
 from spmd.rules.native.grids import Grid
 from spmd.rules.native.kernel import Kernel
 from spmd.rules.op import Site, Writer
+from spmd.rules.ops.activation import relu_of
 from spmd.rules.ops.contraction import matmul
 from spmd.rules.tape import Tape
 

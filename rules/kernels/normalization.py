@@ -69,15 +69,20 @@ def _norm_grad(
         one(row)
 
 
+def _nothing_is_broadcast(site: Site) -> bool:
+    dy, x, _, *statistics = (block.shape for block in site.inputs)
+    return dy == x and all(shape == x[:-1] for shape in statistics)
+
+
 def layer_norm_grad(site: Site) -> Writer | None:
     def write(tape: Tape, dy: Array, x: Array, scale: Array, mean: Array, rstd: Array, dx: Array, *rest: Array) -> None:
         _norm_grad(tape, tape.rows(dy), tape.rows(x), scale, tape.flat(mean), tape.flat(rstd), tape.rows(dx), *rest)
 
-    return write if site.inputs[0].shape == site.inputs[1].shape else None
+    return write if _nothing_is_broadcast(site) else None
 
 
 def rms_norm_grad(site: Site) -> Writer | None:
     def write(tape: Tape, dy: Array, x: Array, scale: Array, rstd: Array, dx: Array, d_scale: Array) -> None:
         _norm_grad(tape, tape.rows(dy), tape.rows(x), scale, None, tape.flat(rstd), tape.rows(dx), d_scale, None)
 
-    return write if site.inputs[0].shape == site.inputs[1].shape else None
+    return write if _nothing_is_broadcast(site) else None

@@ -107,7 +107,7 @@ class Fold:
         self._combine, self._identity, self._total = combine, identity, Variable(identity.spread())
 
     def take(self, x: Number, at: Lanes) -> None:
-        mask = at.mask
+        x, mask = x.to(self._identity.dtype), at.mask
         self._total.value = self._combine(x if mask is None else select(mask, x, self._identity), self._total.value)
 
     @property
@@ -121,5 +121,5 @@ class Fold:
 def summed(stop: Any, term: Callable[[Lanes], Number], dtype: Any) -> Number:
     total = Fold(lambda x, y: x + y, number(0, dtype))
     for at in lanes(stop):
-        total.take(term(at).to(dtype), at)
+        total.take(term(at), at)
     return total.result

@@ -44,9 +44,9 @@ class Grid:
         if at is None:
             kind = Number("", self._stored).type
             return Number(source.value(f"load {kind}, ptr {line.address}, align 1"), self._stored).to(self.dtype)
-        if line._steps_by(0):
+        if line.steps_by(0):
             return line[0].spread()
-        if not line._steps_by(self.dtype.itemsize):
+        if not line.steps_by(self.dtype.itemsize):
             return vector([line[each] for each in at.each])
         like, address = Number("zeroinitializer", self._stored, True), line.at(at.start).address
         if (mask := at.mask) is None:
@@ -60,7 +60,7 @@ class Grid:
         source, (line, at) = CURRENT.get(), self._line(index)
         x = number(value, self.dtype).to(self.dtype).to(self._stored)
         x = x if at is None else x.spread()
-        if at is not None and not line._steps_by(self.dtype.itemsize):
+        if at is not None and not line.steps_by(self.dtype.itemsize):
             # Backwards, so that the last lane that counts overwrites those that repeat its index.
             for lane, each in reversed(list(enumerate(at.each))):
                 line[each] = x.lane(lane)
@@ -79,5 +79,5 @@ class Grid:
         along = next((x for x in index if isinstance(x, Lanes)), None)
         return self.at(*(slice(None) if x is along else x for x in index)), along
 
-    def _steps_by(self, stride: int) -> bool:
+    def steps_by(self, stride: int) -> bool:
         return isinstance(self.strides[0], int) and self.strides[0] == stride

@@ -38,13 +38,13 @@ def lanes_of(dtype: DType) -> int:
 class Kernel:
     """`kernel(tape, *arguments, **constants)` puts a call on the tape.
 
-    Arguments are arrays, ints, floats and lists of them. The first array sets the width of the vectors, and the
-    dtype of the floats. None, and the constants, reach the function as they are.
+    Arguments are arrays, ints, floats and lists of them. The dtype `widest`, or else the first array's, sets the
+    width of the vectors and is that of the floats. None, and the constants, reach the function as they are.
     If the kernel gives up, `otherwise` is called to say why.
     """
 
-    def __init__(self, function: Callable[..., None], contracts: bool = True) -> None:
-        self._function, self._contracts = function, contracts
+    def __init__(self, function: Callable[..., None], contracts: bool = True, widest: DType | None = None) -> None:
+        self._function, self._contracts, self._widest = function, contracts, widest
         self._compiled = cache(self._compile)
 
     def __call__(
@@ -61,7 +61,7 @@ class Kernel:
             tape.call(function, table)
 
     def _compile(self, kinds: tuple[Any, ...], constants: tuple[tuple[str, Any], ...]) -> Callable[[Any], int]:
-        real = next(kind.dtype for kind in kinds if isinstance(kind, _Layout))
+        real = self._widest or next(kind.dtype for kind in kinds if isinstance(kind, _Layout))
         source = Source(lanes_of(real), self._contracts)
         token, places = CURRENT.set(source), itertools.count()
         try:

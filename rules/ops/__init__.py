@@ -3,6 +3,7 @@
 from spmd.rules.ops import (
     activation,
     attention,
+    chain,
     contraction,
     creation,
     elementwise,
@@ -20,6 +21,6 @@ from spmd.rules.ops import (
 )
 
 __all__ = [
-    "activation", "attention", "contraction", "creation", "elementwise", "gemm", "indexing", "loss",
+    "activation", "attention", "chain", "contraction", "creation", "elementwise", "gemm", "indexing", "loss",
     "normalization", "optimizer", "ordering", "random", "reduction", "rotary", "shape", "window",
 ]  # fmt: skip

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from spmd.mesh.block import Array
+from spmd.rules.native.numbers import Number, select
 from spmd.rules.op import op, tuned_in
 from spmd.rules.ops.reduction import staged_along
 from spmd.rules.value import Tensor
@@ -31,8 +32,13 @@ def gelu_grad(dy: Array, x: Array) -> Array:
     return dy * 0.5 * (1 + tanh + x * (1 - tanh * tanh) * GELU_SCALE * (1 + 3 * GELU_CUBIC * x * x))
 
 
+def relu_of(x: Number) -> Number:
+    return select(x <= 0, 0, x)
+
+
 @op(
     "... -> ...",
+    element=lambda x: relu_of,
     tuned=lambda site: lambda tape, x, out: tape.call(np.maximum, x, x.dtype.type(0), out=out),
     overwrites=((0, 0),),
 )

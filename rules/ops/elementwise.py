@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,13 +13,15 @@ import numpy as np
 from spmd.mesh.block import Array
 from spmd.mesh.reductions import DType
 from spmd.rules.draw import Draw, Example, example
+from spmd.rules.native.numbers import select
+from spmd.rules.native.ufunc_loops import find_loop
 from spmd.rules.op import Function, Op, Site, Writer, moves, op
 from spmd.rules.signature import spell
 from spmd.rules.value import Tensor
 
 UFUNCS: dict[np.ufunc, Op] = {}
 LN2, LN10 = math.log(2), math.log(10)
-POSITIVE, UNIT, SMALL_INTEGERS = (0.2, 3.0), (-0.9, 0.9), (1, 5)
+POSITIVE, UNIT, SMALL_INTEGERS, TRUTHS = (0.2, 3.0), (-0.9, 0.9), (1, 5), (0, 1)
 
 
 def ufunc(
@@ -26,8 +30,17 @@ def ufunc(
     linear: str | Mapping[str, str] = "",
     domain: tuple[float, float] = (-2.0, 2.0),
     commutative: bool = False,
+    **inline: Function,
 ) -> None:
-    """Declares a ufunc with operands `x` and `y`. Examples are drawn from `domain`, as integers if it is."""
+    """Declares a ufunc with operands `x` and `y`. Examples are drawn from `domain`, as integers if it is.
+
+    `inline` has its form in a generated loop, by the kinds of dtype that it serves: `fiu=operator.add`.
+    """
+
+    def element(*dtypes: DType) -> Function | None:
+        if forms := [form for kinds, form in inline.items() if dtypes[0].kind in kinds and len({*dtypes}) == 1]:
+            return forms[0]
+        return function if function.nout == 1 and find_loop(function, dtypes) else None
 
     def draw(d: Draw) -> Example:
         values: Function = d.ints if isinstance(domain[0], int) else d.floats
@@ -41,10 +54,19 @@ def ufunc(
         dtypes=lambda *given: function.resolve_dtypes((*given, *[None] * function.nout))[function.nin :],
         tuned=lambda site: lambda tape, *xs: tape.call(function, *xs[: function.nin], out=xs[function.nin :]),
         overwrites=tuple((0, operand) for operand in range(function.nin)),
+        element=element,
         commutative=commutative,
         example=draw,
     )((lambda x: function(x)) if function.nin == 1 else (lambda x, y: function(x, y)))
     UFUNCS[function].backward = gradient
+
+
+def _same(x: Any) -> Any:
+    return x
+
+
+def _intrinsic(name: str) -> Function:
+    return operator.methodcaller("through", name)
 
 
 def _flat(dy: Tensor, *operands: Tensor) -> tuple[None, ...]:
@@ -62,15 +84,26 @@ def _power(dy: Tensor, x: Tensor, y: Tensor, *, out: Tensor) -> tuple[Tensor, Te
     return dy * y * x ** np.where(y == 0, 1, y - 1), dy * out * np.log(np.where(x == 0, 1, x))
 
 
-ufunc(np.add, lambda dy, x, y: (dy, dy), linear="x + y", commutative=True)
-ufunc(np.subtract, lambda dy, x, y: (dy, -dy), linear="x + y")
-ufunc(np.multiply, lambda dy, x, y: (dy * y, dy * x), linear={"sum": "x, y", "prod": "x + y"}, commutative=True)
-ufunc(np.divide, lambda dy, x, y, *, out: (dy / y, -dy * out / y), linear="x", domain=POSITIVE)
-ufunc(np.negative, lambda dy, x: -dy, linear="x")
-ufunc(np.positive, lambda dy, x: dy, linear=moves("x"))
+ufunc(np.add, lambda dy, x, y: (dy, dy), linear="x + y", commutative=True, fiu=operator.add, b=operator.or_)
+ufunc(np.subtract, lambda dy, x, y: (dy, -dy), linear="x + y", fiu=operator.sub)
+ufunc(
+    np.multiply,
+    lambda dy, x, y: (dy * y, dy * x),
+    linear={"sum": "x, y", "prod": "x + y"},
+    commutative=True,
+    fiu=operator.mul,
+    b=operator.and_,
+)
+ufunc(np.divide, lambda dy, x, y, *, out: (dy / y, -dy * out / y), linear="x", domain=POSITIVE, f=operator.truediv)
+ufunc(np.negative, lambda dy, x: -dy, linear="x", fiu=operator.neg)
+ufunc(np.positive, lambda dy, x: dy, linear=moves("x"), fiu=_same)
 ufunc(np.conjugate, lambda dy, x: dy, linear="x")
-ufunc(np.maximum, _chosen, linear={"max": "x + y"}, commutative=True)
-ufunc(np.minimum, _chosen, linear={"min": "x + y"}, commutative=True)
+ufunc(
+    np.maximum, _chosen, linear={"max": "x + y"}, commutative=True, fiub=lambda x, y: select((x > y) | (x != x), x, y)
+)
+ufunc(
+    np.minimum, _chosen, linear={"min": "x + y"}, commutative=True, fiub=lambda x, y: select((x < y) | (x != x), x, y)
+)
 ufunc(np.fmax, _chosen)
 ufunc(np.fmin, _chosen)
 ufunc(np.power, _power, domain=POSITIVE)
@@ -85,11 +118,11 @@ ufunc(np.copysign, lambda dy, x, y, *, out: (dy * np.sign(x) * np.sign(out), Non
 ufunc(np.nextafter, lambda dy, x, y: (dy, None))
 ufunc(np.heaviside, lambda dy, x, y: (None, np.where(x == 0, dy, 0)))
 ufunc(np.ldexp, lambda dy, x, y: (np.ldexp(dy, y), None), linear="x", domain=SMALL_INTEGERS)
-ufunc(np.absolute, lambda dy, x: dy * np.sign(x))
-ufunc(np.fabs, lambda dy, x: dy * np.sign(x))
-ufunc(np.square, lambda dy, x: 2 * dy * x)
-ufunc(np.reciprocal, lambda dy, x, *, out: -dy * out * out, domain=POSITIVE)
-ufunc(np.sqrt, lambda dy, x, *, out: dy / (2 * out), domain=POSITIVE)
+ufunc(np.absolute, lambda dy, x: dy * np.sign(x), fiu=abs)
+ufunc(np.fabs, lambda dy, x: dy * np.sign(x), f=abs)
+ufunc(np.square, lambda dy, x: 2 * dy * x, fiu=lambda x: x * x)
+ufunc(np.reciprocal, lambda dy, x, *, out: -dy * out * out, domain=POSITIVE, f=lambda x: 1 / x)
+ufunc(np.sqrt, lambda dy, x, *, out: dy / (2 * out), domain=POSITIVE, f=_intrinsic("sqrt"))
 ufunc(np.cbrt, lambda dy, x, *, out: dy / (3 * out * out), domain=POSITIVE)
 ufunc(np.exp, lambda dy, x, *, out: dy * out)
 ufunc(np.exp2, lambda dy, x, *, out: dy * out * LN2)
@@ -118,26 +151,37 @@ ufunc(np.modf, lambda dy, x: dy[0])
 ufunc(np.frexp, lambda dy, x, *, out: np.ldexp(dy[0], -out[1]))
 ufunc(np.divmod, lambda dy, x, y, *, out: (dy[1], dy[1] if dy[1] is None else -dy[1] * out[0]), domain=POSITIVE)
 
-for _steps in (np.sign, np.floor, np.ceil, np.trunc, np.rint, np.spacing):
+for _steps in (np.sign, np.spacing):
     ufunc(_steps, _flat)
+for _rounding in (np.floor, np.ceil, np.trunc, np.rint):
+    ufunc(_rounding, _flat, f=_intrinsic(_rounding.__name__))
 ufunc(np.floor_divide, _flat, domain=POSITIVE)
-for _test in (
-    np.less,
-    np.less_equal,
-    np.greater,
-    np.greater_equal,
-    np.isnan,
-    np.isinf,
-    np.isfinite,
-    np.signbit,
-):
-    ufunc(_test)
-for _logic in (np.equal, np.not_equal, np.logical_and, np.logical_or, np.logical_xor, np.logical_not):
-    ufunc(_logic, domain=(0, 1))
-for _bits in (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.bitwise_count):
-    ufunc(_bits, domain=SMALL_INTEGERS)
-for _whole in (np.left_shift, np.right_shift, np.gcd, np.lcm):
+ufunc(np.less, fiub=operator.lt)
+ufunc(np.less_equal, fiub=operator.le)
+ufunc(np.greater, fiub=operator.gt)
+ufunc(np.greater_equal, fiub=operator.ge)
+ufunc(np.isnan, f=lambda x: x != x)
+ufunc(np.isinf, f=lambda x: abs(x) == np.inf)
+ufunc(np.isfinite, f=lambda x: abs(x) < np.inf)
+ufunc(np.signbit)
+ufunc(np.equal, domain=TRUTHS, fiub=operator.eq)
+ufunc(np.not_equal, domain=TRUTHS, fiub=operator.ne)
+ufunc(np.logical_and, domain=TRUTHS, b=operator.and_)
+ufunc(np.logical_or, domain=TRUTHS, b=operator.or_)
+ufunc(np.logical_xor, domain=TRUTHS, b=operator.xor)
+ufunc(np.logical_not, domain=TRUTHS, b=operator.invert)
+ufunc(np.bitwise_and, domain=SMALL_INTEGERS, iub=operator.and_)
+ufunc(np.bitwise_or, domain=SMALL_INTEGERS, iub=operator.or_)
+ufunc(np.bitwise_xor, domain=SMALL_INTEGERS, iub=operator.xor)
+ufunc(np.invert, domain=SMALL_INTEGERS, iub=operator.invert)
+for _whole in (np.bitwise_count, np.left_shift, np.right_shift, np.gcd, np.lcm):
     ufunc(_whole, domain=SMALL_INTEGERS)
+
+
+@cache
+def _cast_element(x: DType, *, dtype: DType) -> Function | None:
+    # What a float past an integer's range becomes is up to NumPy.
+    return None if x.kind == "f" and dtype.kind in "iu" else operator.methodcaller("to", dtype)
 
 
 def _cast_into(site: Site) -> Writer:
@@ -149,6 +193,7 @@ def _cast_into(site: Site) -> Writer:
     linear=moves("x"),
     dtypes=lambda x, *, dtype: dtype,
     tuned=_cast_into,
+    element=_cast_element,
     example=lambda d: example(
         d.floats(d.shape()).astype(d.choice(["float32", "float64"])),
         dtype=np.dtype(d.choice(["float64", "int32", "bool"])),
@@ -170,7 +215,13 @@ def _where_example(d: Draw) -> Example:
     return example(d.floats(d.broadcastable(shape)) > 0, d.floats(shape), d.floats(d.broadcastable(shape)))
 
 
-@op("..., ..., ... -> ...", linear=moves("x + y"), dtypes=lambda condition, x, y: x, example=_where_example)
+@op(
+    "..., ..., ... -> ...",
+    linear=moves("x + y"),
+    dtypes=lambda condition, x, y: x,
+    element=lambda *dtypes: select,
+    example=_where_example,
+)
 def where(condition: Array, x: Array, y: Array) -> Array:
     return np.where(condition, x, y)
 
@@ -178,7 +229,7 @@ def where(condition: Array, x: Array, y: Array) -> Array:
 where.gradient(lambda dy, condition, x, y: (None, np.where(condition, dy, 0), np.where(condition, 0, dy)))
 
 
-@op("... -> ...", linear=moves("x"), view=True)
+@op("... -> ...", linear=moves("x"), view=True, element=lambda x: _same)
 def identity(x: Array) -> Array:
     return x
 
@@ -186,7 +237,7 @@ def identity(x: Array) -> Array:
 identity.gradient(lambda dy, x: dy)
 
 
-@op("... -> ...", linear=moves("x"), tuned=_cast_into, overwrites=((0, 0),))
+@op("... -> ...", linear=moves("x"), tuned=_cast_into, overwrites=((0, 0),), element=lambda x: _same)
 def copy(x: Array) -> Array:
     return x.copy()
 

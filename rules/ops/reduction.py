@@ -38,7 +38,9 @@ def _reduction(kind: str) -> Op:
         reduce, first = REDUCTIONS[kind].reduce, identity(kind, site.input_dtypes[0])
         return lambda tape, x, out: tape.call(reduce, x, axis, x.dtype, out, keepdims, first)
 
-    return op(rule, name=kind, linear={kind: "x"}, precise=True, tuned=into, example=_reduce_example)(kernel)
+    return op(rule, name=kind, linear={kind: "x"}, precise=True, tuned=into, reduces=kind, example=_reduce_example)(
+        kernel
+    )
 
 
 REDUCE = {kind: _reduction(kind) for kind in REDUCTIONS}
@@ -93,7 +95,9 @@ def _arg_extreme(name: str, find: Any, extreme: Any) -> Op:
         found = (x == extreme(x, axis, keepdims=True)) | (x != x)
         return np.where(found, positions(x.shape, axis), x.shape[axis]).min(axis)
 
-    declared = op(rule, name=name, dtypes=lambda x: np.intp, example=with_ties)(lambda x, *, axis: find(x, axis))
+    tuned = tuned_in("extremes", name, integers=True)
+    declare = op(rule, name=name, dtypes=lambda x: np.intp, tuned=tuned, example=with_ties)
+    declared = declare(lambda x, *, axis: find(x, axis))
     declared.decomposition(stages)
     return declared
 

@@ -115,11 +115,27 @@ def _set_slice_example(d: Draw) -> Example:
     return example(x, d.floats(tuple(steps.length for steps in attrs["region"])), **attrs)
 
 
+def _landing(site: Site, *, region: Region) -> tuple[Any, ...]:
+    return _local_index(region, *site.inputs)
+
+
+def copy_around(tape: Tape, x: Array, out: Array, index: tuple[Any, ...]) -> None:
+    """Copies at least what lies outside `out[index]`."""
+    spans = [range(size)[part] for size, part in zip(x.shape, index)]
+    if x is out or not all(span and span.step == 1 for span in spans):
+        tape.copy(x, out)
+        return
+    for dim, span in enumerate(spans):
+        for side in (slice(span.start), slice(span.stop, None)):
+            if (edge := x[(*index[:dim], side)]).size:
+                tape.copy(edge, out[(*index[:dim], side)])
+
+
 def _set_slice_into(site: Site, *, region: Region) -> Writer:
-    index = _local_index(region, *site.inputs)
+    index = _landing(site, region=region)
 
     def write(tape: Tape, x: Array, new: Array, out: Array) -> None:
-        tape.copy(x, out)
+        copy_around(tape, x, out, index)
         tape.copy(new, out[index])
 
     return write
@@ -129,6 +145,7 @@ def _set_slice_into(site: Site, *, region: Region) -> Writer:
     lambda x, new, *, region: [Rule(spell([a, b], a), **more) for a, b, more in _region_dims(x, region, lands=True)],
     linear=moves("x + new"),
     tuned=_set_slice_into,
+    lands=_landing,
     overwrites=((0, 0),),
     example=_set_slice_example,
 )

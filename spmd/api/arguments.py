@@ -15,8 +15,8 @@ from spmd.planner.transport import Blocks, Transport
 from spmd.rules.symbols import Symbolic
 
 
-def sizes_of(traced: TracedFunction, given: Mapping[str, Any]) -> dict[str, int]:
-    """Checks the arguments against the trace, and returns the size of each symbol."""
+def sizes_of(traced: TracedFunction, given: Mapping[str, Any], checked: Collection[str] = ()) -> dict[str, int]:
+    """Checks the other arguments against the trace, and returns the size of each symbol."""
     graph, sizes = traced.graph, dict[str, int]()
     known = [*graph.inputs, *traced.fixed]
     if odd := given.keys() ^ known:
@@ -29,8 +29,8 @@ def sizes_of(traced: TracedFunction, given: Mapping[str, Any]) -> dict[str, int]
                 f"{name} was {value!r} when the function was traced, and is part of the plan; now it is "
                 f"{given[name]!r}. Plan again, or plan with a NumPy number such as np.int64(3) to let it vary."
             )
-    for name, var in graph.inputs.items():
-        planned, value = graph.types[var], given[name]
+    for name in [name for name in graph.inputs if name not in checked]:
+        planned, value = graph.types[graph.inputs[name]], given[name]
         kind = type_of(float(value) if type(value) is int and planned.dtype == np.float64 else value)
         if kind and len(kind.shape) == len(planned.shape) and kind.dtype == planned.dtype:
             expected = [
@@ -64,6 +64,8 @@ def blocks_for(name: str, value: Any, layout: DistAttr, dtype: Any, transport: T
 
 def refuse_aliases(given: Mapping[str, Any], changed: Collection[str]) -> None:
     """The trace treats arguments as separate arrays, which a write to shared memory would belie."""
+    if len({*map(id, given.values())}) == len(given) and all(type(given[name]) is ShardedArray for name in changed):
+        return
     seen: dict[int, str] = {}
     for name, value in given.items():
         other = seen.setdefault(id(value), name) if isinstance(value, ShardedArray) else name

@@ -17,6 +17,8 @@ from spmd.api.checking import Referee
 from spmd.api.choosing import Goal, choose, goal_of, no_collection
 from spmd.api.nans import is_debugging_nans, run_refusing_nans
 from spmd.api.pipelines import choose_pipeline, pipeline_of
+from spmd.api.ports import Nesting, Ports
+from spmd.api.room import require_room_for
 from spmd.api.showing import Shown
 from spmd.errors import Error
 from spmd.graph.function import WRITTEN, ArraySpec, TracedFunction, argument_names, name_of, trace, type_of
@@ -71,7 +73,12 @@ class Lowered:
 
     @cached_property
     def agreement(self) -> Agreement:
+        require_room_for(self.memory, self.connect(), shared_arguments=True)
         return Agreement(self.program, self.connect())
+
+    @cached_property
+    def ports(self) -> Ports:
+        return Ports(self.program, self.connect())
 
 
 def plan(
@@ -114,6 +121,9 @@ def plan(
 
 class Plan(Shown):
     """What `spmd.plan` returns. Print it, call it like the function, or `check` it."""
+
+    # That of the last call, which the next one most likely has too.
+    _argument_nesting: Nesting | None = None
 
     def __init__(
         self,
@@ -201,10 +211,6 @@ class Plan(Shown):
         types = (self._traced.graph if self._holds(self._nominal) else shown.graph).types
         return View(name_of(self._function), shown.chosen, shown.timeline, types, self._nominal, shown.problem)
 
-    def _report(self, render: Callable[..., str]) -> str:
-        symbolic = self._traced.graph if self._holds(self._nominal) else self._shown.graph
-        return render(name_of(self._function), self._shown.program, symbolic.types, self._nominal)
-
     def __repr__(self) -> str:
         return f"<plan of {name_of(self._function)} on {self.mesh!r}: {len(self.collectives)} collectives>"
 
@@ -218,7 +224,7 @@ class Plan(Shown):
                 target._held = moved(new, target.layout)
             else:
                 target[...] = np.asarray(new)
-        return map_leaves(lambda _, name: results[name], self._traced.results)
+        return self._result_nesting.filled(results)[0]
 
     def check(self, *args: Any) -> float:
         """Runs the plan, and the function itself in one process, and raises `CheckError` if they differ.
@@ -246,7 +252,17 @@ class Plan(Shown):
     def _leaves(self, args: tuple[Any, ...]) -> dict[str, Any]:
         if len(args) != len(self._names):
             raise Error(f"The plan takes {len(self._names)} arguments ({', '.join(self._names)}), not {len(args)}.")
-        return leaves(dict(zip(self._names, args)))
+        found: dict[str, Any] = {}
+        if self._argument_nesting and self._argument_nesting.collect(args, found):
+            return found
+        tree = dict(zip(self._names, args))
+        found, paths = leaves(tree), map_leaves(lambda path, _: path, tree)
+        self._argument_nesting = Nesting(tuple(paths.values()))
+        return found
+
+    @cached_property
+    def _result_nesting(self) -> Nesting:
+        return Nesting([self._traced.results])
 
     def _holds(self, sizes: Mapping[str, int]) -> bool:
         return all(guard.holds(sizes) for guard in self._traced.graph.guards)
@@ -281,23 +297,19 @@ class Plan(Shown):
         return self._lowered(tuple((name, sizes[name]) for name in self._nominal)) if sizes else self._shown
 
     def _run(self, given: Mapping[str, Any], consume: bool) -> dict[str, ShardedArray]:
-        lowered, transport = self._at(sizes_of(self._traced, given)), self._transport
+        inputs = {} if self._nominal else self._shown.ports.ready(given)
+        lowered, transport = self._at(sizes_of(self._traced, given, inputs)), self._transport
         program = lowered.program
-        spent = [name for name in self._donated if consume and isinstance(given[name], ShardedArray)]
+        spent = [name for name in self._donated if isinstance(given[name], ShardedArray)] if consume else []
         refuse_aliases(given, {*spent, *self._written})
         lowered.agreement.require(given)
-        inputs = {}
-        for name, index in program.inputs.items():
-            slot, owned = program.slots[index], name in self._donated
+        for name in [name for name in program.inputs if name not in inputs]:
+            slot, owned = program.slots[program.inputs[name]], name in self._donated
             inputs[name] = blocks_for(name, given[name], slot.layout, slot.dtype, transport, owned)
-            if owned and not consume:
-                inputs[name] = {rank: block.copy() for rank, block in inputs[name].items()}
+        for name in () if consume else self._donated:
+            inputs[name] = {rank: block.copy() for rank, block in inputs[name].items()}
         interpreter = lowered.interpreter
         for name in spent:
             give_up(given[name])
-        slots = {name: program.slots[index] for name, index in program.outputs.items()}
         run = run_refusing_nans(interpreter, inputs) if is_debugging_nans() else interpreter.run(inputs, self._watch)
-        return {
-            name: ShardedArray(slots[name].layout, slots[name].dtype, blocks, transport, self.mesh)
-            for name, blocks in run.items()
-        }
+        return lowered.ports.results(run)

@@ -19,7 +19,7 @@ def calibrate(
         "cluster.toml"
     ),
     ranks: Annotated[int, typer.Option(min=1, help="How many ranks to start, unless under mpirun.")] = 2,
-    runs: Annotated[int, typer.Option(min=1, max=1000, help="How often each probe is timed.")] = 4,
+    runs: Annotated[int, typer.Option(min=1, max=200, help="How often each probe is timed.")] = 4,
     json: options.Json = False,
 ) -> None:
     """Measure this machine, and write a profile of it for --cluster."""

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from spmd.cli.train_profile import WARM_UP_STEPS, Profiler
 from spmd.mesh.block import Array, Block
 from spmd.mesh.process_mesh import ProcessMesh
-from spmd.planner.plan import Compute, Move
+from spmd.planner.plan import Move
 from spmd.sim.calibration import Sample
 from spmd.train.model import Config, Model
 from spmd.train.sources import ARCHITECTURES
@@ -57,19 +57,15 @@ def _timed(model: Model, strategy: str, mesh: ProcessMesh, runs: int, fuse: bool
     batch = dict.fromkeys(
         ("ids", "labels"), np.random.default_rng(1).integers(model.vocab, size=(rows, SEQ), dtype="i4")
     )
-    trainer.step(batch)
-    ends: list[tuple[Compute | Move, float]] = []
-
-    def watch(step: Compute | Move, slot: int, _: object) -> None:
-        if slot == step.writes[-1]:
-            ends.append((step, time.perf_counter()))
-
-    trainer.plan._watch = watch
-    for _ in range(runs):
-        trainer.step(batch)
-    # The first step of a run has no start, so it is left out.
-    seconds = np.diff(np.reshape([end for _, end in ends], (runs, -1)))
+    profiler = Profiler(trainer.plan)
+    for _ in range(WARM_UP_STEPS + runs):
+        with profiler.step():
+            trainer.step(batch)
     # Whole runs are picked, not single steps, so that ordinary waiting between ranks is kept.
-    typical = seconds[np.argsort(seconds.sum(1))[runs // 4 : runs - runs // 4]].mean(0)
-    for (step, _), taken in zip(ends[1:], typical.tolist()):
-        yield Sample(trainer.plan._shown.program, step, taken)
+    timings = sorted([*profiler.stopwatch.runs][-runs:], key=lambda timing: timing.total)
+    typical = np.mean([timing.seconds for timing in timings[len(timings) // 4 :][: runs - runs // 4 * 2]], 0)
+    # The first step of a run has no start, and a bucket's time all shows in its first move.
+    steps = profiler.stopwatch.steps
+    for before, step, taken in zip(steps, steps[1:], typical[1:].tolist()):
+        if not any(isinstance(x, Move) and x.bucketed for x in (before, step)):
+            yield Sample(trainer.plan._shown.program, step, taken)

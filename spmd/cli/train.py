@@ -70,6 +70,8 @@ def train(
     sample_tokens: Annotated[int, _count("Tokens to generate at the end; 0 for none.")] = 16,
     check: Annotated[bool, typer.Option("--check", help="Compare every step with one process.")] = False,
     debug_nans: Annotated[bool, typer.Option("--debug-nans", help="Name the op that first makes a NaN.")] = False,
+    profile: Annotated[bool, typer.Option("--profile", help="Show where a step's time goes.")] = False,
+    trace: Annotated[Path | None, _path("FILE", "Write the last step's timeline as Chrome trace JSON.")] = None,
     timeout: Annotated[
         float | None,
         typer.Option(min=0, metavar="SECONDS", help="End the job if a rank waits this long; 600 by default."),
@@ -112,7 +114,7 @@ def train(
     # A scheduler runs one command both the first time and after each pre-emption.
     if resume and save and resume.resolve() == save.resolve() and not steps_in(save) and not (save / INDEX).exists():
         values["resume"] = None
-    report = run(Job(**{x.name: values[x.name] for x in fields(Job)}), debug_nans)
+    report = run(Job(**{x.name: values[x.name] for x in fields(Job)}))
     stop_signal = report.pop("stopped_by")
     if json:
         say_json(report | {"stopped": bool(stop_signal)})

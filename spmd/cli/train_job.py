@@ -15,6 +15,7 @@ from spmd.api.room import require_room
 from spmd.cli.output import become_ranks, ranks_text, say
 from spmd.cli.train_loop import Loop
 from spmd.cli.train_options import Job
+from spmd.cli.train_profile import Profiler
 from spmd.errors import Error
 from spmd.graph.tree import leaves
 from spmd.launch.environment import launched_rank
@@ -38,7 +39,7 @@ from spmd.train.weights import Reader, file_reader, random_reader
 PROMPT_TOKENS = 8
 
 
-def run(job: Job, debug_nans: bool = False) -> dict[str, Any]:
+def run(job: Job) -> dict[str, Any]:
     job.refuse_mistakes()
     mesh, recipe = job.parallel.mesh, Recipe(**job.given)
     # Fetched before the ranks start, so that they find it on disk.
@@ -62,7 +63,7 @@ def run(job: Job, debug_nans: bool = False) -> dict[str, Any]:
     if held_out is not None and len(held_out) < 2:
         raise Error(f"{job.eval_data} is too short to predict a token of. Give --eval-data a longer text.")
     prompt = _prompt(job, source, tokens)
-    state, report = _train(job, source, recipe, step, tokens, held_out, checkpoint, team, debug_nans)
+    state, report = _train(job, source, recipe, step, tokens, held_out, checkpoint, team)
     # The step's buffers go before the export and the sample need their own.
     gc.collect()
     if report["stopped_by"] or (report["check"] and not report["check"]["ok"]):
@@ -87,7 +88,6 @@ def _train(
     held_out: Tokens | None,
     checkpoint: Checkpoint | None,
     team: Team,
-    debug_nans: bool,
 ) -> tuple[State, dict[str, Any]]:
     model, parallel = source.model, job.parallel
     batches = Batches(tokens, step.batch, step.seq, step.seed)
@@ -110,8 +110,13 @@ def _train(
     if held_out is not None:
         shape = trainer.definition.batch_shape[-2], step.seq
         evaluate = Evaluator(model, parallel, trainer.state["params"], held_out, shape, job.planning["fuse"])
-    divergence = Divergence(trainer, team, debug_nans)
-    report = Loop(job, recipe, trainer, evaluate, team, tokens.text_crc, divergence).run(batches)
+    divergence = Divergence(trainer, team, job.debug_nans)
+    profiler = Profiler(trainer.plan) if job.profile or job.trace else None
+    report = Loop(job, recipe, trainer, evaluate, team, tokens.text_crc, divergence, profiler).run(batches)
+    if profiler and job.profile:
+        report["profile"] = profiler.report()
+    if profiler and job.trace:
+        profiler.write_trace(job.trace, team)
     return trainer.state, report | {
         "mesh": str(parallel.mesh),
         "strategy": str(parallel),

@@ -8,6 +8,7 @@ import statistics
 import time
 from array import array
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from spmd.cli.check import failed, passed
 from spmd.cli.output import say
 from spmd.cli.progress import progress
 from spmd.cli.train_options import Job
+from spmd.cli.train_profile import Profiler
 from spmd.errors import CheckError
 from spmd.launch.stopping import stop_requests
 from spmd.train import checkpoint
@@ -36,6 +38,7 @@ class Loop:
     team: Team
     text_crc: int
     divergence: Divergence
+    profiler: Profiler | None
 
     def run(self, batches: Batches) -> dict[str, Any]:
         job, trainer, start = self.job, self.trainer, int(self.trainer.state["step"])
@@ -99,9 +102,10 @@ class Loop:
         rate = float(self.recipe.schedule(int(state["updates"])))
         scale = float(state["loss_scale"]) if "loss_scale" in state else None
         self.divergence.before_step()
-        began = time.perf_counter()
-        metrics = self.trainer.step(batch)
-        seconds = time.perf_counter() - began
+        with self.profiler.step() if self.profiler else nullcontext():
+            began = time.perf_counter()
+            metrics = self.trainer.step(batch)
+            seconds = time.perf_counter() - began
         self.divergence.refuse_metrics(metrics, number)
         row = metrics._asdict() | {"lr": rate, "step_ms": 1e3 * seconds, "tokens_per_s": batch["ids"].size / seconds}
         return row | ({"loss_scale": scale, "skipped": not math.isfinite(metrics.grad_norm)} if scale else {})

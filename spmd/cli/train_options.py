@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from spmd.errors import Error
+from spmd.report.writing import require_writable
 from spmd.train import checkpoint_folder as folders
 from spmd.train.export import refuse_overwriting
 from spmd.train.strategies import Parallelism
@@ -35,6 +36,9 @@ class Job:
     prompt: str | None
     sample_tokens: int
     check: bool
+    debug_nans: bool
+    profile: bool
+    trace: Path | None
     virtual: bool
 
     def refuse_mistakes(self) -> None:
@@ -46,6 +50,10 @@ class Job:
                 raise Error(f"--log would write into the text of {flag}. Give it a file of its own.")
         if self.eval_every and not self.eval_data:
             raise Error("--eval-every needs a text to evaluate on. Give --eval-data FILE.")
+        if self.debug_nans and (self.profile or self.trace):
+            raise Error("--debug-nans reads every value, which would be all that a profile shows. Give one of them.")
+        if self.trace:
+            require_writable(self.trace, "--trace")
         if (self.save_every or self.keep) and not self.save:
             raise Error("--save-every and --keep need a folder. Give --save DIR.")
         for flag, folder in {

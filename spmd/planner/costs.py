@@ -55,7 +55,9 @@ def work(call: Call, layouts: Sequence[DistAttr]) -> tuple[float, int]:
 
 def step_seconds(plan: Plan, step: Compute | Move) -> float:
     if isinstance(step, Move):
-        return hop_seconds(step.hop, plan.slots[step.reads[0]].dtype.itemsize, plan.cluster)
+        seconds = hop_seconds(step.hop, plan.slots[step.reads[0]].dtype.itemsize, plan.cluster)
+        # The last move of a bucket pays for the start.
+        return seconds - hop_seconds(step.hop, 0, plan.cluster) if step.bucketed else seconds
     return 0.0 if step.is_view else _compute_seconds(step.op, step.attrs, *_placed(plan, step), plan.cluster)
 
 

@@ -8,8 +8,10 @@ from typing import Any
 
 from spmd.graph.ir import Graph, Node
 from spmd.graph.matcher import Matcher
+from spmd.planner.buckets import fill_buckets
+from spmd.planner.chains import fuse_chains
 from spmd.planner.fusion_patterns import FUSIONS
-from spmd.planner.plan import Compute, Fusion, Plan, Repeat, Step, walk
+from spmd.planner.plan import Compute, Fusion, Plan, Repeat, Step, slots_read
 from spmd.rules.op import Op, freeze
 from spmd.rules.ops.creation import constant
 from spmd.rules.signature import Rule
@@ -29,8 +31,7 @@ def fuse_locally(plan: Plan, graph: Graph) -> Plan:
 
 def _as_node(step: Step) -> Node:
     if isinstance(step, Repeat):
-        reads = {slot for inner, _ in walk(step.steps) for slot in inner.reads}
-        return Node(OPAQUE, tuple(reads), tuple(start for start, _ in step.carried))
+        return Node(OPAQUE, tuple(slots_read(step)), tuple(start for start, _ in step.carried))
     if isinstance(step, Compute):
         return Node(step.op, step.reads, step.writes, step.attrs)
     return Node(OPAQUE, step.reads, step.writes)
@@ -64,7 +65,8 @@ def _fused(plan: Plan, steps: Sequence[Step], wanted: Collection[int], fused: li
             first._replace(op=op, attrs=freeze(op.with_defaults(attrs)), reads=reads, writes=match.roots)
         )
         fused.append(Fusion(match.pattern.name, first.source))
-    return tuple(_merged(_needed([step for group in placed for step in group], wanted), fused))
+    steps = [*_merged(_needed([step for group in placed for step in group], wanted), fused)]
+    return tuple(fill_buckets(plan, fuse_chains(plan, steps, wanted, fused)))
 
 
 def _needed(steps: Sequence[Step], wanted: Collection[int]) -> list[Step]:
@@ -73,7 +75,7 @@ def _needed(steps: Sequence[Step], wanted: Collection[int]) -> list[Step]:
     for step in reversed(steps):
         if not isinstance(step, Compute) or not used.isdisjoint(step.writes):
             kept.append(step)
-            used.update(_as_node(step).inputs if isinstance(step, Repeat) else step.reads)
+            used.update(slots_read(step))
     return kept[::-1]
 
 

@@ -10,7 +10,10 @@ from typing import Any
 
 from spmd.graph.patterns import pattern
 from spmd.mesh.reductions import accumulator, is_float
+from spmd.rules.ops.contraction import einsum
 from spmd.rules.ops.gemm import gemm_bias, gemm_bias_activation, linear_grad_add
+from spmd.rules.ops.indexing import scatter_add
+from spmd.rules.ops.window import set_slice
 from spmd.rules.value import TensorType
 
 # A result is the op, the names of its operands, and its attributes.
@@ -98,6 +101,18 @@ def _grad_add(equation: Any, swapped: Any, turned: Any, bias_total: Any) -> Fuse
     return linear_grad_add, operands, {"transposed": _is_transposed(equation, swapped, turned)}
 
 
+def _turned_product(equation: str, axes: tuple[int, ...]) -> Fused:
+    operands, result = equation.split("->")
+    return einsum, ["x", "y"], {"equation": f"{operands}->{''.join(result[axis] for axis in axes)}"}
+
+
+SCATTERED = """
+    rows = scatter_sum(updates, index, axis=0)
+    total + rows
+"""
+# What `x[region] += y` leaves: the view's write, and then the assignment.
+OVERWRITTEN = "set_slice(set_slice(x, old, region=region), new, region=region)"
+
 # The longer patterns come first.
 FUSIONS = (
     pattern(BIASED + "    activated", _is_gemm, name="gemm_epilogue")(_plain),
@@ -105,4 +120,9 @@ FUSIONS = (
     pattern(BIASED + "    biased", _is_gemm, name="gemm_epilogue")(_plain),
     pattern(ACCUMULATED + "    new_total, new_bias_total", _is_weight_grad, name="linear_grad_add")(_grad_add),
     pattern(ACCUMULATED + "    new_total", _is_weight_grad, name="linear_grad_add")(_grad_add),
+    pattern("transpose(einsum(x, y, equation=equation), axes=axes)", name="turned_product")(_turned_product),
+    pattern(SCATTERED, lambda total, rows: total == rows and is_float(rows.dtype), name="scatter_add")(
+        lambda: (scatter_add, ["total", "updates", "index"], {})
+    ),
+    pattern(OVERWRITTEN, name="overwritten")(lambda region: (set_slice, ["x", "new"], {"region": region})),
 )

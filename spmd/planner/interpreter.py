@@ -47,9 +47,12 @@ class _Recording(NamedTuple):
 
 
 class Interpreter:
-    """A plan bound to a transport: kernels chosen, routes worked out, memory laid out."""
+    """A plan bound to a transport: kernels chosen, routes worked out, memory laid out.
 
-    def __init__(self, plan: Plan, transport: Transport) -> None:
+    With `pins`, it holds on to donated arrays that come back run after run, until a run is given others.
+    """
+
+    def __init__(self, plan: Plan, transport: Transport, pins: bool = True) -> None:
         self.plan, self.transport = plan, transport
         self.ranks = [rank for rank in transport.ranks if rank in plan.mesh]
         buffers = assign_buffers(plan)
@@ -65,6 +68,7 @@ class Interpreter:
                 arrays[index] = places.get(owner)
         self._passages = self._find_passages({x: y for x, y in buffers.owners.items() if y not in buffers.offsets})
         self._through = [(n, x) for n, x in enumerate(self._passages) if x.name and x.result]
+        self._pinnable = self._through if pins else []
         self._last_given: dict[int, weakref.ref[Array]] = {}
         self._recording: _Recording | None = None
         self._scratch_bytes = 0
@@ -114,7 +118,7 @@ class Interpreter:
 
     def _recorded(self, inputs: Mapping[str, Any], watch: Watch | None) -> _Recording:
         """A donated array that comes back for the next run, as a model's state does, is bound for good."""
-        given = {number: inputs[passage.name][passage.rank] for number, passage in self._through}
+        given = {number: inputs[passage.name][passage.rank] for number, passage in self._pinnable}
         recording, last = self._recording, self._last_given
         steady: dict[int, Any] = {number: x for number, x in given.items() if number in last and last[number]() is x}
         if len(steady) < len(given):

@@ -118,6 +118,12 @@ def walk(steps: Sequence[Step], rounds: int = 1) -> Iterator[tuple[Compute | Mov
             yield step, rounds
 
 
+def slots_read(step: Step) -> Sequence[int]:
+    if not isinstance(step, Repeat):
+        return step.reads
+    return [*{slot for inner in step.steps for slot in slots_read(inner)}.union(*step.carried)]
+
+
 @dataclass(frozen=True)
 class Collective:
     """`bytes` is the most that a rank receives each time; it runs `count` times in one run of the plan."""

@@ -91,6 +91,8 @@ def reshard_blocks(
     transport: Transport,
     cluster: Cluster = ONE_HOST,
 ) -> Blocks:
+    if source == target:
+        return blocks
     hops = plan_reshard(source, target, dtype.itemsize, cluster).hops
     if kinds := " and ".join(hop.kind for hop in hops if not hop.is_local):
         meet(transport, f"the {kinds} of {dtype}{list(source.shape)} from '{source}' to '{target}'", repr(target.mesh))

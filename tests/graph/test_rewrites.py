@@ -136,7 +136,7 @@ def test_attention_whose_weights_are_used_elsewhere_is_left_alone():
 def test_a_gradient_of_a_gradient_is_left_alone():
     second = spmd.grad(lambda qkv: np.square(training(causal_with_where)(qkv, np.zeros(1))[1][0]).sum())
     plan = spmd.plan(second, qkv := normal(2, 5, 3, 3, 4), mesh="x=2", layouts={"qkv": "x,..."})
-    assert fired(plan) == []
+    assert "flash_attention" not in fired(plan)
     plan.check(qkv)
 
 

@@ -87,7 +87,7 @@ def accumulating_step(params, batches):
 def test_a_training_step_in_plain_numpy_is_fused_and_agrees_with_the_unfused_one(mesh, layouts):
     args = {"w1": normal(6, 7), "b1": normal(7), "w2": normal(3, 7), "b2": normal(3)}, normal(4, 50, 6)
     fused, plain = (spmd.plan(accumulating_step, *args, mesh=mesh, layouts=layouts, fuse=x) for x in (True, False))
-    assert fired(fused).keys() == {"gelu", "gemm_epilogue", "linear_grad_add"}
+    assert fired(fused).keys() == {"gelu", "gemm_epilogue", "linear_grad_add", "turned_product"}
     assert any(len(step.writes) == 2 and str(step.op) == "linear_grad_add" for step in computed(fused))
     assert not fired(plain)
     assert kinds(fused) == kinds(plain)

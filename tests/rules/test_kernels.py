@@ -59,3 +59,17 @@ def test_the_loss_gradient_sums_to_zero_however_large_the_logits():
     plans = (spmd.plan(gradient, logits, mesh="x=2", layouts={"x": layout}) for layout in ("_,x", "x,_"))
     for run in (gradient, *plans):
         assert np.abs(np.asarray(run(logits)).sum(1, np.float64)).max() < 5e-7
+
+
+@pytest.mark.parametrize("find", [np.argmax, np.argmin])
+def test_the_first_nan_or_else_the_first_extreme_is_found(find):
+    x = RNG.choice([0, 1, -np.inf, np.inf, np.nan], (203, 5))
+    np.testing.assert_array_equal(spmd.plan(lambda x: find(x, 1), x, mesh="x=1")(x), find(x, 1))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("equation", ["mk,kn->mn", "km,kn->mn", "mk,nk->mn", "bmk,bnk->bmn"])
+def test_small_products_with_ragged_edges(equation, dtype):
+    sizes = {"b": 3, "m": 37, "k": 29, "n": 43}
+    x, y = (RNG.normal(size=[sizes[c] for c in term]).astype(dtype) for term in equation.split("->")[0].split(","))
+    spmd.plan(lambda x, y: np.einsum(equation, x, y), x, y, mesh="x=1").check(x, y)

@@ -16,6 +16,7 @@ from spmd.graph.marks import marked
 from spmd.planner.saved import schema, values, writing
 from spmd.planner.saved.legality import is_legal
 from spmd.rules.op import OPS
+from spmd.rules.ops.chain import fused
 from spmd.rules.strategies import Strategy, legal_strategies
 from spmd.sim import verify
 from spmd.train.sources import find_model
@@ -128,7 +129,7 @@ def test_random_programs_give_the_same_results_once_saved(path, monkeypatch):
 
 def test_an_op_is_accepted_in_its_legal_strategies_and_in_no_mixture_of_them():
     refused = 0
-    for op in (op for op in OPS.values() if op is not marked):
+    for op in (op for op in OPS.values() if op not in (marked, fused)):
         call = verify.call_of(op, next(verify.examples(op, 1)))
         assert values.decode(json.loads(json.dumps(values.encode(call.attrs)))) == call.attrs
         legal = legal_strategies(call, spmd.ProcessMesh(x=2))
