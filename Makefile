@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-install lint browser
+.PHONY: demo test test-install test-peers lint browser
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
@@ -28,6 +28,20 @@ test: .venv/installed .venv/openmpi/installed browser
 
 test-install: .venv/installed
 	$(BIN)/python benchmarks/install.py
+
+# Each peer has an environment of its own, since their requirements clash.
+PEERS ?= .venv/peers
+NEEDS_torch := torch==2.13.0 transformers==5.27.1 numpy
+NEEDS_jax := jax==0.10.2
+NEEDS_paddle := paddlepaddle==3.3.1 setuptools
+
+$(PEERS)/%/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(NEEDS_$*)
+	touch $@
+
+test-peers: .venv/installed $(PEERS)/torch/installed $(PEERS)/jax/installed $(PEERS)/paddle/installed
+	SPMD_PEERS=$(PEERS) $(BIN)/pytest -q -rP tests/peers/test_peers.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

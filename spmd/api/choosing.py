@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from spmd.errors import Error, suggest
 from spmd.mesh.cluster import Cluster
+from spmd.mesh.dialects import DIALECTS, Dialect
 from spmd.mesh.profiles import find_cluster, parse_bytes
 from spmd.planner.chosen import Chosen, Finish
 from spmd.planner.lower import lower
@@ -28,11 +29,12 @@ class Goal(NamedTuple):
     memory: int | None
     cluster: Cluster
     time_limit: float
+    dialect: Dialect | None = None
 
 
 def goal_of(auto: Any, memory: Any, cluster: Any, time_limit: Any) -> Goal:
-    if auto not in (True, False):
-        raise Error(f"auto is {auto!r}. Give True or False.")
+    if auto not in (True, False, *DIALECTS):
+        raise Error(f"auto is {auto!r}. Give True or False, or a framework to search for: {', '.join(DIALECTS)}.")
     if time_limit is not None and not (isinstance(time_limit, numbers.Real) and 0 < float(time_limit) < math.inf):
         raise Error(f"The time limit is {time_limit!r}. Give a positive number of seconds.")
     machines = find_cluster(cluster)
@@ -41,7 +43,7 @@ def goal_of(auto: Any, memory: Any, cluster: Any, time_limit: Any) -> Goal:
             f"The cluster {machines.name} has a slowdown for {unknown[0]!r}, which is no op. {suggest(unknown[0], OPS)}"
         )
     cap = None if memory is None else parse_bytes(memory)
-    return Goal(auto, cap, machines, float(time_limit or DEFAULT_TIME_LIMIT))
+    return Goal(bool(auto), cap, machines, float(time_limit or DEFAULT_TIME_LIMIT), DIALECTS.get(auto))
 
 
 def choose(problem: Problem, goal: Goal, donated: Collection[str], finish: Finish) -> Chosen:
@@ -49,7 +51,7 @@ def choose(problem: Problem, goal: Goal, donated: Collection[str], finish: Finis
         from spmd.planner.search.solve import search
 
         cap = goal.memory or goal.cluster.memory
-        chosen = search(problem, goal.cluster, cap, donated, goal.time_limit, finish)
+        chosen = search(problem, goal.cluster, cap, donated, goal.time_limit, finish, goal.dialect)
     else:
         lowered = lower(propagate(problem), goal.cluster, donated)
         chosen = Chosen(lowered, finish(lowered), cap=goal.memory)

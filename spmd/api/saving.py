@@ -22,9 +22,10 @@ from spmd.files import read_text
 from spmd.graph.function import WRITTEN, name_of
 from spmd.graph.ir import evaluate
 from spmd.graph.tree import leaves, map_leaves
+from spmd.planner import plan as data
 from spmd.planner.chosen import Chosen
 from spmd.planner.fusion import fuse_locally
-from spmd.planner.plan import Fusion
+from spmd.planner.pipeline.parts import finished
 from spmd.planner.saved.reading import from_content
 from spmd.planner.saved.schema import FORMAT, MAX_BYTES
 from spmd.planner.saved.writing import Saved, as_text
@@ -61,7 +62,7 @@ def _saved(plan: Plan, sizes: dict[str, int]) -> Saved:
     lowered = plan._at({name: int(size) for name, size in sizes.items()})
     traced = replace(plan._traced, graph=lowered.graph)
     sources = {node.rewrite: node.source for node in lowered.graph.nodes if node.rewrite}
-    rewrites = tuple(Fusion(pattern, source) for (pattern, _), source in sources.items())
+    rewrites = tuple(data.Fusion(pattern, source) for (pattern, _), source in sources.items())
     return Saved(name_of(plan._function), plan._names, traced, lowered.chosen.lowered, bool(plan._patterns), rewrites)
 
 
@@ -109,7 +110,11 @@ class LoadedPlan(Plan):
 
     def __init__(self, saved: Saved, comm: Any) -> None:
         graph, lowered = saved.traced.graph, saved.lowered
-        program = fuse_locally(lowered, graph) if saved.fuse else lowered
+
+        def finish(part: data.Plan) -> data.Plan:
+            return fuse_locally(part, graph) if saved.fuse else part
+
+        program = finished(lowered, finish) if lowered.staging else finish(lowered)
         chosen = Chosen(lowered, replace(program, fused=saved.rewrites + program.fused))
         self.mesh, self._comm, self._saved, self._watch = lowered.mesh, comm, saved, None
         self._function, self._names, self._traced = _in_one_process(saved), saved.arguments, saved.traced

@@ -8,7 +8,7 @@ import sys
 
 import typer
 
-from spmd.cli import calibrate, check, doctor, mistakes, plan, reshard, rule, train
+from spmd.cli import calibrate, check, doctor, export, mistakes, plan, reshard, rule, train
 from spmd.errors import CheckError, Error
 from spmd.launch import failures
 from spmd.launch.environment import launched_rank
@@ -21,7 +21,16 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (plan.plan, check.check, train.train, rule.rule, reshard.reshard, calibrate.calibrate, doctor.doctor):
+for command in (
+    plan.plan,
+    check.check,
+    train.train,
+    export.export,
+    rule.rule,
+    reshard.reshard,
+    calibrate.calibrate,
+    doctor.doctor,
+):
     app.command()(command)
 
 

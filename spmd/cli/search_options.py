@@ -7,6 +7,10 @@ from typing import Annotated, Any
 import typer
 
 Auto = Annotated[bool, typer.Option("--auto", help="Search for the fastest layouts. Given ones are kept.")]
+For = Annotated[
+    str | None,
+    typer.Option("--for", metavar="FRAMEWORK", help="Search within the layouts that torch, jax or paddle can express."),
+]
 Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="The most that a rank may hold, such as 80GB.")]
 Cluster = Annotated[
     str | None, typer.Option(metavar="NAME", help="cpu, a100, h100, or a TOML or JSON profile from spmd calibrate.")

@@ -1,5 +1,6 @@
 """Saved plans: they give the same plan back, they are verified, and they cannot run code."""
 
+import functools
 import json
 import runpy
 from collections import namedtuple
@@ -105,6 +106,23 @@ def test_a_training_step_comes_back_the_same(path, strategy, micro_batches):
     loaded, again = reloaded(plan, path), path.with_name("again.json")
     assert facts(loaded) == facts(plan)
     assert facts(reloaded(loaded, again)) == facts(plan)
+
+
+def test_a_pipeline_keeps_its_stages_and_can_be_cut_elsewhere(path):
+    def step(weights, x):
+        def loss(weights, x):
+            return functools.reduce(lambda x, w: np.tanh(x @ w), weights, x).sum()
+
+        return spmd.optim.accumulate(lambda x: spmd.value_and_grad(loss)(weights, x), x)
+
+    args = list(RNG.normal(size=(4, 4, 4))), RNG.normal(size=(3, 6, 4))
+    plan = spmd.plan(step, *args, mesh="dp=2,pp=2", layouts={"x": "_,dp,_"}, pipeline="pp")
+    loaded, content = reloaded(plan, path), json.loads(path.read_text())
+    assert facts(loaded) == facts(plan) and loaded.check(*args) < 1e-12
+    content["pipeline"]["cuts"][0] += 2
+    moved = load_edited(content, path)
+    assert moved.layouts != plan.layouts
+    np.testing.assert_allclose(moved(*args)[1][0], step(*args)[1][0], rtol=1e-9)
 
 
 def test_recomputation_is_kept(path):

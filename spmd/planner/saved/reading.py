@@ -19,7 +19,8 @@ from spmd.mesh.process_mesh import ProcessMesh, parse_mesh
 from spmd.mesh.profiles import cluster_from
 from spmd.mesh.reshard import plan_reshard
 from spmd.planner.lower import Builder
-from spmd.planner.plan import Compute, Fusion, Move, Plan, Repeat, Slot
+from spmd.planner.pipeline.staging import restaged
+from spmd.planner.plan import Compute, Fusion, Move, Plan, Repeat, Slot, Staging
 from spmd.planner.saved.functions import callable_functions
 from spmd.planner.saved.legality import is_legal
 from spmd.planner.saved.schema import Json, check_schema, damaged, digest_of
@@ -59,6 +60,8 @@ def from_content(content: Json, declared: Mapping[str, Op]) -> Saved:
     with _reading("fixed and results"):
         traced = TracedFunction(graph, {k: decode(x) for k, x in content["fixed"].items()}, decode(content["results"]))
         _check_structure(traced)
+    with _reading("pipeline"):
+        plan = _staged(plan, content["pipeline"]) if "pipeline" in content else plan
     rewrites = tuple(Fusion(entry["pattern"], _source(entry)) for entry in content["rewrites"])
     return Saved(content["name"], content["arguments"], traced, plan, content["fuse"], rewrites)
 
@@ -84,10 +87,19 @@ def _reading(part: str) -> Iterator[None]:
         raise damaged(f"{part} makes no sense ({type(error).__name__}: {error})") from None
 
 
+def _staged(whole: Plan, entry: Json) -> Plan:
+    if any(slot.layout.mesh != whole.mesh for slot in whole.slots):
+        raise damaged("A pipeline chooses each value's stage, so all must be on the first mesh")
+    return restaged(Staging(whole, entry["axis"], tuple(entry["cuts"]), dict(entry["ties"])), _mesh(entry["mesh"]))
+
+
+def _mesh(entry: Json) -> ProcessMesh:
+    grid = parse_mesh(entry["axes"])
+    return ProcessMesh(entry.get("ranks"), **dict(zip(grid.names, grid.shape)))
+
+
 def _meshes(entries: list[Json]) -> list[ProcessMesh]:
-    grids = [parse_mesh(entry["axes"]) for entry in entries]
-    meshes = [ProcessMesh(entry.get("ranks"), **dict(zip(x.names, x.shape))) for entry, x in zip(entries, grids)]
-    if not meshes:
+    if not (meshes := [_mesh(entry) for entry in entries]):
         raise damaged("There is none")
     ranks = {*meshes[0].ranks} if meshes[1:] else set()
     if outside := [mesh for mesh in meshes[1:] if not ranks.issuperset(mesh.ranks)]:
@@ -178,7 +190,7 @@ class _Reader:
                 f"{[x['id'] for x in entry['makes']]}. Undo the change, or add a reshard to a layout that it allows."
             )
         origin = _source(entry), entry.get("backward", False)
-        self.builder.emit(Compute(op, attrs, reads, writes, *origin))
+        self.builder.emit(Compute(op, attrs, reads, writes, *origin, entry.get("place", 0)))
         self.owned.update(() if op.view else writes)
         self.nodes.append(Node(op, inputs, outputs, attrs, *origin, self.loops))
 

@@ -18,17 +18,20 @@ Json = dict[str, Any]
 _PLACE = {"id": int, "layout": str, "mesh?": int}
 _VALUE = {"name": str, "dtype": str, "shape": [int], **_PLACE}
 _ORIGIN = {"at?": (str, int), "backward?": bool}
+_CALL = {"declared?": bool, "call?": list, "attrs?": dict}
 _STEPS: dict[str, Json] = {
-    "op": {"op": str, "declared?": bool, "call?": list, "attrs?": dict, "reads": [int], "makes": [_VALUE], **_ORIGIN},
+    "op": {"op": str, **_CALL, "reads": [int], "makes": [_VALUE], "place?": int, **_ORIGIN},
     "reshard": {"reshard": int, "makes": _PLACE, "why?": str, **_ORIGIN},
     "repeat": {"repeat": int, "carries": [(int, int)], "steps": [dict]},
 }
+_MESH = {"axes": str, "ranks?": [int]}
 _FILE = {
     "format": str,
     "version": int,
     "name": str,
     "digest": str,
-    "meshes": [{"axes": str, "ranks?": [int]}],
+    "meshes": [_MESH],
+    "pipeline?": {"mesh": _MESH, "axis": str, "cuts": [int], "ties": [(str, str)]},
     "cluster": {"name": str, "profile?": dict},
     "fuse": bool,
     "rewrites": [{"pattern": str, "at?": (str, int)}],
@@ -124,6 +127,8 @@ def digest_of(content: Json) -> str:
             elif "op" in step:
                 yield [step["op"], step.get("declared", False), step.get("call"), step.get("attrs", {})]
                 yield [read(known, *step["reads"]), [(x["dtype"], x["shape"]) for x in step["makes"]]]
+                if "pipeline" in content:
+                    yield [step.get("place", 0), step.get("backward", False)]
                 for value in step["makes"]:
                     define(known, value)
             else:

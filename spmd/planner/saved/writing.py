@@ -11,6 +11,7 @@ from spmd.errors import Error, Source
 from spmd.graph.fallback import GatheredOp
 from spmd.graph.function import TracedFunction
 from spmd.mesh.presets import PRESETS
+from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.profiles import as_profile
 from spmd.planner.plan import Compute, Fusion, Move, Plan, Repeat, Step
 from spmd.planner.saved.functions import is_callable
@@ -31,8 +32,8 @@ class Saved(NamedTuple):
 
 
 def as_text(saved: Saved) -> str:
-    plan, writer = saved.lowered, _Writer(saved.lowered)
-    cluster = plan.cluster
+    plan = saved.lowered.staging.whole if saved.lowered.staging else saved.lowered
+    writer, cluster = _Writer(plan), plan.cluster
     inputs = [writer.value(slot) | {"name": name} for name, slot in plan.inputs.items()]
     steps = writer.steps(plan.steps)
     content = {
@@ -40,7 +41,8 @@ def as_text(saved: Saved) -> str:
         "version": VERSION,
         "name": saved.name,
         "digest": "",
-        "meshes": [{"axes": str(x)} | _unless_empty(ranks=type(x.ranks) is tuple and x.ranks) for x in writer.meshes],
+        "meshes": [_mesh(mesh) for mesh in writer.meshes],
+        **_pipeline(saved.lowered),
         "cluster": {"name": cluster.name}
         | _unless_empty(profile=cluster not in PRESETS.values() and as_profile(cluster)),
         "fuse": saved.fuse,
@@ -74,6 +76,17 @@ def _lines(thing: Any) -> str:
 
 def _unless_empty(**entries: Any) -> Json:
     return {key: value for key, value in entries.items() if value}
+
+
+def _mesh(mesh: ProcessMesh) -> Json:
+    return {"axes": str(mesh)} | ({} if isinstance(mesh.ranks, range) else {"ranks": list(mesh.ranks)})
+
+
+def _pipeline(plan: Plan) -> Json:
+    if not (staging := plan.staging):
+        return {}
+    cuts, ties = [*map(int, staging.cuts)], [*map(list, staging.ties.items())]
+    return {"pipeline": {"mesh": _mesh(plan.mesh), "axis": staging.axis, "cuts": cuts, "ties": ties}}
 
 
 def _at(source: Source | None) -> Json:
@@ -115,7 +128,12 @@ class _Writer:
             return {"reshard": step.reads[0], "makes": self.place(step.writes[0]), "why": step.why} | origin
         try:
             op = self._op(step.op) | _unless_empty(attrs={name: encode(value) for name, value in step.attrs})
-            return op | {"reads": list(step.reads), "makes": [self.value(slot) for slot in step.writes]} | origin
+            return (
+                op
+                | {"reads": list(step.reads), "makes": [self.value(slot) for slot in step.writes]}
+                | _unless_empty(place=step.place)
+                | origin
+            )
         except Error as error:
             raise Error(f"{step.op}: {error.message}", step.source) from None
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from spmd.mesh.block import Array, Shape
 from spmd.mesh.cluster import Cluster
+from spmd.mesh.dialects import Dialect
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import Ints
 from spmd.planner.problem import Choice, Problem
@@ -78,7 +79,9 @@ def copied_results(problem: Problem, donated: Collection[str]) -> set[int]:
 
 
 class Model:
-    def __init__(self, problem: Problem, cluster: Cluster, donated: Collection[str]) -> None:
+    def __init__(
+        self, problem: Problem, cluster: Cluster, donated: Collection[str], dialect: Dialect | None = None
+    ) -> None:
         self.problem, self.cluster, self.donated = problem, cluster, donated
         self.network = network = Network(problem)
         self.folding = folding = fold(network)
@@ -86,7 +89,7 @@ class Model:
         self.copied = copied_results(problem, donated)
         heads = [network.stations[group[0]] for group in folding.members]
         twins = {x.choice: problem.twins[x.choice] for x in heads if x.kind in (CHOICE, AGAIN)}
-        offered = Options(problem, (problem.choices[twin] for group in twins.values() for twin in group))
+        offered = Options(problem, (problem.choices[twin] for group in twins.values() for twin in group), dialect)
         self._options = {index: offered.of(self._leader(group)) for index, group in twins.items()}
         self.tables = self._tables(offered)
         self._prices: dict[tuple[Call, int], Strategies] = {}

@@ -11,6 +11,7 @@ import numpy as np
 
 from spmd.errors import Error
 from spmd.graph.ir import Var
+from spmd.mesh.dialects import Dialect
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import DimLayout, Factor, canonical, is_whole, size_of
 from spmd.mesh.process_mesh import ProcessMesh
@@ -29,11 +30,11 @@ MOST_LAYOUTS = 1000
 class Options:
     """Every legal strategy, and also those whose splits line up with the factors of a dim elsewhere in the graph.
 
-    `choices` need hold only one of each set of choices that are alike.
+    `choices` need hold only one of each set of choices that are alike. A `dialect` leaves only what it can express.
     """
 
-    def __init__(self, problem: Problem, choices: Iterable[Choice]) -> None:
-        self.problem, mesh = problem, problem.mesh
+    def __init__(self, problem: Problem, choices: Iterable[Choice], dialect: Dialect | None = None) -> None:
+        self.problem, self.dialect, mesh = problem, dialect, problem.mesh
         _refuse_too_many_layouts(problem)
         choices = list(choices)
         given = [choice.fixed.outputs[0] for choice in choices if choice.fixed]
@@ -50,11 +51,12 @@ class Options:
         if choice.node is None and not (choice.reads and self.problem.given.allow_partial_results):
             kinds = frozenset()
         sizes = sorted({signature.sizes[name] for signature in choice.call.signatures for name in signature.splittable})
-        return tuple(
+        found = tuple(
             strategy
             for mesh in self.meshes
             for strategy in _strategies(choice.call, mesh, tuple((n, self._splits(n, mesh)) for n in sizes), kinds)
         )
+        return tuple(x for x in found if _is_expressed(x, choice, self.dialect)) if self.dialect else found
 
     def waypoints(self, layouts: Collection[DistAttr]) -> list[DistAttr]:
         """These layouts of one tensor, and those that a reshard between them may pass through."""
@@ -71,6 +73,14 @@ class Options:
         return tuple(
             dict.fromkeys((*_grained(((1, size, 1), *self.grains.get(size, ())), mesh, self.is_small), *given))
         )
+
+
+def _is_expressed(strategy: Strategy, choice: Choice, dialect: Dialect) -> bool:
+    """The frameworks let no one ask for a partial, though in the backward pass they add up partials by themselves."""
+    if choice.node and not choice.node.backward and any(layout.partial for layout in strategy.inputs):
+        return False
+    # A halo is how an op reads a slice, and no value's own layout.
+    return not any(dialect.objection(x) for x in strategy.inputs + strategy.outputs if not x.has_halo)
 
 
 def _refuse_too_many_layouts(problem: Problem) -> None:

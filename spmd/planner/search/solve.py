@@ -7,6 +7,7 @@ import math
 from collections.abc import Collection
 
 from spmd.mesh.cluster import Cluster
+from spmd.mesh.dialects import Dialect
 from spmd.planner.chosen import Chosen, Finish
 from spmd.planner.problem import Problem
 from spmd.planner.search.blending import blend
@@ -32,10 +33,16 @@ ROUNDING = 1e-9
 
 
 def search(
-    problem: Problem, cluster: Cluster, cap: int | None, donated: Collection[str], time_limit: float, finish: Finish
+    problem: Problem,
+    cluster: Cluster,
+    cap: int | None,
+    donated: Collection[str],
+    time_limit: float,
+    finish: Finish,
+    dialect: Dialect | None = None,
 ) -> Chosen:
     """The fastest plan found that fits the cap, or if there is none, the leanest."""
-    state = _Search(Model(simplified(problem), cluster, donated), cap or math.inf, time_limit, finish)
+    state = _Search(Model(simplified(problem), cluster, donated, dialect), cap or math.inf, time_limit, finish)
     chosen = state.run()
     chosen.cap, chosen.lower_bound = cap, max(0.0, min(state.bound, chosen.objective))
     return chosen

@@ -1,0 +1,73 @@
+"""`spmd export`."""
+
+from __future__ import annotations
+
+import json as serial
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from spmd.cli import options, search_options, step_options
+from spmd.cli.output import say, say_json, show
+from spmd.errors import Error
+
+
+def export(
+    target: Annotated[
+        str, typer.Argument(help="FILE.py:FUNCTION, a saved plan, or a model: a name, a folder or a config.json.")
+    ],
+    to: Annotated[str | None, typer.Option(metavar="FRAMEWORK", help="torch, jax or paddle.")] = None,
+    within: search_options.For = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the JSON here.", readable=False)] = None,
+    mesh: Annotated[str | None, typer.Option(metavar="AXES", help="The process mesh, such as dp=2,tp=4.")] = None,
+    arg: options.Args = None,
+    layout: options.Layouts = None,
+    out_layout: options.OutLayouts = None,
+    strict: options.Strict = False,
+    strategy: options.Strategy = None,
+    batch: options.Batch = 4,
+    seq: options.Seq = None,
+    accumulate: step_options.Accumulate = 0,
+    interleave: step_options.Interleave = 1,
+    stage_layers: step_options.StageLayers = None,
+    recompute: step_options.Recompute = "none",
+    dtype: search_options.Dtype = None,
+    dropout: options.Dropout = 0.0,
+    fuse: options.Fuse = True,
+    auto: search_options.Auto = False,
+    memory: search_options.Memory = None,
+    cluster: search_options.Cluster = None,
+    time_limit: search_options.TimeLimit = None,
+    json: options.Json = False,
+) -> None:
+    """Give a plan's layouts to PyTorch, JAX or PaddlePaddle."""
+    values: dict[str, Any] = dict(locals())
+    from spmd.cli.request import Request
+    from spmd.export.layouts import exported
+    from spmd.export.listing import listing
+    from spmd.mesh.dialects import DIALECTS, dialect_named
+    from spmd.report.writing import require_writable, write_text
+
+    if not (framework := to or within):
+        raise Error(f"Say which framework to export to: --to {' or '.join(DIALECTS)}.")
+    for name in filter(None, (to, within)):
+        dialect_named(name)
+    if out:
+        require_writable(out, "--out")
+        if any(
+            x and os.path.realpath(x) == os.path.realpath(out) for x in (target, target.rpartition(":")[0], cluster)
+        ):
+            raise Error(f"--out would overwrite {out}, which this command uses. Give it a file of its own.")
+    request = Request.of(values | {"auto": within or auto})
+    view = request.shown(request.plan())
+    if view.sizes:
+        raise Error(f"An export has fixed sizes, and {next(iter(view.sizes))} is a name. Give numbers in --arg.")
+    content = exported(view.chosen.lowered, view.name, framework)
+    show(listing(content))
+    if out:
+        write_text(out, serial.dumps(content) + "\n")
+        say(f"Wrote {out}. Apply it with spmd.export.{framework}.Layouts.")
+    if json:
+        say_json(content)

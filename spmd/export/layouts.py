@@ -1,0 +1,84 @@
+"""A plan's layouts in the words of another framework."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from spmd.errors import Error
+from spmd.export.points import PARAMETERS, Point, points_of
+from spmd.export.reading import FORMAT, VERSION
+from spmd.mesh.dialects import dialect_named
+from spmd.mesh.dist_attr import DistAttr
+from spmd.mesh.factors import axes_of
+from spmd.mesh.process_mesh import ProcessMesh
+from spmd.planner.plan import Compute, Plan, walk
+from spmd.rules.ops.elementwise import copy
+
+
+def exported(plan: Plan, name: str, framework: str) -> dict[str, Any]:
+    """`plan` is as it was lowered. It is refused unless the framework can express every layout as it is."""
+    whole = plan.staging.whole if plan.staging else plan
+    sections, mesh = points_of(whole), whole.mesh
+    objections = [
+        f"{tensor} is laid out as [{point.layout}], and {objection}"
+        for section in sections.values()
+        for tensor, point in section.items()
+        if (objection := _objection(point.layout, mesh, framework))
+    ]
+    if objections:
+        others = f" Nor can it take {len(objections) - 1} more." * (len(objections) > 1)
+        remedy = f"Search within what it can express: give --for {framework}, and no layout or strategy that it cannot."
+        raise Error(f"{objections[0]}.{others} {remedy}")
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "framework": framework,
+        "name": name,
+        "mesh": {"names": list(mesh.names), "shape": list(mesh.shape), "ranks": list(mesh.ranks)},
+        **_pipeline(plan),
+        "recomputed_ops": _recomputed(whole),
+    } | {title: {n: _entry(point, framework) for n, point in section.items()} for title, section in sections.items()}
+
+
+def _objection(layout: DistAttr, mesh: ProcessMesh, framework: str) -> str:
+    dialect = dialect_named(framework)
+    if layout.mesh != mesh:
+        return f"{dialect.title} is given one mesh, while this is on {layout.mesh!r}"
+    objection = "cannot be asked for a partial" if layout.partial else dialect.objection(layout)
+    return objection and f"{dialect.title} {objection}"
+
+
+def _pipeline(plan: Plan) -> dict[str, Any]:
+    if not (plan.pipeline and (schedule := plan.pipeline.schedule)):
+        return {}
+    names = [name for name in plan.inputs if name.startswith(PARAMETERS)] or plan.inputs
+    meshes = {name.removeprefix(PARAMETERS): plan.slots[plan.inputs[name]].layout.mesh for name in names}
+    facts = {
+        "micro_batches": plan.pipeline.rounds,
+        "ranks": [list(mesh.ranks) for mesh in schedule.meshes],
+        "stages": {n: schedule.meshes.index(x) for n, x in meshes.items() if x in schedule.meshes},
+    }
+    return {"pipeline": facts}
+
+
+def _recomputed(plan: Plan) -> int:
+    """How many ops of the forward pass the backward pass runs again."""
+    made: dict[bool, set[int | None]] = {False: set(), True: set()}
+    for step, _ in walk(plan.steps):
+        if isinstance(step, Compute) and not step.is_view and step.op is not copy:
+            made[step.backward].add(plan.slots[step.writes[0]].var)
+    return len(made[False] & made[True] - {None})
+
+
+def _entry(point: Point, framework: str) -> dict[str, Any]:
+    layout = point.layout
+    entry = {"shape": list(layout.shape), "layout": str(layout)} | ({"again": True} if point.again else {})
+    splits = [axes_of(dim) for dim in layout.dims]
+    if framework == "jax":
+        return entry | {"spec": [list(axes) if len(axes) > 1 else axes[0] if axes else None for axes in splits]}
+    placements = dict.fromkeys(layout.mesh.names, "Replicate()")
+    for dim, axes in enumerate(splits):
+        is_plain = axes == layout.mesh.ordered(axes)
+        for order, axis in enumerate(axes):
+            placements[axis] = f"Shard({dim})" if is_plain else f"Shard({dim}, shard_order={order})"
+    return entry | {"placements": list(placements.values())}
