@@ -43,13 +43,12 @@ def require(holds, message):
 
 
 def requirement(source, python, folder):
-    """What to give pip, with a place for the extras."""
     if source == "git":
         commit = run("git", "rev-parse", "HEAD", cwd=ROOT).strip()
-        return f"spmd-planner{{}} @ git+{ROOT.as_uri()}@{commit}"
+        return f"git+{ROOT.as_uri()}@{commit}"
     run("git", "clone", "--quiet", ROOT, "clone", cwd=folder)
     run(python, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", "./clone", cwd=folder)
-    return f"{next((folder / 'dist').glob('*.whl'))}{{}}"
+    return next((folder / "dist").glob("*.whl"))
 
 
 def try_out(source, folder):
@@ -61,7 +60,7 @@ def try_out(source, folder):
         (work / f"{name}.py").write_text('OWNER = "the user"\n')
     (work / "script.py").write_text(SCRIPT)
 
-    run(python, "-m", "pip", "install", wanted.format(""), cwd=work)
+    run(python, "-m", "pip", "install", wanted, cwd=work)
     run(python, "-c", "import mpi4py", cwd=work, status=1)
     run(spmd, "plan", "demo", "--mesh", "tp=2", "--auto", "--html", "plan.html", cwd=work)
     run(python, "script.py", cwd=work)
@@ -69,7 +68,8 @@ def try_out(source, folder):
         require("mpich" in run(spmd, *line.split(), cwd=work, status=status), f"spmd {line} gives no way to get MPI")
     print(f"{source}: plans, writes the page and runs on virtual ranks, with no MPI", flush=True)
 
-    run(python, "-m", "pip", "install", wanted.format("[mpich]"), cwd=work)
+    # As those errors advise. The name is already installed, so only the extra is fetched.
+    run(python, "-m", "pip", "install", "spmd-planner[mpich]", cwd=work)
     run(spmd, "doctor", cwd=work)
     run(mpirun, "-n", 2, python, "script.py", cwd=work)
     output = run(spmd, "train", "demo", "--mesh", "tp=2", "--steps", 5, "--check", "--json", cwd=work)

@@ -2,7 +2,7 @@
 
 python benchmarks/page.py PAGE.html [PICTURE.png]
 
-A time is the median of 5, from the action to the next frame drawn. The picture shows a layer and one of its collectives.
+A time is the median of 5, from the action to the next frame drawn. The picture shows a layer and a collective.
 """
 
 import statistics

@@ -10,7 +10,9 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from spmd.errors import Error
 from spmd.launch.environment import launched_rank
+from spmd.launch.slurm import lone_task
 from spmd.report.text import joined
 
 # Tells the ranks that their output ends in a terminal this wide, which mpirun's pipes hide from them.
@@ -44,6 +46,8 @@ def become_ranks(count: int, virtual: bool) -> None:
     from spmd.launch.mpirun import mpirun
 
     if count > 1 and not virtual and launched_rank() is None:
+        if mistake := lone_task():
+            raise Error(mistake)
         width = {TERMINAL_WIDTH: str(shutil.get_terminal_size().columns)} if sys.stderr.isatty() else {}
         # -P keeps the user's own files, such as a random.py, off the ranks' import path.
         sys.exit(mpirun(count, ["-P", "-m", "spmd", *sys.argv[1:]], width))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -84,7 +85,7 @@ def plan(
     parts, facts = _asked_for(view, ops, rank, why or [], json)
     if rival:
         other = rival.shown(rival.plan())
-        parts.append(difference(view, other, f"--against {against}"))
+        parts.append(difference(view, other, f"--against {shlex.quote(against or '')}"))
         facts["against"] = difference_json(view, other)
     for number, part in enumerate(parts or [_first_screen(view)]):
         show([""] * bool(number) + part)

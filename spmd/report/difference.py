@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from spmd.report.figures import figures_json, peak_by_kind
+from spmd.report.figures import figures_json, grouped, peak_by_kind
 from spmd.report.names import folded, trees_of, under_layers
 from spmd.report.text import Aside, Heading, size_text, table, time_text
 from spmd.report.view import View
@@ -94,10 +94,8 @@ def _traffic(a: View, b: View) -> dict[str, list[tuple[float, ...]]]:
 
     def totals(view: View, kind: str) -> tuple[float, ...]:
         own = [(row, x) for row, x in view.collectives if row.title == kind]
-        counts = [(row.mesh, x.count) for row, x in own]
-        sizes = [(row.mesh, x.count * x.bytes) for row, x in own]
-        times = [(row.mesh, x.count * row.seconds) for row, x in own]
-        return view.busiest(counts), view.busiest(sizes), round(view.busiest(times), 12)
+        _, times, size, seconds = grouped(view, own) if own else (None, 0, 0, 0.0)
+        return times, size, round(seconds, 12)
 
     kinds = dict.fromkeys(row.title for view in (a, b) for row, _ in view.collectives)
     return {kind: pair for kind in kinds if (pair := [totals(a, kind), totals(b, kind)])[0] != pair[1]}

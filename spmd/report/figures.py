@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from spmd.planner.chosen import Chosen
@@ -24,10 +24,9 @@ class Figure(NamedTuple):
 
 
 class Group(NamedTuple):
-    """Collectives of one kind, over the same axes, from one line of one pass. `row` is the costliest."""
+    """What some collectives cost the rank that they cost most. `row` is the largest of them."""
 
     row: Row
-    collective: Collective
     times: int
     bytes: int
     seconds: float
@@ -67,8 +66,11 @@ def peak_by_kind(view: View) -> dict[str, int]:
 def figures(view: View) -> list[Figure]:
     chosen, plan, step = view.chosen, view.plan, view.timeline.seconds
     computing, communicating = view.seconds(communicating=False), view.seconds(communicating=True)
-    time = [f"{time_text(computing)} in ops, {time_text(max(0, step - computing))} waiting"]
-    if communicating > 1.001 * (step - computing):
+    bubble, waiting = view.timeline.bubble, max(0, step - computing - view.timeline.bubble)
+    time = [
+        f"{time_text(computing)} in ops, {time_text(waiting)} waiting{f', {time_text(bubble)} bubble' * bool(bubble)}"
+    ]
+    if communicating > 1.001 * waiting:
         time[0] += f"; collectives take {time_text(communicating)}"
     if (share := gap(chosen)) is not None:
         time.append(f"without overlap or fusion {time_text(chosen.objective)}, within {share:.2%} of the best possible")
@@ -83,20 +85,23 @@ def figures(view: View) -> list[Figure]:
     ]
 
 
-def costliest(view: View) -> list[Group]:
-    groups: dict[object, list[tuple[Row, Collective]]] = {}
+def costliest(view: View, most: int) -> tuple[list[Group], Group | None]:
+    """Groups of one kind, line and pass: those that take longest, and all the others as one more."""
+    alike: dict[object, list[tuple[Row, Collective]]] = {}
     for row, collective in view.collectives:
-        groups.setdefault((row.title, row.step.backward, row.step.source), []).append((row, collective))
-    found = [
-        Group(
-            *max(members, key=lambda member: member[1].bytes * member[1].count),
-            times=round(view.busiest([(row.mesh, x.count) for row, x in members])),
-            bytes=round(view.busiest([(row.mesh, x.bytes * x.count) for row, x in members])),
-            seconds=view.busiest([(row.mesh, row.seconds * row.rounds) for row, _ in members]),
-        )
-        for members in groups.values()
-    ]
-    return sorted(found, key=lambda group: -round(group.seconds, 12))
+        alike.setdefault((row.title, row.step.backward, row.step.source), []).append((row, collective))
+    ranked = sorted(alike.values(), key=lambda members: -round(grouped(view, members).seconds, 12))
+    rest = [member for members in ranked[most:] for member in members]
+    return [grouped(view, members) for members in ranked[:most]], grouped(view, rest) if rest else None
+
+
+def grouped(view: View, members: Sequence[tuple[Row, Collective]]) -> Group:
+    return Group(
+        max(members, key=lambda member: member[1].bytes * member[1].count)[0],
+        times=round(view.busiest([(row.mesh, x.count) for row, x in members])),
+        bytes=round(view.busiest([(row.mesh, x.bytes * x.count) for row, x in members])),
+        seconds=view.busiest([(row.mesh, row.seconds * row.rounds) for row, _ in members]),
+    )
 
 
 def figures_json(view: View) -> dict[str, Any]:

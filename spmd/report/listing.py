@@ -156,7 +156,8 @@ def _steps(
     for row in rows:
         for depth, loop in enumerate(row.loops):
             if loops[: depth + 1] != row.loops[: depth + 1]:
-                yield f"{'  ' * (depth + 1)}repeat {loop.rounds} times{', in the order of the pipeline' * loop.is_pipeline}"
+                order = ", in the order of the pipeline" * loop.is_pipeline
+                yield f"{'  ' * (depth + 1)}repeat {loop.rounds} times{order}"
         step, loops, indent = row.step, row.loops, "  " * (len(row.loops) + 1)
         if not isinstance(step, Move):
             names, operands = (

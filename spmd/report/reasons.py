@@ -99,6 +99,7 @@ def _of_collective(view: View, origins: Origins, row: Row) -> Reason:
             f"{collective.tensor}, {view.type_text(source)}: {view.layout_text(source)} -> {view.layout_text(target)}"
         ],
         "Cost": [f"a rank receives {size_text(collective.bytes)} in {time_text(row.seconds)}, {row.lane}{often}"],
+        "Bucket": [view.buckets[row.number]] if row.number in view.buckets else [],
         "Reason": [collective.why],
         "Made": [_made(view, view.original(source))],
         "Needed": _needs(view, view.copies(target)),

@@ -7,6 +7,7 @@ from typing import Any
 
 from spmd.report.figures import costliest, figures, figures_json
 from spmd.report.names import folded, trees_of, under_layers
+from spmd.report.stages import stage_lines, stages_json
 from spmd.report.text import Alarm, Aside, Heading, counted, listed, size_text, table, time_text, wrapped
 from spmd.report.view import View
 
@@ -16,7 +17,15 @@ MOST_ARGUMENTS, MOST_COLLECTIVES, MOST_SOURCES = 20, 5, 3
 def summary(view: View) -> list[str]:
     heading, rows, notes = arguments(view)
     hidden = [f"and {len(rows) - MOST_ARGUMENTS} more"] * (len(rows) > MOST_ARGUMENTS)
-    lines = [*headline(view), "", Heading(heading), *table(under_layers([*rows.values()][:MOST_ARGUMENTS]))]
+    stages = stage_lines(view.plan, view.timeline)
+    lines = [
+        *headline(view),
+        *[""] * bool(stages),
+        *stages,
+        "",
+        Heading(heading),
+        *table(under_layers([*rows.values()][:MOST_ARGUMENTS])),
+    ]
     return lines + [Aside(f"  {note}") for note in hidden + notes] + _collectives(view)
 
 
@@ -36,7 +45,7 @@ def title(view: View) -> str:
 def scope(view: View) -> str:
     ops = sum(not row.hop for row in view.rows)
     at = f" at {', '.join(f'{symbol}={size}' for symbol, size in view.sizes.items())}" if view.sizes else ""
-    sizes = f"{counted(ops, 'op')}, {counted(sum(x.count for x in view.plan.collectives), 'collective')}"
+    sizes = f"{counted(ops, 'op')}, {counted(len(view.collectives), 'collective')}"
     return f"{sizes}. Predicted for one rank on {view.plan.cluster.name}{at}:"
 
 
@@ -71,15 +80,15 @@ def arguments(view: View) -> tuple[str, dict[str, tuple[str, ...]], list[str]]:
 
 
 def _collectives(view: View) -> list[str]:
-    if not (groups := costliest(view)):
+    groups, rest = costliest(view, MOST_COLLECTIVES)
+    if not groups:
         return []
     rows = [("no.", "", "times", "received", "time", "from")]
-    for row, _, times, size, seconds in groups[:MOST_COLLECTIVES]:
+    for row, times, size, seconds in groups:
         origin = f"{row.step.source or ''}{' back' * row.step.backward}".strip()
         rows.append((str(row.number), row.title, str(times), size_text(size), time_text(seconds), origin))
-    if rest := groups[MOST_COLLECTIVES:]:
-        times, size, seconds = (sum(column) for column in zip(*(group[2:] for group in rest)))
-        rows.append(("", "all others", str(times), size_text(size), time_text(seconds), ""))
+    if rest:
+        rows.append(("", "all others", str(rest.times), size_text(rest.bytes), time_text(rest.seconds), ""))
     head, *body = table(rows, right=(0, 2, 3, 4))
     return ["", Heading("Costliest collectives"), Aside(head), *body]
 
@@ -90,9 +99,13 @@ def as_json(view: View) -> dict[str, Any]:
     def layouts(slots: Mapping[str, int]) -> dict[str, str]:
         return {path: str(plan.slots[slot].layout) for path, slot in slots.items()}
 
-    return figures_json(view) | {
-        "layouts": layouts(plan.inputs),
-        "out_layouts": layouts(plan.outputs),
-        "fused": [{"pattern": name, "source": str(source or "")} for name, source in plan.fused],
-        "collectives": [vars(collective) for collective in plan.collectives],
-    }
+    return (
+        figures_json(view)
+        | stages_json(plan, view.timeline)
+        | {
+            "layouts": layouts(plan.inputs),
+            "out_layouts": layouts(plan.outputs),
+            "fused": [{"pattern": name, "source": str(source or "")} for name, source in plan.fused],
+            "collectives": [vars(collective) for collective in plan.collectives],
+        }
+    )

@@ -120,6 +120,19 @@ class View:
         return [(row, self.plan.collectives[row.number]) for row in self.rows if row.number is not None]
 
     @cached_property
+    def buckets(self) -> dict[int, str]:
+        """For each collective that shares its messages with others, a sentence that says which."""
+        found, first = dict[int, str](), 0
+        for number, (row, _) in enumerate(self.collectives):
+            if not (isinstance(row.step, Move) and row.step.bucketed):
+                if number > first:
+                    found |= dict.fromkeys(
+                        range(first, number + 1), f"Collectives {first} to {number} travel together."
+                    )
+                first = number + 1
+        return found
+
+    @cached_property
     def makers(self) -> dict[int, Row]:
         return {slot: row for row in self.rows for slot in row.step.writes}
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from commands import refusal
 
 from support import ROOT, cli_json
 
@@ -44,6 +45,11 @@ def test_a_launcher_that_gives_no_job_fails_the_test(tmp_path, monkeypatch, scri
     launcher(tmp_path, monkeypatch, script)
     report = cli_json("doctor", "--timeout", 2 if "sleep" in script else 30, status=1)
     assert found in report["test"]["found"]
+
+
+def test_tasks_of_srun_with_no_mpi_do_not_each_start_a_job(monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    assert "--mpi=pmi2" in refusal(f"check {ROOT}/examples/mlp.py:mlp --mesh dp=1,tp=2")
 
 
 def test_an_mpi_that_cannot_be_loaded_says_how_to_get_one():

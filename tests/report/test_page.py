@@ -171,3 +171,16 @@ def test_two_plans_show_themselves_in_one_notebook(visit, tmp_path):
         frame = page.frame_locator("iframe").nth(index)
         frame.locator(".collective").click()
         expect(frame.locator("#reason")).to_have_text(plan.collectives[0].why)
+
+
+def test_a_pipeline_shows_its_stages_and_what_passes_between_them(visit, tmp_path):
+    report = facts(f"plan demo --mesh pp=2,tp=2 --accumulate 4 --html {tmp_path}/pipeline.html")
+    page = visit(tmp_path / "pipeline.html")
+    expect(page.locator("#details")).to_contain_text("2 stages, 1F1B, 4 micro-batches")
+    passes = page.locator("#graph > details > summary", has_text="micro-batches").locator("b")
+    expect(passes).to_have_text(["Forward, stage 0", "Forward, stage 1", "Backward, stage 1", "Backward, stage 0"])
+    find(page, "send between")
+    expect(page.locator("#reason")).to_have_text(next(x["why"] for x in report["collectives"] if x["kind"] == "send"))
+    expect(page.locator(".row.picked")).to_be_visible()
+    page.fill("#rank", "3")
+    expect(page.locator(".holding")).to_have_text(["Rank 3 holds none of it.", re.compile(r"Rank 3 holds \[")])

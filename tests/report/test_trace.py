@@ -32,6 +32,7 @@ def test_events_that_overlap_get_a_thread_each(tmp_path):
 def test_a_predicted_trace_has_every_collective_and_lasts_one_step(tmp_path):
     report = facts(f"plan demo --mesh dp=2,tp=8 --strategy fsdp+tp --cluster h100 --trace {tmp_path}/t.json")
     found = bars(tmp_path / "t.json")
+    assert max(x["ts"] + x["dur"] for x in found) == pytest.approx(report["step_s"] * 1e6, rel=1e-3)
     reasons = {x["args"]["collective"]: x["args"]["why"] for x in found if "why" in x["args"]}
     assert reasons == {number: x["why"] for number, x in enumerate(report["collectives"])}
     assert {x["cat"] for x in found} == {"compute", "within node", "between nodes"}
@@ -48,3 +49,15 @@ def test_a_loop_is_written_out_unless_it_is_too_long(tmp_path, rounds, products)
     found = bars(tmp_path / "t.json")
     assert sum(x["name"] == "matmul" for x in found) == products
     assert max(x["ts"] + x["dur"] for x in found) == pytest.approx(plan.step_s * 1e6, rel=1e-3)
+
+
+def test_a_pipeline_has_each_pass_of_each_micro_batch_and_the_steps_within(tmp_path):
+    report = facts(f"plan demo --mesh pp=2,tp=2 --batch 6 --accumulate 3 --trace {tmp_path}/t.json")
+    found = bars(tmp_path / "t.json")
+    passes = [x for x in found if x["cat"] == "micro-batches" and x["process"] == "predicted: stage 0"]
+    order = [(x["name"][0], x["name"].split()[-1][0]) for x in sorted(passes, key=lambda x: x["ts"])]
+    assert order == [("0", "f"), ("1", "f"), ("0", "b"), ("2", "f"), ("1", "b"), ("2", "b")]
+    for step in (x for x in found if x["name"] == "attention" and x["process"] == "predicted: stage 0"):
+        assert sum(x["ts"] <= step["ts"] < x["ts"] + x["dur"] and "forward" in x["name"] for x in passes) == 1
+    assert sum(x["name"] == "attention" for x in found) == 2 * 3
+    assert max(x["ts"] + x["dur"] for x in found) == pytest.approx(report["step_s"] * 1e6, rel=1e-3)

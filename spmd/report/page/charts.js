@@ -84,7 +84,7 @@ function drawTimeline() {
       if (name) write(context, name, left + 3, top + laneHeight / 2 - 1, "left", "#fff");
     });
     cover.forEach((lane, index) => lane.forEach((own, kind) => own.forEach((share, x) => {
-      const tall = Math.min(1, share) * (laneHeight - 2);
+      const tall = Math.max(1.5, Math.min(1, share) * (laneHeight - 2));
       if (share) paint(context, paints[kind], x, (index + 1) * laneHeight - 2 - tall, 1, tall);
     })));
     drawAxis(context, width, xOf);

@@ -13,6 +13,7 @@ from spmd.report.origins import Origins
 from spmd.report.reasons import aliases
 from spmd.report.sections import Section, sections_of
 from spmd.report.spans import PASSES, Span, spans_of
+from spmd.report.stages import stage_lines
 from spmd.report.summary import arguments, fusions, scope, title
 from spmd.report.view import View
 from spmd.sim.timeline import COMPUTE
@@ -40,10 +41,11 @@ def content(view: View) -> dict[str, Any]:
         "title": title(view),
         "scope": scope(view),
         "figures": [figure._asdict() for figure in figures(view)],
+        "stages": stage_lines(plan, view.timeline),
         "fusions": fusions(view),
         "arguments": {"heading": heading, "rows": linked, "notes": notes},
         "prefix": trees_of(plan).main,
-        "costliest": [[x.row.number, x.times, x.bytes, x.seconds] for x in costliest(view)[:MOST_GROUPS]],
+        "costliest": [[x.row.number, x.times, x.bytes, x.seconds] for x in costliest(view, MOST_GROUPS)[0]],
         "sections": [_section(view, section) for section in sections_of(view)],
         "slots": _columns("name type layout itemsize given", slots),
         "aliases": [(name, slot) for name, slot in names.items() if name != plan.slots[slot].name],
@@ -95,12 +97,19 @@ def _rows(view: View, text: _Numbers) -> dict[str, Any]:
 
 def _collectives(view: View, origins: Origins, text: _Numbers) -> dict[str, Any]:
     rows = (
-        (index, text(x.why), x.bytes, text(row.lane), [*map(text, origins.of_collective(row))])
+        (
+            index,
+            text(x.why),
+            x.bytes,
+            text(row.lane),
+            text(view.buckets.get(row.number, "")),
+            [*map(text, origins.of_collective(row))],
+        )
         for index, row in enumerate(view.rows)
         if row.number is not None
         for x in [view.plan.collectives[row.number]]
     )
-    return _columns("row why bytes lane given", rows)
+    return _columns("row why bytes lane bucket given", rows)
 
 
 def _timeline(view: View, text: _Numbers) -> dict[str, Any]:

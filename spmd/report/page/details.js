@@ -42,6 +42,7 @@ function overview() {
     make("h2", "Costliest collectives"),
     make("p.note", "Pick one to see why it is there, or pick anything in the charts or the graph."),
     lines.length ? ranking(["", "times", "received", "time"], lines) : make("p", "This plan has none."),
+    plan.stages.length > 0 && part("Stages", make("p", plan.stages[0]), make("pre.mono.wide", plan.stages.slice(1).map((line) => line.slice(2)).join("\n"))),
     part("How to read a layout", make(
       "p.note",
       "A layout has one entry for each dim. ", make("code", "_"), " is whole, and a mesh axis splits the dim. ",
@@ -78,6 +79,7 @@ function aboutCollective(number) {
     make("h2.traffic", `Collective ${number}: ${titleOf(row)}`),
     make("p", tensorLink(source), " ", make("code", texts[slots.type[source]])),
     make("p", `A rank receives ${cost}${often}.`),
+    make("p.note", texts[collectives.bucket[number]]),
     part("Why", Object.assign(make("p", texts[collectives.why[number]]), { id: "reason" })),
     part("Given layouts that led here", sentences(collectives.given[number])),
     lineOf(row),

@@ -2,8 +2,10 @@
 
 function drawFigures() {
   byId("scope").textContent = plan.scope;
+  // A line breaks only between its items.
+  const items = (line) => line.replace(/(?<![,;]) /g, "\u00a0");
   const card = ({ label, value, details, is_alarming }) =>
-    make(is_alarming ? "div.alarm" : "div", label, make("b", value), details.map((line) => make("p.note", line.replace(/(?<=\d) /g, "\u00a0"))));
+    make(is_alarming ? "div.alarm" : "div", label, make("b", value), details.map((line) => make("p.note", items(line))));
   fill(byId("figures"), plan.figures.map(card));
 }
 
