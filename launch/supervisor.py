@@ -68,17 +68,13 @@ class Job:
         """Says which rank died without a word, if one did."""
         if self._lifelines.status or not (self._lifelines.killed or self._death):
             return None
-        who = (
-            f"Rank {self._lifelines.killed[0]}"
-            if self._lifelines.killed
-            else "A rank on another host, or one just started,"
-        )
+        who = next((f"Rank {x}" for x in self._lifelines.killed), "A rank on another host, or one just started,")
         number = (self._death or abs(self.launcher.poll() or 0)) & 127
         if number == signal.SIGKILL:
             return f"{who} was killed by SIGKILL, which ends the job. The system does that when memory runs out."
-        if number in (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTERM):
+        if number in (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT):
             return f"{who} was killed by {signal.Signals(number).name}, which ends the job."
-        return f"{who} was killed, or left without warning, which ends the job."
+        return f"{who} was killed, or was stopped by an error in MPI, which ends the job."
 
     def close(self) -> None:
         """Ends whatever is left of the job."""

@@ -1,14 +1,16 @@
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 import spmd
+from spmd import files
 from spmd.mesh.block import Block
 from spmd.sim.virtual import VirtualTransport
-from spmd.train import tokenizer
-from spmd.train.data import DEMO_TEXT, in_order
+from spmd.train import data, tokenizer
+from spmd.train.data import DEMO_TEXT, Batches, in_order, shuffled
 from spmd.train.sources import find_model
 from spmd.train.together import Team
 from spmd.train.tokens import Tokens
@@ -17,9 +19,13 @@ from spmd.train.weights import file_reader
 RECORDS = '{"text": "caf\u00e9"}\n\n{"id": 2, "text": "a\u2028b"}'
 
 
-def read_tokens(path, tokenizer, vocab, *more):
+def on_three_ranks(path, tokenizer, vocab, *more):
     mesh = spmd.ProcessMesh(x=3)
-    return Tokens(path, tokenizer, vocab, Team(mesh, VirtualTransport(mesh.ranks)), *more)[:]
+    return Tokens(path, tokenizer, vocab, Team(mesh, VirtualTransport(mesh.ranks)), *more)
+
+
+def read_tokens(*args):
+    return on_three_ranks(*args)[:]
 
 
 def text_of(tokens):
@@ -56,6 +62,43 @@ def test_with_a_tokenizer_records_end_with_the_end_token_and_pieces_change_nothi
     whole = read_tokens(DEMO_TEXT, source.tokenizer, 50257)
     monkeypatch.setattr(tokenizer, "PIECE", 10)
     np.testing.assert_array_equal(read_tokens(DEMO_TEXT, source.tokenizer, 50257), whole)
+
+
+def test_a_text_in_many_pieces_is_read_at_any_places(tmp_path, monkeypatch):
+    monkeypatch.setattr(tokenizer, "PIECE", 50)
+    monkeypatch.setattr(files, "CHUNK", 7)
+    text = "caf\u00e9 " * 40 + "\n" * 30 + "x" * 500 + "\U0001f600"
+    (path := tmp_path / "data.txt").write_bytes(
+        f"{' ' * 20}{text}{chr(10) * 20}".replace("\n", "\r\n").encode("utf-16")
+    )
+    expected, tokens = np.array([*f"{text}\n".encode()]), on_three_ranks(path, None, 256)
+    places = np.random.default_rng(0).integers(len(expected) - 130, size=(20, 1)) + np.arange(130)
+    np.testing.assert_array_equal(tokens[:], expected)
+    np.testing.assert_array_equal(tokens[places], expected[places])
+
+
+@pytest.mark.parametrize("name", ["data.txt", "data.jsonl"])
+def test_memory_does_not_grow_with_the_text(tmp_path, name):
+    (path := tmp_path / name).write_text((json.dumps({"text": "word " * 200}) + "\n") * 20_000)
+    tracemalloc.start()
+    Batches(on_three_ranks(path, None, 256), batch=4, seq=8, seed=0)[5]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < path.stat().st_size / 3
+
+
+def test_a_long_pass_visits_each_window_once_in_an_order_of_its_own(monkeypatch):
+    monkeypatch.setattr(data, "MAX_LISTED", 0)
+    first, second = (shuffled(np.arange(5000), 5000, 0, epoch) for epoch in (0, 1))
+    assert sorted(first) == sorted(second) == list(range(5000))
+    assert np.abs(np.corrcoef([first, second, np.arange(5000)]) - np.eye(3)).max() < 0.05
+
+
+def test_a_short_text_and_a_token_past_the_vocabulary_are_refused():
+    with pytest.raises(spmd.Error, match="one batch of 64 x 64 needs 4097"):
+        Batches(on_three_ranks(DEMO_TEXT, None, 256), 64, 64, 0)
+    with pytest.raises(spmd.Error, match="past the model's vocabulary of 100"):
+        read_tokens(DEMO_TEXT, None, 100)
 
 
 def test_evaluation_batches_count_each_token_once():
