@@ -8,12 +8,11 @@ three ranks. The last line is JSON: for each case and peer, the largest differen
 
 import json
 import math
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
+from contest import peer_python
 
 STEPS, LR = 20, 0.01
 SHAPES = {"w": (5, 3), "bias": (3,), "head": (2, 7)}
@@ -164,8 +163,7 @@ def as_peer(peer):
 
 
 def ask(peer):
-    if not (python := Path(os.environ.get("PEERS", Path.home() / "peers")) / peer / "bin" / "python").exists():
-        sys.exit(f"{python} is missing. Install {peer} in that environment, or set $PEERS.")
+    python = peer_python(peer)
     done = subprocess.run([python, __file__, peer], capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{peer} failed:\n{done.stderr[-2000:]}")

@@ -50,6 +50,7 @@ def median_ms(work, barrier):
 
 def spmd_rank(ranks):
     import numpy as np
+from contest import peer_python
     from mpi4py import MPI
 
     import spmd
@@ -109,7 +110,7 @@ def torch_job(ranks):
 def compare(ranks, rounds):
     from spmd.launch.mpirun import command
 
-    python = Path(os.environ.get("PEERS", Path.home() / "peers")) / "torch" / "bin" / "python"
+    python = peer_python("torch")
     own = [__file__, "--ranks", str(ranks), "--side"]
     best = {name: {} for name in cases(ranks)}
     for line, environment in [command(ranks, [*own, "spmd"]), ([python, *own, "torch"], None)] * rounds:

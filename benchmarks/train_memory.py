@@ -4,7 +4,7 @@
 
 A run loads the weights, takes two steps, saves, exports and samples; a second resumes it for one more step.
 The peak is the kernel's high-water mark of resident memory. Idle is the same mark of the same command on the
-same mesh for the tiny demo model: Python, NumPy, numba and MPI. The last line is JSON.
+same mesh for the tiny demo model: Python, NumPy, LLVM and MPI. The last line is JSON.
 """
 
 import json

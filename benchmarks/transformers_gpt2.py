@@ -9,12 +9,12 @@ a difference is rounding.
 
 import argparse
 import json
-import os
 import subprocess
 import tempfile
 from pathlib import Path
 
 import numpy as np
+from contest import peer_python
 
 
 def in_transformers(name, folder):
@@ -63,7 +63,7 @@ def main():
     if args.peer_folder:
         return in_transformers(args.model, args.peer_folder)
     batch, ours = in_spmd(args.model, args.text, args.mesh)
-    python = Path(os.environ.get("PEERS", Path.home() / "peers")) / "torch" / "bin" / "python"
+    python = peer_python("torch")
     with tempfile.TemporaryDirectory() as name:
         np.savez((folder := Path(name)) / "batch", **batch)
         subprocess.run([python, __file__, args.model, args.text, "--peer-folder", folder], check=True)

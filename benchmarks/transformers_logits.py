@@ -8,13 +8,13 @@ The last line is JSON: each largest difference over the largest logit.
 """
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
+from contest import peer_python
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
 BOUND, SEQ = 1e-4, 48
@@ -72,9 +72,7 @@ def our_logits(name):
 
 
 def main(text, models):
-    python = Path(os.environ.get("PEERS", Path.home() / "peers")) / "torch" / "bin" / "python"
-    if not python.exists():
-        sys.exit(f"{python} is missing. Install torch and transformers in that environment, or set $PEERS.")
+    python = peer_python("torch")
     with tempfile.TemporaryDirectory() as scratch:
         exports = {f"{model}, exported": str(Path(scratch) / f"export{n}") for n, model in enumerate(models)}
         for model, folder in zip(models, exports.values()):

@@ -28,7 +28,7 @@ class Sample(NamedTuple):
 
 def fit(samples: Sequence[Sample], base: Cluster) -> Cluster:
     """The samples are of float32 plans. What none of them shows stays as it is in `base`."""
-    samples = [sample for sample in samples if not sample.step.is_view]
+    samples = [x for x in samples if not x.step.is_view and not (isinstance(x.step, Move) and x.step.bucketed)]
     ops = [sample for sample in samples if isinstance(sample.step, Compute)]
     links = {
         lane: _link([x for x in samples if lane_of(x.step, base) == lane], base, link)

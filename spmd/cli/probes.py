@@ -67,5 +67,5 @@ def _timed(model: Model, strategy: str, mesh: ProcessMesh, runs: int, fuse: bool
     # The first step of a run has no start, and a bucket's time all shows in its first move.
     steps = profiler.stopwatch.steps
     for before, step, taken in zip(steps, steps[1:], typical[1:].tolist()):
-        if not any(isinstance(x, Move) and x.bucketed for x in (before, step)):
+        if not (isinstance(before, Move) and before.bucketed):
             yield Sample(trainer.plan._shown.program, step, taken)
