@@ -38,6 +38,8 @@ def cases():
         (8192, 4096, 4096), (8192, 4096, 14336), (8192, 4096, 1024), (2048, 8192, 28672), (16384, 8192, 3584),
         (16384, 1024, 8192), (16384, 8192, 128), (1024, 16384, 53248), (512, 1024, 1024),
         (8192, 16384, 6656), (8192, 16384, 2048),
+        # With 16384x8192x128: the products of 70B's key projection, split by head and split by sequence.
+        (16384, 128, 8192), (128, 16384, 8192), (2048, 8192, 1024), (2048, 1024, 8192), (1024, 2048, 8192),
     ):  # fmt: skip
         x, w = half(m, k), half(n, k)
         yield f"matmul {m}x{k}x{n}", "einsum", 2 * m * k * n, 2 * (m * k + k * n + m * n), lambda x=x, w=w: x @ w.T
@@ -53,7 +55,7 @@ def cases():
         points, size, title = q.numel() * seq, q.nbytes + k.nbytes, f"{batch}x{heads}x{seq}"
         yield f"attention {title}", "attention", 2 * points, 2 * size, forward
         yield f"attention_grad {title}", "attention_grad", 5 * points, 4 * size, backward
-    for rows, width in ((8192, 4096), (8192, 14336), (2048, 8192)):
+    for rows, width in ((8192, 4096), (8192, 14336), (2048, 8192), (16384, 8192)):
         x, y, scale = half(rows, width), half(rows, width), half(width)
         yield f"add {rows}x{width}", "add", 0, 3 * x.nbytes, lambda x=x, y=y: x + y
         yield (
