@@ -15,7 +15,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
+
+from contest import peer_python
 
 SHAPE = (4096, 4096)
 
@@ -50,7 +51,6 @@ def median_ms(work, barrier):
 
 def spmd_rank(ranks):
     import numpy as np
-from contest import peer_python
     from mpi4py import MPI
 
     import spmd
