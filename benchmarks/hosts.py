@@ -1,6 +1,6 @@
 """Trains on 4 ranks over 2 hosts with `--check`, then again while the link between them is cut.
 
-    sudo .venv/bin/python benchmarks/hosts.py [--timeout 5]
+    sudo .venv/bin/python benchmarks/hosts.py [--timeout 5] [--kill]
 
 Each host is a set of Linux namespaces with its own name, network and /dev/shm. One veth pair joins them, and nothing
 joins them to this machine's network. MPICH's launcher reaches the second through a stand-in for ssh.
@@ -9,6 +9,7 @@ joins them to this machine's network. MPICH's launcher reaches the second throug
 import argparse
 import json
 import os
+import signal
 import subprocess
 import tempfile
 import time
@@ -64,6 +65,7 @@ def main():
     options = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     options.add_argument("--timeout", type=float, default=5)
     options.add_argument("--steps", type=int, default=5)
+    options.add_argument("--kill", action="store_true", help="also kill a rank of the second host")
     args = options.parse_args()
     with tempfile.TemporaryDirectory() as folder, Hosts(Path(folder)) as hosts:
         hosts.start()
@@ -81,6 +83,13 @@ def main():
                 time.sleep(0.05)
             report["ranks_left"] = [rank for rank, pid in ranks.items() if not has_ended(pid)]
             report["files_left"] = [file for name in ADDRESSES for file in hosts.run(name, "ls /dev/shm").split()]
+        if args.kill:
+            log.unlink()
+            hosts.run("host-b", "ip link set wire up")
+            with hosts.train("--steps", 10**6, "--log", log) as job:
+                job.wait_for(lambda: log.exists() and log.read_text())
+                os.kill(job.ranks()[3], signal.SIGKILL)
+                report["after_killing_rank_3"] = job.end(10) and job.stderr
     print(json.dumps(report))
 
 

@@ -88,11 +88,12 @@ def leave() -> None:
     if (request := _Exit.uncaught) is not None:
         status = request.code % 256 if isinstance(request.code, int) else int(request.code is not None)
         how = f"sys.exit({', '.join(map(repr, request.args))}){f' at {request.source}' if request.source else ''}"
-    show_as_leaving()
-    deadline = time.monotonic() + GRACE_SECONDS if status else float("inf")
-    together = [farewell(how, status, deadline) for farewell in farewells]
+    if not status:
+        show_as_leaving()
+    began, patience = time.monotonic(), GRACE_SECONDS if status else float("inf")
+    together = [farewell(how, status, began + patience) for farewell in farewells]
     if status and not any(together):
         # The others may be about to fail alike, and should get to say why.
-        time.sleep(max(deadline - time.monotonic() - GRACE_SECONDS + 1, 0))
+        time.sleep(max(began + 1 - time.monotonic(), 0))
         fail(f"rank {launched_rank()} called {how}, which ends the job.", status)
     lifeline.say_done()

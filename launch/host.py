@@ -20,7 +20,7 @@ def unlink_shared_memory() -> None:
     """
     with suppress(OSError):
         maps = Path("/proc/self/maps").read_text(errors="replace")
-        for path in {*re.findall(r" (/dev/shm/mpich_shm_\w+)$", maps, re.MULTILINE)}:
+        for path in {*re.findall(r" (/dev/shm/(?:mpich_shm_|osc_sm\.)\S+)$", maps, re.MULTILINE)}:
             Path(path).unlink(missing_ok=True)
 
 

@@ -12,12 +12,16 @@ from collections.abc import Callable
 from contextlib import suppress
 
 ADDRESS = "SPMD_LIFELINE"
+# A rank prints this for the command, which can then tell it by the process that a launcher names.
+INTRODUCTION = "spmd: rank {} is process {}\n"
 _own: list[socket.socket] = []
 
 
 def connect(rank: int) -> None:
     if not (address := os.environ.pop(ADDRESS, "")):
         return
+    with suppress(OSError):
+        os.write(1, INTRODUCTION.format(rank, os.getpid()).encode())
     line = socket.socket(socket.AF_UNIX)
     try:
         line.connect(f"\0{address}")
@@ -54,7 +58,7 @@ class Lifelines:
     """The command's ends. `status` is that of a rank that has reported its failure; `killed` is one that could not."""
 
     def __init__(self, selector: selectors.BaseSelector) -> None:
-        self.status, self.killed = 0, list[int]()
+        self.status, self.killed, self.accepted = 0, list[int](), 0
         self.environment: dict[str, str] = {}
         self._selector, self._heard = selector, dict[socket.socket, bytes]()
         self._listener = socket.socket(socket.AF_UNIX)
@@ -84,6 +88,7 @@ class Lifelines:
     def _accept(self) -> None:
         line, _ = self._listener.accept()
         self._heard[line] = b""
+        self.accepted += 1
         self._watch(line, lambda: self._read(line))
 
     def _read(self, line: socket.socket) -> None:

@@ -66,7 +66,7 @@ class Meetings:
         texts: Any = bytearray((width := max(sizes)) * self.comm.size)
         self.comm.Allgather(text.ljust(width), texts)
         said = [texts[index * width : index * width + size].decode() for index, size in enumerate(sizes)]
-        return f"The ranks disagree ({who_says_what(dict(zip(self._channel.world_ranks, said)))})."
+        return f"The ranks disagree; {who_says_what(dict(zip(self._channel.world_ranks, said)))}."
 
 
 def part(groups: Sequence[Meetings], how: str, status: int, deadline: float) -> bool:

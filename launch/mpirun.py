@@ -54,4 +54,5 @@ def mpirun(ranks: int, python_args: Sequence[str], environment: dict[str, str]) 
     from spmd.launch.supervisor import supervise
 
     line, inherited = command(ranks, python_args)
-    return supervise(line, inherited | environment)
+    # Open MPI's one-sided layer for UCX complains on every rank, although our shared window never uses it.
+    return supervise(ranks, line, {"OMPI_MCA_osc": "^ucx"} | inherited | environment)

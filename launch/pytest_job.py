@@ -71,7 +71,7 @@ def _start(item: pytest.Item, count: int, folder: Path, output: bytearray) -> Jo
     except Error as error:
         _fail(error.message)
     environment |= {FOLDER: str(folder), TEST: f"{item.path}\n{item.nodeid}"}
-    return Job(line, environment, output.extend, subprocess.STDOUT, config.invocation_params.dir)
+    return Job(count, line, environment, output.extend, subprocess.STDOUT, config.invocation_params.dir)
 
 
 def _records(folder: Path) -> list[Record]:

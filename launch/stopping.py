@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -15,11 +16,12 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 @contextmanager
 def stop_requests() -> Iterator[list[int]]:
     """Yields the signals received so far. A second Ctrl-C interrupts at once, except on a rank."""
-    received: list[int] = []
+    received, times = list[int](), dict[int, float]()
 
     def note(number: int, _: object) -> None:
-        # A rank may get one Ctrl-C twice, from the terminal and from its launcher.
-        if number == signal.SIGINT and number in received and launched_rank() is None:
+        # One Ctrl-C may arrive twice, from the terminal and through a launcher or a wrapper.
+        is_repeated = time.monotonic() - times.setdefault(number, time.monotonic()) > 0.2
+        if number == signal.SIGINT and is_repeated and launched_rank() is None:
             raise KeyboardInterrupt
         received.append(number)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import selectors
 import signal
 import subprocess
@@ -14,17 +13,12 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from spmd.errors import Error
+from spmd.launch.launcher_output import LauncherOutput
 from spmd.launch.lifeline import Lifelines
 from spmd.launch.stopping import stop_requests
 
 # How long the launcher gets to end a job that has failed. With a host out of reach it would wait for ever.
 CLEANUP_SECONDS = 2
-# What MPICH's launcher prints when a rank dies. It names no rank, and a message of ours takes its place.
-_BANNER = re.compile(
-    rb"\n=+\n=   BAD TERMINATION .*?EXIT CODE: ([0-9]+)\n.*?\n=+\n"
-    rb"|YOUR APPLICATION TERMINATED WITH .*?\n|This typically refers to a problem .*?\n|Please see the FAQ page .*?\n",
-    re.DOTALL,
-)
 
 
 class Job:
@@ -32,14 +26,15 @@ class Job:
 
     def __init__(
         self,
+        ranks: int,
         line: Sequence[str],
         environment: Mapping[str, str],
         write: Callable[[bytes], object],
         stderr: int | None = None,
         folder: Path | None = None,
     ) -> None:
-        self._selector, self._write = selectors.DefaultSelector(), write
-        self._lifelines, self._death, self._has_output = Lifelines(self._selector), 0, True
+        self._ranks, self._selector, self._write = ranks, selectors.DefaultSelector(), write
+        self._lifelines, self._said, self._has_output = Lifelines(self._selector), LauncherOutput(), True
         # In a session of its own the launcher does not see Ctrl-C, at which some would kill the ranks.
         self.launcher = subprocess.Popen(
             line,
@@ -66,15 +61,24 @@ class Job:
 
     def death(self) -> str | None:
         """Says which rank died without a word, if one did."""
-        if self._lifelines.status or not (self._lifelines.killed or self._death):
+        if self._lifelines.status or not (self._lifelines.killed or self._said.process):
             return None
-        who = next((f"Rank {x}" for x in self._lifelines.killed), "A rank on another host, or one just started,")
-        number = (self._death or abs(self.launcher.poll() or 0)) & 127
+        who, number = self._dead_rank(), (self._said.status or abs(self.launcher.poll() or 0)) & 127
         if number == signal.SIGKILL:
             return f"{who} was killed by SIGKILL, which ends the job. The system does that when memory runs out."
         if number in (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT):
             return f"{who} was killed by {signal.Signals(number).name}, which ends the job."
         return f"{who} was killed, or was stopped by an error in MPI, which ends the job."
+
+    def _dead_rank(self) -> str:
+        # The launcher kills the others too, so the first line to go dead tells only if every rank has one.
+        said, killed = self._said, self._lifelines.killed
+        ranks = [rank for rank, process in said.ranks.items() if process == said.process]
+        if self._lifelines.accepted == self._ranks and killed:
+            return f"Rank {killed[0]}"
+        if len(ranks) == 1:
+            return f"Rank {ranks[0]} on {said.host}"
+        return f"A rank (process {said.process} on {said.host})" if said.process else "A rank"
 
     def close(self) -> None:
         """Ends whatever is left of the job."""
@@ -104,20 +108,20 @@ class Job:
         if not (data := os.read(self._output.fileno(), 1 << 20)):
             self._selector.unregister(self._output)
             self._has_output = False
-        for status in filter(None, _BANNER.findall(data)):
-            self._death = self._death or int(status)
-        self._write(_BANNER.sub(b"", data))
+        self._write(self._said.sift(data))
 
 
-def supervise(line: Sequence[str], environment: Mapping[str, str]) -> int:
+def supervise(ranks: int, line: Sequence[str], environment: Mapping[str, str]) -> int:
     """Returns the job's exit status. A signal asks the ranks to stop; a second Ctrl-C kills them."""
 
     def write(data: bytes) -> None:
         sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()
 
-    with stop_requests() as signals, closing(Job(line, environment, write)) as job:
+    with stop_requests() as signals, closing(Job(ranks, line, environment, write)) as job:
         if (status := job.wait(until=lambda: signals)) is None:
+            if sys.stderr.isatty():
+                print("\nStopping. Press Ctrl-C again to end the job at once.", file=sys.stderr)
             # Every launcher passes this one on. It kills a rank that has nothing to save.
             job.launcher.send_signal(signal.SIGUSR1)
             status = job.wait(until=lambda: False)

@@ -72,7 +72,9 @@ def _parsed(path: Path) -> dict[str, Any]:
 
 def cluster_from(content: dict[str, Any], name: str) -> Cluster:
     _refuse_unknown(content, KEYS, "")
-    if type(version := content.get("version", VERSION)) is not int or version != VERSION:
+    if type(version := content.get("version", VERSION)) is not int:
+        raise Error(f"version is {version!r}. Give the whole number {VERSION}, without quotes.")
+    if version != VERSION:
         raise Error(f"version is {version!r}, but this spmd reads version {VERSION}. Correct it, or upgrade spmd.")
     if not isinstance(preset := content.get("base", ONE_HOST.name), str) or preset.lower() not in PRESETS:
         raise Error(f"base is {preset!r}, which is no preset. {suggest(str(preset), PRESETS)}")

@@ -49,7 +49,7 @@ def _named(plan: Plan) -> str:
     text = f"a call of plan {fingerprint(plan)}"
     for first in plan.collectives[:1]:
         over, source = f" over {'+'.join(first.axes)}" * bool(first.axes), f" of {first.source}" * bool(first.source)
-        text += f", whose first collective is the {first.kind}{over}{source},"
+        text += f" (first collective: {first.kind}{over}{source})"
     return text
 
 

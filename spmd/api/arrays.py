@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from spmd.api.agreement import refuse_unequal_copies
 from spmd.errors import Error
 from spmd.graph.tracer import check_dtype
 from spmd.launch.environment import launched_rank
+from spmd.launch.slurm import lone_task
 from spmd.launch.world import transport_for
 from spmd.mesh.block import Array, Shape
 from spmd.mesh.notation import LayoutSpec, parse_layout, split_axes
@@ -36,6 +38,8 @@ def as_mesh(mesh: ProcessMesh | str) -> ProcessMesh:
 
 def pick_transport(mesh: ProcessMesh, comm: Any = None) -> Transport:
     if comm is None and launched_rank() is None:
+        if mesh.size > 1 and (note := lone_task()):
+            warnings.warn(f"{note} This task runs all of {mesh!r} on virtual ranks.", stacklevel=2)
         return VirtualTransport(mesh.ranks)
     return transport_for(mesh, comm)
 

@@ -152,5 +152,6 @@ def _downloaded(repository: str, file: str) -> Path:
     except Exception as error:
         raise Error(
             f"{repository!r} is no folder, no built-in model ({', '.join(PRESETS)}), and its {file} cannot be "
-            f"fetched from Hugging Face ({type(error).__name__}). Check the name and the network, or give a folder."
+            f"fetched from Hugging Face ({type(error).__name__}). Check the name and the network, or give a folder. "
+            "Names look like distilbert/distilgpt2."
         ) from error

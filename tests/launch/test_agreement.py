@@ -15,7 +15,7 @@ def test_different_plans_and_copies_are_caught_before_the_first_step(spmd_mesh, 
 
     table = np.arange(100.0) * (rank + 1)
     for function in (lambda x, w: x + rank, lambda x, w: x * table, lambda x, w: x * w if rank else x + w):
-        with pytest.raises(spmd.Error, match=r"The ranks disagree \(rank 0: a call of plan"):
+        with pytest.raises(spmd.Error, match=r"The ranks disagree; rank 0: a call of plan"):
             run(function)
     with pytest.raises(spmd.Error, match="The ranks disagree"):
         run(lambda x, w: x @ w, layout=["x,_", "_,x"][rank])

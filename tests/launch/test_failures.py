@@ -80,7 +80,7 @@ def test_a_killed_rank_leaves_nothing_behind(tmp_path, vendor, monkeypatch):
 
 def test_a_stall_names_the_collective_and_where_the_slow_rank_is(tmp_path):
     said = message(tmp_path, "start()", LIMIT, "if rank == 1: time.sleep(100)", "plan(x)")
-    assert re.search(r"rank 0 has waited 0.5 s .* all_reduce over x of job.py:4, at job.py:12", said)
+    assert re.search(r"rank 0 has waited 0.5 s .* all_reduce over x of job.py:4\) at job.py:12", said)
     assert "rank 1: busy at job.py:11" in said
 
 
