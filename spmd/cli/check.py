@@ -28,9 +28,12 @@ def check(
     json: options.Json = False,
 ) -> None:
     """Run a function sharded and in one process, and compare the results."""
+    from spmd.api.saving import is_saved_plan
     from spmd.cli import targets
     from spmd.mesh.process_mesh import parse_mesh
 
+    if is_saved_plan(target):
+        raise Error(f"A saved plan holds no data. Check it in Python: spmd.load_plan({target!r}).check(*args).")
     if not targets.is_function(target):
         raise Error(f"spmd check takes FILE.py:FUNCTION. To check a model, run: spmd train {target} --check.")
     grid, planning = parse_mesh(mesh), search_options.planning(auto, memory, cluster, time_limit)

@@ -9,6 +9,7 @@ from spmd.graph.ir import Var
 from spmd.graph.marks import mark_of
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import axes_of
+from spmd.planner.plan import Compute, Move, walk
 from spmd.report.view import Row, View
 
 PARTIAL = -1
@@ -38,11 +39,11 @@ class Origins:
     def __init__(self, view: View) -> None:
         self.view, self.slots = view, view.plan.slots
         self.pins = _pins(view)
-        self.parts: dict[int, list[tuple[Row, tuple[int, ...], tuple[int, ...]]]] = {}
-        for row in view.rows:
-            for reads, writes in row.parts():
-                for slot in (*reads, *writes):
-                    self.parts.setdefault(slot, []).append((row, tuple(reads), tuple(writes)))
+        # Before fusion, which drops values that layouts were given for, and joins ops that have nothing in common.
+        self.steps: dict[int, list[Compute | Move]] = {}
+        for step, _ in walk(view.chosen.lowered.steps):
+            for slot in step.reads + step.writes:
+                self.steps.setdefault(slot, []).append(step)
         self.nearest = {axis: self._spread(axis) for axis in view.plan.mesh.names}
         chooser = "the planner" if view.chosen.lower_bound is None else "the search"
         self.otherwise = f"was chosen by {chooser}, not given." if view.problem else "was saved with the plan."
@@ -53,10 +54,11 @@ class Origins:
         pending = deque(found)
         while pending:
             slot = pending.popleft()
-            for row, reads, writes in self.parts.get(slot, ()):
+            for step in self.steps.get(slot, ()):
                 # A partial comes from its maker alone, and a reshard hands on only what it leaves as it is.
-                for other in (*writes, *(x for x in reads if roles[x] != PARTIAL)):
-                    if other not in found and roles[other] is not None and (not row.hop or roles[other] == roles[slot]):
+                for other in (*step.writes, *(x for x in step.reads if roles[x] != PARTIAL)):
+                    is_kept = isinstance(step, Compute) or roles[other] == roles[slot]
+                    if other not in found and roles[other] is not None and is_kept:
                         found[other] = found[slot]
                         pending.append(other)
         return found
@@ -101,10 +103,10 @@ class Origins:
 
     def _rival(self, slot: int, axis: str) -> list[str]:
         """A reader needs a tensor whole along an axis that it uses for another."""
-        for row, reads, writes in self.parts.get(slot, ()):
-            for other in (*reads, *writes) if slot in reads and not row.hop else ():
+        for step in (x for x in self.steps.get(slot, ()) if isinstance(x, Compute) and slot in x.reads):
+            for other in step.reads + step.writes:
                 if pin := self.nearest.get(axis, {}).get(other):
-                    return [f"After it, {row.name} uses {axis} to split another dim, because of {pin}."]
+                    return [f"After it, {step.op} uses {axis} to split another dim, because of {pin}."]
         return []
 
 

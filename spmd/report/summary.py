@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from spmd.mesh.dist_attr import DistAttr
 from spmd.report.figures import costliest, figures, figures_json
 from spmd.report.names import folded, trees_of, under_layers
 from spmd.report.stages import stage_lines, stages_json
@@ -16,7 +17,7 @@ MOST_ARGUMENTS, MOST_COLLECTIVES, MOST_SOURCES = 20, 5, 3
 
 def summary(view: View) -> list[str]:
     heading, rows, notes = arguments(view)
-    hidden = [f"and {len(rows) - MOST_ARGUMENTS} more"] * (len(rows) > MOST_ARGUMENTS)
+    hidden = [f"and {len(rows) - MOST_ARGUMENTS} more; --ops lists them all"] * (len(rows) > MOST_ARGUMENTS)
     stages = stage_lines(view.plan, view.timeline)
     lines = [
         *headline(view),
@@ -62,21 +63,20 @@ def arguments(view: View) -> tuple[str, dict[str, tuple[str, ...]], list[str]]:
     """A title, rows of a name, a type and a layout, and notes on what the rows leave out."""
     plan, trees = view.plan, trees_of(view.plan)
     facts: dict[str, tuple[str, ...]] = {}
+    seen: set[tuple[str, DistAttr]] = set()
     alike: dict[str, None] = {}
-    for path, slot in plan.inputs.items():
-        (tree, leaf), layout = trees.split(path), plan.slots[slot].layout
-        if tree in trees.twins and layout == plan.slots[plan.inputs[f"{trees.main}.{leaf}"]].layout:
+    for path in sorted(plan.inputs, key=lambda path: trees.split(path)[0] in trees.twins):
+        (tree, leaf), slot = trees.split(path), plan.inputs[path]
+        layout = plan.slots[slot].layout
+        if tree in trees.twins and (leaf, layout) in seen:
             alike[tree] = None
-        elif not trees.main or layout.shape not in ((), (1,)):
+        elif tree or not trees.main or layout.shape not in ((), (1,)):
             where = [view.ranks_text(layout.mesh)] * (len(view.meshes) > 1 and not view.stages)
             facts[path] = (view.type_text(slot), view.layout_text(slot), *where)
+            seen.add((leaf if tree else "", layout))
     some_differ = any(trees.split(path)[0] in trees.twins for path in facts)
-    notes = [f"Laid out like the parameters{', unless listed' * some_differ}: {', '.join(alike)}"]
-    return (
-        f"Parameters ({trees.main}) and inputs" if trees.main else "Arguments",
-        folded(facts, trees.main),
-        notes * bool(alike),
-    )
+    notes = [f"Laid out like the parameters{' or the state listed' * some_differ}: {', '.join(alike)}"] * bool(alike)
+    return f"Parameters ({trees.main}) and inputs" if trees.main else "Arguments", folded(facts, trees.main), notes
 
 
 def _collectives(view: View) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import linecache
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from spmd.planner.chosen import Chosen
 from spmd.planner.plan import Collective, Compute, Move, Plan, Repeat, Step
 from spmd.planner.problem import Problem
 from spmd.report.text import listed
+from spmd.rules.ops.chain import Chain
 from spmd.rules.value import TensorType
 from spmd.sim.timeline import COMPUTE, Timeline
 
@@ -70,16 +71,6 @@ class Row(NamedTuple):
         at = f" at {self.step.source}" if self.step.source else ""
         return f"{self.name}{at}{' (backward)' * self.step.backward}"
 
-    def parts(self) -> Iterator[tuple[Sequence[int], Sequence[int]]]:
-        """The operands and results of each call that was merged into this one."""
-        step = self.step
-        if not isinstance(step, Compute) or not step.op.merges:
-            yield step.reads, step.writes
-            return
-        taken, given = step.op.merges
-        for index in range(len(step.writes) // given):
-            yield step.reads[index * taken : (index + 1) * taken], step.writes[index * given : (index + 1) * given]
-
 
 @dataclass(frozen=True, eq=False)
 class View:
@@ -107,7 +98,7 @@ class View:
                     add(step.steps, (*loops, Loop(len(rows), step.rounds, bool(step.schedule))))
                     continue
                 event, mesh = next(events), self.plan.slots[step.writes[0]].layout.mesh
-                name = step.hop.kind if isinstance(step, Move) else str(step.op)
+                name = step.hop.kind if isinstance(step, Move) else _op_name(step)
                 number = next(numbers) if isinstance(step, Move) and not step.hop.is_local else None
                 times = event.lane, event.start, event.end - event.start
                 rows.append(Row(step, name, mesh, loops, event.rounds, *times, number))
@@ -215,6 +206,11 @@ class View:
             costs.setdefault(row.over, []).append((row.mesh, collective.bytes * collective.count))
         totals = {axes: int(self.busiest(own)) for axes, own in costs.items()}
         return dict(sorted(totals.items(), key=lambda pair: -pair[1]))
+
+
+def _op_name(step: Compute) -> str:
+    chains = [f"[{value}]" for _, value in step.attrs if isinstance(value, Chain)]
+    return "".join([str(step.op), *chains])
 
 
 def ranks_text(ranks: Sequence[int]) -> str:

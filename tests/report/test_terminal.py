@@ -91,6 +91,13 @@ def test_why_follows_each_axis_to_its_own_given_layout():
     assert "comes from c," in flat(plan.why("out.1"))
 
 
+def test_why_finds_a_layout_that_was_given_inside_a_fused_loop():
+    x = spmd.ArraySpec((512, 512), "float32")
+    plan = spmd.plan(lambda x: spmd.constrain(x * 2, "tp,_") * x + 1, x, mesh="tp=2")
+    assert "fused[multiply+multiply+add]" in str(plan)
+    assert "comes from the constraint at" in flat(plan.why("out"))
+
+
 def test_why_does_not_credit_a_given_layout_with_what_the_search_chose():
     x = spmd.ArraySpec((512, 512), "float32")
     assert "chosen by the search, not given" in flat(spmd.plan(lambda x: x @ x.T, x, mesh="tp=2", auto=True).why("out"))
