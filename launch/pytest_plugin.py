@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from spmd.errors import Error
-from spmd.launch.environment import launched_rank
+from spmd.launch.environment import launched_rank, running_mpi
 
 if TYPE_CHECKING:
     from spmd.mesh.process_mesh import ProcessMesh
@@ -20,7 +20,7 @@ FOLDER, TEST = "SPMD_TEST_FOLDER", "SPMD_TEST"
 USAGE = 'Write @pytest.mark.spmd(mesh="dp=2,tp=2") or @pytest.mark.spmd(ranks=[2, 3]), and timeout=SECONDS if need be.'
 
 # Being loaded by pytest is no use of spmd, so another project's `mpirun pytest` must behave as it would without it.
-if FOLDER not in os.environ and (_exits := sys.modules.get("spmd.launch.exits")):
+if (_exits := sys.modules.get("spmd.launch.exits")) and FOLDER not in os.environ and not running_mpi():
     _exits.stand_down()
 
 

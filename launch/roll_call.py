@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from spmd.launch.environment import running_mpi
@@ -50,7 +51,7 @@ _lock = threading.Lock()
 
 
 def add(channel: Channel) -> None:
-    if running_mpi().Query_thread() == running_mpi().THREAD_MULTIPLE:
+    if channel.comm.size > 1 and running_mpi().Query_thread() == running_mpi().THREAD_MULTIPLE:
         _channels.append(channel)
 
 
@@ -60,8 +61,9 @@ def remove(channel: Channel) -> None:
 
 
 def listen() -> None:
-    with _lock:
-        for channel in _channels:
+    # A message from a dead rank may be an error, which must not end the watchdog.
+    with _lock, suppress(RuntimeError):
+        for channel in _channels if running_mpi() else ():
             channel.listen()
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -119,6 +120,22 @@ def test_a_save_does_not_write_through_a_link(tmp_path):
     (tmp_path / "saved" / ".unfinished").symlink_to(private)
     spmd.save(tmp_path / "saved", np.ones(2), step=1, mesh="x=1")
     assert os.listdir(private) == ["kept"]
+
+
+def test_a_plan_that_cannot_fit_is_refused_before_it_allocates(monkeypatch):
+    def run(size):
+        return spmd.plan(lambda x: np.sort(np.outer(x, x)).sum(), x := np.ones(size), mesh="x=2")(x)
+
+    tracemalloc.start()
+    with pytest.raises(spmd.Error, match=r"2 ranks need [0-9,.]+ GiB on this host"):
+        run(10**6)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1e8
+    assert float(run(1000)) == 10**6
+    monkeypatch.setenv("SPMD_HOST_MEMORY", "1 mb")
+    with pytest.raises(spmd.Error, match=r"which has 1\.0 MiB"):
+        run(1000)
 
 
 def test_a_pipe_or_deep_nesting_is_refused(tmp_path):

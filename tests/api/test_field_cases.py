@@ -11,6 +11,8 @@ import pytest
 import spmd
 from spmd import nn
 from spmd.train.optimizer import global_norm
+from spmd.train.recipe import Recipe
+from spmd.train.sources import find_model
 from support import kinds
 
 
@@ -112,6 +114,19 @@ def test_a_tied_table_gets_both_gradients():
     assert np.asarray(gradient).tolist() == [[5, 5], [1, 1], [1, 1], [1, 1]]
 
 
+def test_a_tied_table_has_one_optimizer_state():
+    state = Recipe().step(find_model("demo", with_weights=False).model).first_state
+    assert [name for name, moment in state["first"].items() if moment.shape == (256, 64)] == ["transformer.wte.weight"]
+
+
+@pytest.mark.parametrize("mesh", ["x=1", "x=4"])
+def test_a_fused_weight_is_loaded_in_order(tmp_path, mesh):
+    fused = spmd.from_local([np.array([0, 1, 4, 5]), np.array([2, 3, 6, 7])], "x=2", "(2)(4:x)")
+    spmd.save(tmp_path, {"w": fused}, step=0, mesh="x=2")
+    loaded = spmd.load(tmp_path, {"w": np.arange(8)}, mesh=mesh, layouts={"w": "x"})["w"]
+    assert np.concatenate(on_every_rank(loaded)).tolist() == list(range(8))
+
+
 def test_flattening_with_an_empty_block():
     a = np.arange(6.0 * 256).reshape(6, 256)
     np.testing.assert_array_equal(run(lambda a: a.reshape(-1), (a, "x,_"), mesh="x=4"), a.reshape(-1))
@@ -143,11 +158,6 @@ def test_a_reshard_moves_only_the_missing_elements():
         spmd.plan(lambda a: a, spec, mesh="x=4,y=2", layouts={"a": "y,_,x"}, out_layouts="_,x+y,_").bytes_received
         == 448
     )
-
-
-def test_a_fused_weight_is_put_back_in_order():
-    fused = spmd.from_local([np.array([0, 1, 4, 5]), np.array([2, 3, 6, 7])], "x=2", "(2)(4:x)")
-    np.testing.assert_array_equal(fused, np.arange(8))
 
 
 def test_planning_allocates_nothing():

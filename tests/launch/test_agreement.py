@@ -7,7 +7,7 @@ import spmd
 
 
 @pytest.mark.spmd(mesh="x=2")
-def test_different_plans_and_copies_are_caught_before_the_first_step(spmd_mesh, monkeypatch):
+def test_different_plans_copies_and_calls_are_caught_before_any_data_moves(spmd_mesh, monkeypatch):
     x, w, rank = np.ones((4, 100)), np.ones(100), spmd.rank()
 
     def run(function, w=w, layout="x,_"):
@@ -23,6 +23,9 @@ def test_different_plans_and_copies_are_caught_before_the_first_step(spmd_mesh, 
         run(lambda x, w: x @ w, np.roll(np.arange(100.0), rank))
     with pytest.raises(spmd.Error, match="The block differs between ranks 0 and 1"):
         spmd.from_local(table, spmd_mesh, "_")
+    y = run(lambda x, w: x @ w)
+    with pytest.raises(spmd.Error, match=r"rank 0: the all_gather of float64\[4\] .* at test_agreement.py"):
+        np.asarray(y) if rank == 0 else run(lambda x, w: x.sum())
     assert np.asarray(run(lambda x, w: x @ w)).tolist() == [100] * 4
 
     monkeypatch.setenv("SPMD_DEBUG_NANS", "1")

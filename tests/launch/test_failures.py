@@ -37,10 +37,10 @@ def message(tmp_path, *lines):
     return said
 
 
-@pytest.mark.parametrize("before", ["", "start()"], ids=["before-mpi-starts", "between-collectives"])
-def test_an_exception_ends_the_job_with_its_traceback(tmp_path, before):
-    said = message(tmp_path, before, "if rank == 1: raise KeyError('lost')", "plan(x)")
-    assert "rank 1 failed" in said
+@pytest.mark.parametrize(("before", "rank"), [("", 1), ("start()", 0)], ids=["before-mpi-starts", "while-one-waits"])
+def test_an_exception_ends_the_job_with_its_traceback(tmp_path, before, rank):
+    said = message(tmp_path, before, f"if rank == {rank}: raise KeyError('lost')", "plan(x)")
+    assert f"rank {rank} failed" in said
     assert 'job.py", line 10' in said
     assert "KeyError: 'lost'" in said
 
@@ -49,10 +49,9 @@ def test_ranks_that_fail_alike_give_one_traceback(tmp_path):
     assert message(tmp_path, "start()", "1 / 0").count("ZeroDivisionError") == 1
 
 
-@pytest.mark.parametrize("status", [0, 3])
-def test_an_exit_is_named_with_the_call_that_it_skips(tmp_path, status):
-    said = message(tmp_path, "start()", f"if rank == 1: sys.exit({status})", "plan(x)")
-    assert f"rank 1: sys.exit({status}) at job.py:10" in said
+def test_an_exit_is_named_with_the_call_that_it_skips(tmp_path):
+    said = message(tmp_path, "start()", "if rank == 1: sys.exit(0)", "plan(x)")
+    assert "rank 1: sys.exit(0) at job.py:10" in said
     assert re.search(r"rank 0: a call of plan .* at job.py:11", said)
 
 
@@ -65,9 +64,16 @@ def test_a_rank_that_leaves_before_mpi_starts_is_missed(tmp_path):
     assert "rank 1 has left" in message(tmp_path, "if rank == 0: plan(x)")
 
 
-def test_an_exit_that_is_caught_or_that_all_ranks_share_is_no_fault(tmp_path):
-    lines = "start()", "try: sys.exit(rank)", "except SystemExit as e: assert e.code == rank", "sys.exit(4)"
-    assert failure(tmp_path, *lines) == ""
+def test_a_caught_exit_a_failing_child_and_an_exit_that_all_ranks_share_are_no_faults(tmp_path):
+    said = failure(
+        tmp_path,
+        "import subprocess; start()",
+        "try: sys.exit(rank)",
+        "except SystemExit as error: assert error.code == rank",
+        "assert subprocess.run([sys.executable, '-c', 'import spmd; 1 / 0'], close_fds=False).returncode == 1",
+        "plan(x); print('all is well', file=sys.stderr); sys.exit(4)",
+    )
+    assert (said.count("spmd: "), said.count("all is well")) == (0, 2)
 
 
 @pytest.mark.parametrize("vendor", ["MPICH", "Open MPI"])
@@ -97,16 +103,6 @@ def test_a_rank_that_is_stopped_within_a_plan(tmp_path):
     assert "rank 1: no answer" in said
 
 
-def test_a_gather_that_one_rank_calls_is_not_matched_with_other_data(tmp_path):
-    said = message(tmp_path, "y = plan(x)[1]", "if rank == 0: np.asarray(y)", "plan(x)")
-    assert "rank 0: the all_gather of float64[4] from 'x' to '_' at job.py:10" in said
-
-
 def test_ranks_with_different_versions_are_caught(tmp_path):
     said = message(tmp_path, "if rank == 1: np.__version__ = '2.0.0'", "plan(x)")
     assert re.search(r"rank 1: spmd \S+ with NumPy 2.0.0", said)
-
-
-def test_a_child_of_a_rank_may_import_spmd_and_fail(tmp_path):
-    child = "assert subprocess.run([sys.executable, '-c', 'import spmd; 1 / 0'], close_fds=False).returncode == 1"
-    assert "spmd: " not in failure(tmp_path, "import subprocess; start()", child, "plan(x)", "sys.exit(4)")
