@@ -9,7 +9,7 @@ hangs: the job was not over 10 s after the fault.
 lost: the resumed run did not start from the last committed step.
 wrong: its losses or its last checkpoint differ in a bit from those of an undisturbed run.
 unexplained: the job ended with status 0, or without exactly one message that names the rank or the full disk.
-named_by_process: the rank was killed before it had imported spmd, so the message has only its process id.
+unnamed: the rank was killed before all ranks had imported spmd, so the message names only its host.
 left_behind: a process or a shared-memory file of the job outlived it.
 """
 
@@ -87,13 +87,13 @@ def disturb(home, disk, rng, is_kill):
             if not is_kill and os.path.ismount(disk):
                 fill(disk)
         status, seconds = job.process.poll(), time.monotonic() - began
-        who = rf"(Rank {victim}( on \S+)?|A rank \(process {ranks[victim]} on \S+\))"
+        who = f"Rank {victim}" if committed else f"(Rank {victim}|A rank on \\S+)"
         cause = f"{who} was killed by SIGKILL" if is_kill else "No space left|File too large"
         outcome = {
             "hangs": status is None,
             "unexplained": not status or job.stderr.count("error:") != 1 or not re.search(cause, job.stderr),
             "left_behind": not all(map(has_ended, processes)) or any(map(os.path.exists, shared)),
-            "named_by_process": "A rank (" in job.stderr,
+            "unnamed": "A rank on" in job.stderr,
             "during_saves": is_kill and (folder / ".unfinished").exists(),
             "before_the_first_save": not newest(folder),
         }
@@ -123,7 +123,7 @@ def run(home, kills, full_disks, seed):
             counts["wrong"] += ending != [job.report["losses"][found:end], files(home / "undisturbed", end)]
     return {
         "trials": kills + full_disks,
-        **{name: counts[name] for name in (*COUNTED, "during_saves", "before_the_first_save", "named_by_process")},
+        **{name: counts[name] for name in (*COUNTED, "during_saves", "before_the_first_save", "unnamed")},
         "full_disks": full_disks,
         "disk": "tmpfs" if os.path.ismount(disk) else "file size limit",
         "slowest_end_s": round(slowest, 2),

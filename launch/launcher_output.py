@@ -1,12 +1,9 @@
-"""Takes out of a job's output what is meant for the command that started it: who is who, and who died."""
+"""Takes out of a job's output the banner that MPICH's launcher prints when a rank dies. We give a message of our own."""
 
 from __future__ import annotations
 
 import re
 
-from spmd.launch.lifeline import INTRODUCTION
-
-# When a rank dies, MPICH's launcher prints this banner, which names a process and no rank.
 _BANNER = re.compile(
     rb"={83}\n|=   (BAD TERMINATION|PID [0-9]+ RUNNING AT|EXIT CODE:|CLEANING UP|YOU CAN IGNORE) |"
     rb"YOUR APPLICATION TERMINATED WITH |This typically refers to a problem with |Please see the FAQ page for "
@@ -14,11 +11,10 @@ _BANNER = re.compile(
 
 
 class LauncherOutput:
-    """`process`, `host` and `status` are those of the first rank to die, if the launcher has told them."""
+    """`host` and `status` are those of the first banner. Its process id is often that of another rank of the host."""
 
     def __init__(self) -> None:
-        self.ranks: dict[int, int] = {}
-        self.process, self.host, self.status = 0, "", 0
+        self.host, self.status = "", 0
         self._unfinished = b""
 
     def sift(self, data: bytes) -> bytes:
@@ -28,11 +24,8 @@ class LauncherOutput:
         return kept if data else self._unfinished
 
     def _takes(self, line: bytes) -> bool:
-        if found := re.search(INTRODUCTION.format("([0-9]+)", "([0-9]+)").encode(), line):
-            self.ranks[int(found[1])] = int(found[2])
-            return True
-        if (found := re.match(rb"=   PID ([0-9]+) RUNNING AT (\S+)", line)) and not self.process:
-            self.process, self.host = int(found[1]), found[2].decode(errors="replace")
+        if found := re.match(rb"=   PID [0-9]+ RUNNING AT (\S+)", line):
+            self.host = self.host or found[1].decode(errors="replace")
         if found := re.match(rb"=   EXIT CODE: ([0-9]+)", line):
             self.status = self.status or int(found[1])
         return bool(_BANNER.match(line))

@@ -12,16 +12,12 @@ from collections.abc import Callable
 from contextlib import suppress
 
 ADDRESS = "SPMD_LIFELINE"
-# A rank prints this for the command, which can then tell it by the process that a launcher names.
-INTRODUCTION = "spmd: rank {} is process {}\n"
 _own: list[socket.socket] = []
 
 
 def connect(rank: int) -> None:
     if not (address := os.environ.pop(ADDRESS, "")):
         return
-    with suppress(OSError):
-        os.write(1, INTRODUCTION.format(rank, os.getpid()).encode())
     line = socket.socket(socket.AF_UNIX)
     try:
         line.connect(f"\0{address}")

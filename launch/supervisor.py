@@ -61,7 +61,7 @@ class Job:
 
     def death(self) -> str | None:
         """Says which rank died without a word, if one did."""
-        if self._lifelines.status or not (self._lifelines.killed or self._said.process):
+        if self._lifelines.status or not (self._lifelines.killed or self._said.host):
             return None
         who, number = self._dead_rank(), (self._said.status or abs(self.launcher.poll() or 0)) & 127
         if number == signal.SIGKILL:
@@ -72,13 +72,9 @@ class Job:
 
     def _dead_rank(self) -> str:
         # The launcher kills the others too, so the first line to go dead tells only if every rank has one.
-        said, killed = self._said, self._lifelines.killed
-        ranks = [rank for rank, process in said.ranks.items() if process == said.process]
-        if self._lifelines.accepted == self._ranks and killed:
-            return f"Rank {killed[0]}"
-        if len(ranks) == 1:
-            return f"Rank {ranks[0]} on {said.host}"
-        return f"A rank (process {said.process} on {said.host})" if said.process else "A rank"
+        if self._lifelines.accepted == self._ranks and self._lifelines.killed:
+            return f"Rank {self._lifelines.killed[0]}"
+        return f"A rank on {self._said.host}" if self._said.host else "A rank"
 
     def close(self) -> None:
         """Ends whatever is left of the job."""

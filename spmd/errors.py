@@ -18,7 +18,9 @@ class Source(NamedTuple):
     line: int
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line}"
+        folder, name = os.path.split(self.file)
+        # A notebook names each cell's file by a hash.
+        return f"{'cell' if os.path.basename(folder).startswith('ipykernel_') else name}:{self.line}"
 
 
 class Error(Exception):

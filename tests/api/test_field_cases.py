@@ -10,9 +10,11 @@ import pytest
 
 import spmd
 from spmd import nn
+from spmd.train.model import Config
+from spmd.train.models.gpt2 import GPT2
 from spmd.train.optimizer import global_norm
+from spmd.train.presets import PRESETS
 from spmd.train.recipe import Recipe
-from spmd.train.sources import find_model
 from support import kinds
 
 
@@ -115,8 +117,8 @@ def test_a_tied_table_gets_both_gradients():
 
 
 def test_a_tied_table_has_one_optimizer_state():
-    state = Recipe().step(find_model("demo", with_weights=False).model).first_state
-    assert [name for name, moment in state["first"].items() if moment.shape == (256, 64)] == ["transformer.wte.weight"]
+    state = Recipe().step(GPT2.from_config(Config(PRESETS["demo"] | {"vocab_size": 7}, "demo"))).first_state
+    assert [name for name, moment in state["first"].items() if 7 in moment.shape] == ["transformer.wte.weight"]
 
 
 @pytest.mark.parametrize("mesh", ["x=1", "x=4"])
