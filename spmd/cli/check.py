@@ -27,7 +27,7 @@ def check(
     virtual: options.Virtual = False,
     json: options.Json = False,
 ) -> None:
-    """Run a function sharded and in one process, and compare the results."""
+    """Run a function sharded, and compare it with one process."""
     from spmd.api.saving import is_saved_plan
     from spmd.cli import targets
     from spmd.mesh.process_mesh import parse_mesh

@@ -26,6 +26,8 @@ LAUNCHERS = {
     r"Intel\(R\) MPI": ("Intel MPI", {"Intel MPI", "MPICH", "MVAPICH"}),
     r"HYDRA": ("MPICH's Hydra", {"MPICH", "MVAPICH", "Intel MPI"}),
 }
+# The seconds in which a library or a launcher must tell its version.
+PATIENCE = 30
 OTHER_LAUNCHER = "Set SPMD_MPIRUN to the mpirun that came with the library; with Slurm, try srun --mpi=pmix or pmi2."
 
 
@@ -43,7 +45,7 @@ def examine(ranks: int, seconds: float) -> Iterator[Finding]:
     version = importlib.metadata.version("spmd-planner")
     yield Finding("spmd", f"{version} on Python {platform.python_version()}, with NumPy {np.__version__}")
     yield _blas(ranks)
-    answer = probe.ask([sys.executable, *probe.arguments("library")], seconds)
+    answer = probe.ask([sys.executable, *probe.arguments("library")], PATIENCE)
     if not answer.reports:
         yield Finding("Library", answer.complaint, f"{NO_MPI} Planning and --virtual need no MPI.")
         return
@@ -54,7 +56,7 @@ def examine(ranks: int, seconds: float) -> Iterator[Finding]:
     except Error as error:
         yield Finding("Launcher", "not found", error.message)
         return
-    said = probe.ask([launcher[0], "--version"], seconds).output
+    said = probe.ask([launcher[0], "--version"], PATIENCE).output
     name, starts = next((known for sign, known in LAUNCHERS.items() if re.search(sign, said)), ("", set()))
     number = re.search(r"\d+(\.\d+)+", said)
     yield Finding("Launcher", shlex.join(launcher) + f" ({name} {number[0] if number else ''})" * bool(name))

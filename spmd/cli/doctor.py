@@ -15,11 +15,11 @@ from spmd.launch.environment import launched_rank
 def doctor(
     ranks: Annotated[int, typer.Option(min=2, max=4096, metavar="N", help="How many ranks the test starts.")] = 2,
     timeout: Annotated[
-        float, typer.Option(min=1, max=3600, metavar="SECONDS", help="How long each test may take.")
+        float, typer.Option(min=1, max=3600, metavar="SECONDS", help="How long the ranks may take.")
     ] = 30,
     json: options.Json = False,
 ) -> None:
-    """Check the MPI library, its launcher and BLAS, and start two ranks."""
+    """Check MPI, its launcher and BLAS, and start two ranks."""
     from spmd.cli.diagnosis import examine
     from spmd.report.text import Alarm, wrapped
 

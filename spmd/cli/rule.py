@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from spmd.cli import options
-from spmd.cli.output import say, say_json
+from spmd.cli.output import say_json, show
 from spmd.errors import Error, suggest
 
 if TYPE_CHECKING:
@@ -25,13 +25,13 @@ def rule(
     attr: Annotated[list[str] | None, typer.Option(metavar="NAME=JSON", help="Such as axis=[0].")] = None,
     json: options.Json = False,
 ) -> None:
-    """Show an op's rule and its legal strategies, or infer layouts with it."""
+    """Show an op's legal strategies, or infer layouts with its rule."""
     from spmd.cli.targets import users_code
     from spmd.report.text import wrapped
     from spmd.rules.op import OPS
 
     if op is None:
-        say("\n".join(wrapped(" ".join(sorted(OPS)), "")))
+        show(wrapped(" ".join(sorted(OPS)), ""))
         report: dict[str, Any] = {"ops": sorted(OPS)}
     elif op not in OPS:
         raise Error(f"There is no op {op!r}. {suggest(op, OPS)} `spmd rule` lists them all.")
@@ -76,11 +76,11 @@ def _explain(
     if len(inputs) > len(specs) or len(outputs) > len(node.results):
         raise Error(f"There are more layouts than {op} has operands or results. Give at most one for each.")
     facts = describe(op, node.signatures[0])._asdict()
-    say(f"{op}({', '.join([*map(str, kinds), *(f'{k}={v}' for k, v in node.attrs)])}) on {grid}")
-    say("\n".join(table([row for row in facts.items() if row[1]])))
+    show([f"{op}({', '.join([*map(str, kinds), *(f'{k}={v}' for k, v in node.attrs)])}) on {grid}"])
+    show(table([row for row in facts.items() if row[1]]))
     if not inputs and not outputs:
         strategies = [str(strategy) for strategy in legal_strategies(node, grid)]
-        say("\n  ".join(["Legal strategies", *strategies]))
+        show(["Legal strategies", *(f"  {strategy}" for strategy in strategies)])
         return {"op": op.name, **facts, "strategies": strategies}
     given = ([_layout(text) for text in side] for side in (inputs, outputs))
     answer = infer(lambda *operands: op(*operands, **attrs), specs, grid, *given)
@@ -91,7 +91,7 @@ def _explain(
         for index, x in enumerate(layouts)
     ]
     collectives = [f"{c.kind} over {'+'.join(c.axes)}" for c in answer.plan.collectives]
-    say("\n".join(["Inferred", *table(rows), f"  communication: {', '.join(collectives) or 'none'}"]))
+    show(["Inferred", *table(rows), f"  communication: {', '.join(collectives) or 'none'}"])
     return {"op": op.name, **facts, **report, "bytes_received": answer.plan.bytes_received}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import inspect
+import math
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -14,10 +15,11 @@ from typing import Any
 import numpy as np
 
 from spmd.api.planning import Plan, plan
+from spmd.api.room import require_room
 from spmd.cli.options import pairs, shape_and_dtype
 from spmd.errors import Error, suggest
 from spmd.graph.function import ArraySpec, located, type_of
-from spmd.graph.tree import map_leaves
+from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.process_mesh import AXIS_NAME, ProcessMesh
 from spmd.planner.given import flattened
 from spmd.rules.symbols import is_symbolic
@@ -104,6 +106,8 @@ def _arguments(function: Callable[..., Any], name: str, defaults: Any, shapes: d
 
 def with_data(arguments: list[Any], seed: int) -> list[Any]:
     """Random arrays in place of shapes: normal floats, and integers that are 0 or 1."""
+    kinds = [kind for leaf in leaves(arguments).values() if (kind := type_of(leaf)) and not is_symbolic(kind.shape)]
+    require_room(sum(math.prod(kind.shape) * 8 for kind in kinds), "The arguments need")
     rng = np.random.default_rng(seed)
 
     def filled(_: str, leaf: Any) -> Any:

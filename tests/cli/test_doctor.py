@@ -37,13 +37,13 @@ def test_the_launcher_of_another_mpi_is_found_out(monkeypatch):
     ("script", "found"),
     [
         ('shift 2; "$@"; "$@"', "each is alone"),
-        ("exec sleep 60", "no answer within 2 s"),
+        ("exec sleep 60", "no answer within 1 s"),
         ("echo no route to host; exit 3", "no route to host"),
     ],
 )
 def test_a_launcher_that_gives_no_job_fails_the_test(tmp_path, monkeypatch, script, found):
     launcher(tmp_path, monkeypatch, script)
-    report = cli_json("doctor", "--timeout", 2 if "sleep" in script else 30, status=1)
+    report = cli_json("doctor", "--timeout", 1 if "sleep" in script else 30, status=1)
     assert found in report["test"]["found"]
 
 
