@@ -78,6 +78,9 @@ def disturb(home, disk, rng, is_kill):
             job.wait_for(lambda: newest(folder) >= committed)
         shared = shared_files(ranks.values())
         time.sleep(rng.uniform(0, 0.02))
+        # A save is a small part of such a short step, so some of the moments are aimed at one.
+        if committed and rng.random() < 0.4:
+            job.wait_for((folder / ".unfinished").exists)
         committed, began = max(committed, newest(folder)), time.monotonic()
         if is_kill:
             os.kill(ranks[victim], signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""Takes out of a job's output the banner that MPICH's launcher prints when a rank dies. We give a message of our own."""
+"""Takes out of a job's output the banner that MPICH's launcher prints when a rank dies."""
 
 from __future__ import annotations
 
