@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import builtins
 import os
 import sys
 import time
@@ -44,8 +45,8 @@ class _Exit(SystemExit):
         return super().__getattribute__(name)
 
 
-def _exit(status: Any = None, /) -> NoReturn:
-    raise _Exit() if status is None else _Exit(status)
+def _exit(code: Any = None) -> NoReturn:
+    raise _Exit() if code is None else _Exit(code)
 
 
 def guard() -> None:
@@ -67,9 +68,10 @@ def guard() -> None:
             end_job(report)
         previous(kind, error, traceback)
 
-    for name, replacement in (("excepthook", on_exception), ("exit", _exit)):
-        _guards.callback(setattr, sys, name, getattr(sys, name))
-        setattr(sys, name, replacement)
+    ways = (sys, "excepthook", on_exception), (sys, "exit", _exit), (builtins, "exit", _exit), (builtins, "quit", _exit)
+    for module, name, replacement in (way for way in ways if hasattr(*way[:2])):
+        _guards.callback(setattr, module, name, getattr(module, name))
+        setattr(module, name, replacement)
     _guards.callback(atexit.unregister, atexit.register(leave))
 
 

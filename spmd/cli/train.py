@@ -80,7 +80,7 @@ def train(
     virtual: options.Virtual = False,
     json: options.Json = False,
 ) -> None:
-    """Train a language model on a text file, starting mpirun if need be."""
+    """Train a language model on a text file, on MPI ranks."""
     values = dict(locals())
     from dataclasses import fields
 
