@@ -24,11 +24,11 @@ class Link:
 class Device:
     """What one rank sustains: seconds to start an op, bytes per second of memory, and FLOP/s by precision."""
 
-    latency: float = 1e-5
-    bandwidth: float = 1e10
-    flops_16bit: float = 5e10
-    flops_32bit: float = 5e10
-    flops_64bit: float = 2.5e10
+    latency: float = 2e-6
+    bandwidth: float = 2e10
+    flops_16bit: float = 8e10
+    flops_32bit: float = 8e10
+    flops_64bit: float = 4e10
 
     @property
     def favours_half(self) -> bool:
@@ -48,7 +48,7 @@ class Cluster:
     slowdowns: by op name, how many times longer its kernel takes than the device's figures say.
     """
 
-    within_node: Link = Link(5e-6, 4e9)
+    within_node: Link = Link(8e-6, 8e9)
     between_nodes: Link = Link(2e-5, 1e9)
     ranks_per_node: int = MAX_RANKS
     device: Device = field(default_factory=Device)

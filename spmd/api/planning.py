@@ -274,7 +274,8 @@ class Plan(Shown):
         graph = traced.graph.with_sizes(sizes) if sizes else traced.graph
 
         def finish(program: data.Plan, posed: Graph) -> data.Plan:
-            return fuse_locally(program, posed) if self._patterns else program
+            # A NaN could be traced only as far as the fused kernel.
+            return fuse_locally(program, posed) if self._patterns and not is_debugging_nans() else program
 
         if self._pipeline:
             given = self._layouts, self._donated, self._held
@@ -311,5 +312,6 @@ class Plan(Shown):
         interpreter = lowered.interpreter
         for name in spent:
             give_up(given[name])
-        run = run_refusing_nans(interpreter, inputs) if is_debugging_nans() else interpreter.run(inputs, self._watch)
+        refuses_nans = not self._watch and is_debugging_nans()
+        run = run_refusing_nans(interpreter, inputs) if refuses_nans else interpreter.run(inputs, self._watch)
         return lowered.ports.results(run)

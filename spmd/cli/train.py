@@ -84,6 +84,7 @@ def train(
     values = dict(locals())
     from dataclasses import fields
 
+    from spmd.api.nans import DEBUG_NANS
     from spmd.cli.train_job import run
     from spmd.cli.train_options import Job
     from spmd.mesh.process_mesh import parse_mesh
@@ -111,6 +112,8 @@ def train(
     if timeout is not None:
         os.environ[TIMEOUT] = str(timeout)
     wait_limit()
+    if debug_nans:
+        os.environ[DEBUG_NANS] = "1"
     # A scheduler runs one command both the first time and after each pre-emption.
     if resume and save and resume.resolve() == save.resolve() and not steps_in(save) and not (save / INDEX).exists():
         values["resume"] = None

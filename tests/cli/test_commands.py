@@ -30,7 +30,7 @@ def test_the_examples_match_one_process_under_mpirun(example, mesh):
 
 
 def test_a_failed_check_exits_with_1(tmp_path):
-    (file := tmp_path / "noisy.py").write_text("import random\ndef noisy(x):\n    return x + random.random()\n")
+    (file := tmp_path / "noisy.py").write_text("n = iter(range(9))\ndef noisy(x):\n    return x + next(n)\n")
     assert cli_json("check", f"{file}:noisy", "--mesh", "x=2", "--arg", "x=4", status=1)["ok"] is False
 
 

@@ -23,7 +23,7 @@ def test_an_update_that_overflows_is_not_saved(tmp_path):
 def run(monkeypatch):
     monkeypatch.setenv("SPMD_DEBUG_NANS", "1")
     with np.errstate(all="ignore"):
-        yield lambda function, x: spmd.plan(function, x, mesh="x=2", layouts={"x": "x"}, fuse=False)(x)
+        yield lambda function, x: spmd.plan(function, x, mesh="x=2", layouts={"x": "x"})(x)
 
 
 def test_a_nan_that_reaches_no_result_is_passed_over(run):
