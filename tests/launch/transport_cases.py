@@ -12,6 +12,7 @@ import spmd
 from spmd.launch import transport as mpi
 from spmd.launch.world import transport_for
 from spmd.mesh.notation import parse_layout
+from spmd.planner import moves
 from spmd.planner.sharded import reshard_blocks
 
 sys.path.append(str(Path(__file__).parent.parent))
@@ -76,7 +77,13 @@ def a_message_of_over_two_gibibytes():
 
 
 def many_small_chunks():
-    mpi.CHUNK_BYTES, mpi.BYTES_IN_FLIGHT, mpi.SMALL_REDUCTION = 64, 4096, 0
+    moves.CHUNK_BYTES, mpi.BYTES_IN_FLIGHT, mpi.SMALL_MESSAGE = 64, 4096, 24
+    seeded_reshards()
+
+
+def some_ranks_share_no_memory():
+    trays = TRANSPORT._window.trays
+    TRANSPORT._window.trays = {rank: tray for rank, tray in trays.items() if rank // 2 == RANK // 2}
     seeded_reshards()
 
 
@@ -88,7 +95,7 @@ def the_users_communicator():
 
 
 CASES = seeded_reshards, strided_blocks, dtypes, bounded_buffers, the_users_communicator
-for case in (*CASES, a_message_of_over_two_gibibytes, many_small_chunks):
+for case in (*CASES, a_message_of_over_two_gibibytes, many_small_chunks, some_ranks_share_no_memory):
     case()
     MPI.COMM_WORLD.Barrier()
     if RANK == 0:

@@ -1,0 +1,100 @@
+"""A plan's calls are bound once. These are the ways in which that could go stale."""
+
+import gc
+import tracemalloc
+import weakref
+
+import numpy as np
+import pytest
+
+import spmd
+from spmd.planner.plan import Move, walk
+from spmd.train.models.gpt2 import GPT2
+from spmd.train.step import TrainStep
+from spmd.train.strategies import parallelism
+from spmd.train.trainer import Trainer
+from spmd.train.weights import random_reader
+
+RNG = np.random.default_rng(0)
+SIZES = pytest.mark.parametrize("size", [4, 200], ids=["copied", "bound-in-each-run"])
+
+
+def update(state, x):
+    total = state["total"] + x.T.reshape(x.shape) * 2
+    return {"total": total, "swapped": state["count"] + 1, "count": state["swapped"] * 2}, total.sum(0)
+
+
+@SIZES
+def test_states_may_take_turns_and_results_outlive_later_runs(size):
+    def fresh():
+        return {name: RNG.normal(size=(size, size)) for name in ("total", "swapped", "count")}
+
+    states = [fresh(), fresh()]
+    expected, pairs = list(states), []
+    plan = spmd.plan(update, states[0], states[0]["total"], mesh="x=2", layouts={"state": "x,_"}, donate="state")
+    for turn in (0, 0, 0, 0, 1, 0, 1, 1, 1, 1, 0):
+        x = RNG.normal(size=(size, size))
+        (states[turn], found), (expected[turn], wanted) = plan(states[turn], x), update(expected[turn], x)
+        pairs.append((found, wanted))
+    pairs += [(state[name], right[name]) for state, right in zip(states, expected) for name in right]
+    for found, wanted in pairs:
+        np.testing.assert_allclose(found, wanted, atol=1e-9)
+
+
+@SIZES
+def test_a_plan_keeps_no_argument_or_result_alive(size):
+    x = RNG.normal(size=(size, size))
+    plan = spmd.plan(lambda x: x[1:].T * 2, x, mesh="x=1")
+    references = [weakref.ref(plan(x).local) for _ in range(3)] + [weakref.ref(x)]
+    del x
+    gc.collect()
+    assert not any(reference() is not None for reference in references)
+
+
+def test_a_constant_is_not_overwritten_by_the_op_that_reads_it_last():
+    x = RNG.normal(size=5)
+    plan = spmd.plan(lambda x: np.exp(np.arange(5.0) * 2 + x) * x, x, mesh="x=1")
+    for _ in range(3):
+        np.testing.assert_allclose(plan(x), np.exp(np.arange(5.0) * 2 + x) * x)
+
+
+def test_arguments_nested_otherwise_are_still_refused_after_a_good_call():
+    x = np.ones(3)
+    plan = spmd.plan(lambda d: d["a"] - d["b"][0], {"a": x, "b": [x]}, mesh="x=1")
+    plan({"a": x, "b": [x]})
+    np.testing.assert_array_equal(plan({"b": (x,), "a": 3 * x}), 2 * x)
+    for wrong in ({"a": x, "b": [x, x]}, {"a": [x], "b": [x]}, {"a": None, "b": [x]}, {"a": x, "c": [x]}):
+        plan({"a": x, "b": [x]})
+        with pytest.raises(spmd.Error, match="structure"):
+            plan(wrong)
+
+
+def trainer_of(strategy, mesh, **planning):
+    model = GPT2(2, 128, 4, 512, 1024, 128)
+    parallel, read = parallelism(strategy, spmd.ProcessMesh(**mesh)), random_reader(model, 0, np.dtype("float32"))
+    batch = dict.fromkeys(("ids", "labels"), RNG.integers(1024, size=(4, 128), dtype=np.int32))
+    return Trainer(TrainStep(model, 4, 128, dropout=0.1), parallel, read, **planning), batch
+
+
+def test_a_steady_training_step_allocates_no_array():
+    trainer, batch = trainer_of("fsdp", {"dp": 2})
+    for _ in range(3):
+        trainer.step(batch)
+    tracemalloc.start()
+    trainer.step(batch)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    # Python's own objects and NumPy's buffers are less than one activation of a rank.
+    assert peak < 2 * 128 * 128 * 4
+
+
+def test_small_gradients_are_reduced_together():
+    def starts(trainer):
+        moves = [step for step, _ in walk(trainer.plan._shown.program.steps) if isinstance(step, Move)]
+        return sum(not move.bucketed and not move.hop.is_local for move in moves)
+
+    (fused, batch), (plain, _) = (trainer_of("dp", {"dp": 3}, fuse=fuse) for fuse in (True, False))
+    assert starts(fused) < starts(plain) / 2
+    assert fused.plan.bytes_received == plain.plan.bytes_received
+    for _ in range(2):
+        assert fused.step(batch) == pytest.approx(plain.step(batch), rel=1e-5)
