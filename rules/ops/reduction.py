@@ -35,6 +35,8 @@ def _reduction(kind: str) -> Op:
         return REDUCTIONS[kind].reduce(x, axis, x.dtype, keepdims=keepdims, initial=identity(kind, x.dtype))
 
     def into(site: Site, *, axis: Axis, keepdims: bool) -> Writer:
+        if kind == "sum" and (by_rows := tuned_in("reduction", "sum_of_rows")(site, axis=axis)):
+            return by_rows
         reduce, first = REDUCTIONS[kind].reduce, identity(kind, site.input_dtypes[0])
         return lambda tape, x, out: tape.call(reduce, x, axis, x.dtype, out, keepdims, first)
 
@@ -95,7 +97,7 @@ def _arg_extreme(name: str, find: Any, extreme: Any) -> Op:
         found = (x == extreme(x, axis, keepdims=True)) | (x != x)
         return np.where(found, positions(x.shape, axis), x.shape[axis]).min(axis)
 
-    tuned = tuned_in("extremes", name, integers=True)
+    tuned = tuned_in("reduction", name, integers=True)
     declare = op(rule, name=name, dtypes=lambda x: np.intp, tuned=tuned, example=with_ties)
     declared = declare(lambda x, *, axis: find(x, axis))
     declared.decomposition(stages)

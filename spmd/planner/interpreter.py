@@ -67,9 +67,10 @@ class Interpreter:
             for index, owner in buffers.owners.items():
                 arrays[index] = places.get(owner)
         self._passages = self._find_passages({x: y for x, y in buffers.owners.items() if y not in buffers.offsets})
-        self._through = [(n, x) for n, x in enumerate(self._passages) if x.name and x.result]
-        self._pinnable = self._through if pins else []
-        self._last_given: dict[int, weakref.ref[Array]] = {}
+        # The results that leave in a donated argument's memory.
+        self._heirs = {x.result: x.name for x in self._passages if x.name and x.result}
+        self._pinnable = [(n, x.name, x.rank) for n, x in enumerate(self._passages) if x.name and x.result and pins]
+        self._last_given: list[weakref.ref[Array]] = []
         self._recording: _Recording | None = None
         self._scratch_bytes = 0
 
@@ -89,9 +90,8 @@ class Interpreter:
 
     def run(self, inputs: Mapping[str, Blocks], watch: Watch | None = None) -> dict[str, dict[int, Array]]:
         """Donated inputs must be writable and in C order."""
-        results: dict[str, dict[int, Array]] = {name: {} for name in self.plan.outputs}
-        for _, passage in self._through:
-            results[passage.result][passage.rank] = inputs[passage.name][passage.rank]
+        heirs = self._heirs
+        results: dict[str, Any] = {name: inputs[heirs[name]] if name in heirs else {} for name in self.plan.outputs}
         token, recording = RECORDER.set(None), None
         try:
             recording = self._recorded(inputs, watch)
@@ -102,7 +102,7 @@ class Interpreter:
                 array = inputs[name][rank] if name else np.empty(shape, dtype)
                 for slot in slots:
                     recording.arrays[rank][slot] = array
-                if result:
+                if not name:
                     results[result][rank] = array
             perform(recording.calls)
             for (rank, _, _, _, name, result, _), own in recording.copied:
@@ -118,12 +118,15 @@ class Interpreter:
 
     def _recorded(self, inputs: Mapping[str, Any], watch: Watch | None) -> _Recording:
         """A donated array that comes back for the next run, as a model's state does, is bound for good."""
-        given = {number: inputs[passage.name][passage.rank] for number, passage in self._pinnable}
-        recording, last = self._recording, self._last_given
-        steady: dict[int, Any] = {number: x for number, x in given.items() if number in last and last[number]() is x}
-        if len(steady) < len(given):
-            self._last_given = {number: weakref.ref(x) for number, x in given.items()}
-        if recording is None or recording.watch != watch or recording.pinned.keys() != steady.keys():
+        given, recording = [inputs[name][rank] for _, name, rank in self._pinnable], self._recording
+        if recording and recording.watch != watch:
+            recording = None
+        if recording and [*map(id, given)] == [*map(id, recording.pinned.values())]:
+            return recording
+        pairs = zip(self._pinnable, given, self._last_given)
+        steady: dict[int, Any] = {number: x for (number, _, _), x, last in pairs if last() is x}
+        self._last_given = [*map(weakref.ref, given)]
+        if not recording or recording.pinned.keys() != steady.keys():
             self._recording = recording = None
             self._recording = recording = self._record(steady, watch)
         return recording

@@ -73,3 +73,11 @@ def test_small_products_with_ragged_edges(equation, dtype):
     sizes = {"b": 3, "m": 37, "k": 29, "n": 43}
     x, y = (RNG.normal(size=[sizes[c] for c in term]).astype(dtype) for term in equation.split("->")[0].split(","))
     spmd.plan(lambda x, y: np.einsum(equation, x, y), x, y, mesh="x=1").check(x, y)
+
+
+def test_a_sum_of_rows_has_numpys_bits():
+    x = RNG.normal(size=(7, 50, 37)).astype(np.float32)
+    for given in (x, np.asfortranarray(x)[:, ::-1]):
+        for function in (lambda x: x.sum((0, 1)), lambda x: x.sum(0, keepdims=True)):
+            np.testing.assert_allclose(spmd.plan(function, x, mesh="x=1")(given), function(given), atol=1e-4)
+    np.testing.assert_array_equal(spmd.plan(lambda x: x.sum(0), x, mesh="x=1")(x), x.sum(0))
