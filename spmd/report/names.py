@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from spmd.planner.plan import Plan
 
+LONGEST_NAME = 32
 _NUMBERED = re.compile(r"([^.]+)\.(\d+)(?=\.|$)")
 _FOLDED = re.compile(r".*?\.\d[-,.\d]*\.(?=\D)")
 
@@ -46,11 +47,11 @@ def folded(facts: Mapping[str, tuple[str, ...]], within: str = "") -> dict[str, 
 
 
 def under_layers(rows: Iterable[tuple[str, ...]]) -> list[tuple[str, ...]]:
-    """Folded rows with shorter names: the layers that several share get a row of their own, above them."""
+    """Folded rows with shorter names: their layers get a row of their own, above them."""
     found: list[tuple[str, ...]] = []
     for head, group in itertools.groupby(rows, lambda row: (match := _FOLDED.match(row[0])) and match[0]):
         own = list(group)
-        if head and len(own) > 1:
+        if head and (len(own) > 1 or len(own[0][0]) > LONGEST_NAME):
             found += [(head, *[""] * len(own[0][1:])), *(("  " + row[0][len(head) :], *row[1:]) for row in own)]
         else:
             found += own

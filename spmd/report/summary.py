@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from spmd.mesh.dist_attr import DistAttr
 from spmd.report.figures import costliest, figures, figures_json
 from spmd.report.names import folded, trees_of, under_layers
 from spmd.report.stages import stage_lines, stages_json
@@ -16,18 +15,12 @@ MOST_ARGUMENTS, MOST_COLLECTIVES, MOST_SOURCES = 20, 5, 3
 
 
 def summary(view: View) -> list[str]:
-    heading, rows, notes = arguments(view)
-    hidden = [f"and {len(rows) - MOST_ARGUMENTS} more; --ops lists them all"] * (len(rows) > MOST_ARGUMENTS)
+    heading, rows, notes = arguments(view, with_state=False)
+    shown = under_layers([*rows.values()][:MOST_ARGUMENTS])
+    notes = [f"and {len(rows) - MOST_ARGUMENTS} more"] * (len(rows) > MOST_ARGUMENTS) + notes
     stages = stage_lines(view.plan, view.timeline)
-    lines = [
-        *headline(view),
-        *[""] * bool(stages),
-        *stages,
-        "",
-        Heading(heading),
-        *table(under_layers([*rows.values()][:MOST_ARGUMENTS])),
-    ]
-    return lines + [Aside(f"  {note}") for note in hidden + notes] + _collectives(view)
+    lines = [*headline(view), *[""] * bool(stages), *stages, "", Heading(heading), *table(shown)]
+    return lines + [Aside(f"  {note}") for note in notes] + _collectives(view)
 
 
 def headline(view: View) -> list[str]:
@@ -59,23 +52,31 @@ def fusions(view: View) -> list[str]:
     return [f"Fused: {len(places[pattern])} x {pattern}{' at ' * bool(at)}{at}" for pattern, at in shown.items()]
 
 
-def arguments(view: View) -> tuple[str, dict[str, tuple[str, ...]], list[str]]:
-    """A title, rows of a name, a type and a layout, and notes on what the rows leave out."""
+def arguments(view: View, with_state: bool) -> tuple[str, dict[str, tuple[str, ...]], list[str]]:
+    """A title, rows of a name, a type and a layout, and notes on what the rows leave out.
+
+    Optimizer state gets rows only if asked, and only where its layouts are not those of its parameters.
+    """
     plan, trees = view.plan, trees_of(view.plan)
     facts: dict[str, tuple[str, ...]] = {}
-    seen: set[tuple[str, DistAttr]] = set()
-    alike: dict[str, None] = {}
-    for path in sorted(plan.inputs, key=lambda path: trees.split(path)[0] in trees.twins):
-        (tree, leaf), slot = trees.split(path), plan.inputs[path]
-        layout = plan.slots[slot].layout
-        if tree in trees.twins and (leaf, layout) in seen:
-            alike[tree] = None
-        elif tree or not trees.main or layout.shape not in ((), (1,)):
+    differing: set[str] = set()
+    for path, slot in plan.inputs.items():
+        (tree, leaf), layout = trees.split(path), plan.slots[slot].layout
+        if tree in trees.twins:
+            if layout == plan.slots[plan.inputs[f"{trees.main}.{leaf}"]].layout:
+                continue
+            differing.add(tree)
+        # Counters and the like would crowd out the parameters.
+        is_minor = trees.main and not tree and layout.shape in ((), (1,))
+        if not is_minor and (with_state or tree not in trees.twins):
             where = [view.ranks_text(layout.mesh)] * (len(view.meshes) > 1 and not view.stages)
             facts[path] = (view.type_text(slot), view.layout_text(slot), *where)
-            seen.add((leaf if tree else "", layout))
-    some_differ = any(trees.split(path)[0] in trees.twins for path in facts)
-    notes = [f"Laid out like the parameters{' or the state listed' * some_differ}: {', '.join(alike)}"] * bool(alike)
+    kinds = {"Laid out like the parameters": False, "In layouts of their own": True}
+    notes = [
+        f"{label}: {', '.join(own)}"
+        for label, differs in kinds.items()
+        if (own := [tree for tree in trees.twins if (tree in differing) == differs])
+    ]
     return f"Parameters ({trees.main}) and inputs" if trees.main else "Arguments", folded(facts, trees.main), notes
 
 
@@ -85,7 +86,7 @@ def _collectives(view: View) -> list[str]:
         return []
     rows = [("no.", "", "times", "received", "time", "from")]
     for row, times, size, seconds in groups:
-        origin = f"{row.step.source or ''}{' back' * row.step.backward}".strip()
+        origin = view.origin(row) + " back" * row.step.backward
         rows.append((str(row.number), row.title, str(times), size_text(size), time_text(seconds), origin))
     if rest:
         rows.append(("", "all others", str(rest.times), size_text(rest.bytes), time_text(rest.seconds), ""))

@@ -159,6 +159,11 @@ class View:
         """This slot, and all that are resharded from it."""
         return [slot, *(x for row in self.readers[slot] if row.hop for x in self.copies(row.step.writes[0]))]
 
+    def origin(self, row: Row) -> str:
+        """A reshard's line. One that has none, as in the optimizer, goes by the op that made its tensor."""
+        maker = self.makers.get(self.original(row.step.reads[0]))
+        return str(row.step.source or (maker.name.partition("[")[0] if maker else "an argument"))
+
     def type_text(self, index: int) -> str:
         slot = self.plan.slots[index]
         is_traced = slot.var is not None and self.sizes and self.types

@@ -31,7 +31,7 @@ class _Numbers(dict[Any, int]):
 
 def content(view: View) -> dict[str, Any]:
     plan, origins, text, layouts = view.plan, Origins(view), _Numbers(), _Numbers()
-    heading, argument_rows, notes = arguments(view)
+    heading, argument_rows, notes = arguments(view, with_state=True)
     names, linked = aliases(view, origins), [(plan.inputs[path], cells) for path, cells in argument_rows.items()]
     slots = (
         (text(x.name), text(view.type_text(i)), layouts(x.layout), x.dtype.itemsize, [*map(text, origins.of_slot(i))])
@@ -45,7 +45,7 @@ def content(view: View) -> dict[str, Any]:
         "fusions": fusions(view),
         "arguments": {"heading": heading, "rows": linked, "notes": notes},
         "prefix": trees_of(plan).main,
-        "costliest": [[x.row.number, x.times, x.bytes, x.seconds] for x in costliest(view, MOST_GROUPS)[0]],
+        "costliest": [[x.row.number, view.origin(x.row), *x[1:]] for x in costliest(view, MOST_GROUPS)[0]],
         "sections": [_section(view, section) for section in sections_of(view)],
         "slots": _columns("name type layout itemsize given", slots),
         "aliases": [(name, slot) for name, slot in names.items() if name != plan.slots[slot].name],

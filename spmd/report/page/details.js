@@ -33,9 +33,9 @@ function ranking(heads, lines) {
 }
 
 function overview() {
-  const lines = plan.costliest.map(([number, times, bytes, seconds]) => {
+  const lines = plan.costliest.map(([number, source, times, bytes, seconds]) => {
     const row = collectives.row[number];
-    const origin = [sourceOf(row), rows.backward[row] > 0 && "backward"].filter(Boolean).join(", ");
+    const origin = rows.backward[row] ? `${source}, backward` : source;
     return [[rowLink(row), make("div.note", origin)], times, sizeText(bytes), timeText(seconds * 1e9)];
   });
   return [
