@@ -83,7 +83,7 @@ function summaryOf({ first, length, times, phase, label, loops, stage }) {
     "summary",
     Object.assign(make("span.cost.note", timeText(total)), { title: "Its ops and collectives, added up" }),
     make("b", phase, stage !== null && `, stage ${stage}`),
-    make("span.mono", label || longestOps(ops) || "reshards only"),
+    make("span.mono", times > 1 && label ? label : `${longestOps(ops) || "reshards only"}${label && ` with ${label}`}`),
     make("span.note", `${times > 1 ? `${times} × ` : ""}${ops.length ? counted(ops.length, "op") : counted(length, "step")}`),
     loops.map((rounds) => make("span.note", stage === null ? `in a loop of ${rounds}` : `for ${rounds} micro-batches`)),
     kinds.slice(0, chips).map(([title, count]) => make("span.chip", `◆ ${count} ${title}`)),
@@ -91,10 +91,10 @@ function summaryOf({ first, length, times, phase, label, loops, stage }) {
   );
 }
 
-// A section with no layer's name goes by the ops that take most of its time.
+// Any section but a fold of layers goes by the ops that take most of its time.
 function longestOps(ops) {
   const names = new Set(ops.toSorted((a, b) => rows.time[b] - rows.time[a]).map(titleOf));
-  return [...names].slice(0, 2).join(", ") + (names.size > 2 ? ", …" : "");
+  return [...names].slice(0, 2).map((name) => name.split("[")[0]).join(", ") + (names.size > 2 ? ", …" : "");
 }
 
 // Within a layer, its own parameters go by the rest of their names.
