@@ -118,19 +118,17 @@ def _left_over(word: str, command: Any, words: Sequence[str]) -> str:
     if word[:1] in ("\N{EN DASH}", "\N{EM DASH}") or f"--{word.partition('=')[0]}" in flags:
         return _no_option(word.partition("=")[0], command)
     at = len(words) - 1 - list(reversed(words)).index(word)
-    if at >= 2 and (option := flags.get(words[at - 2])) and not option.is_flag:
+    flag, before = ["", "", *words[:at]][-2:]
+    if (option := flags.get(flag)) and not option.is_flag:
         if option.multiple and "=" in word:
-            return (
-                f"Each value needs its own {words[at - 2]}. Type: {' '.join(words[at - 2 : at])} {words[at - 2]} {word}"
-            )
-        if option.name in ("mesh", "strategy"):
-            joint = "," if option.name == "mesh" else "+"
-            whole = joint.join(filter(None, (x.strip(joint) for x in words[at - 1 : at + 1])))
-            return f"The value of {words[at - 2]} has no spaces. Write it like {words[at - 2]} {whole}."
+            return f"Each value needs its own {flag}. Type: {flag} {before} {flag} {word}"
+        if joint := {"mesh": ",", "strategy": "+"}.get(option.name):
+            whole = joint.join(filter(None, (before.strip(joint), word.strip(joint))))
+            return f"The value of {flag} is one word. Write it like {flag} {whole}."
     if "=" in word and "--mesh" in flags:
         return f"{word!r} follows no option. If it is the mesh, type --mesh {word}."
-    if at and (is_function := words[at - 1].endswith(".py")) | (f"{words[at - 1]}-{word}" in PRESETS):
-        return f"The name has no space in it. Type {words[at - 1]}{':' if is_function else '-'}{word}."
+    if before.endswith(".py") or f"{before}-{word}" in PRESETS:
+        return f"The name is one word. Type {before}{':' if before.endswith('.py') else '-'}{word}."
     if os.path.isfile(word) and "--data" in flags:
         return f"{word!r} follows no option. If it is the text, type --data {word}."
     return f"{word!r} follows no option. Leave it out, or find its option with: spmd {command.name} --help"

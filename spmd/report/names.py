@@ -10,7 +10,7 @@ from typing import NamedTuple
 from spmd.planner.plan import Plan
 
 LONGEST_NAME = 32
-_NUMBERED = re.compile(r"([^.]+)\.(\d+)(?=\.|$)")
+_NUMBERED = re.compile(r"([^.]+)\.([0-9]{1,9})(?=\.|$)")
 _FOLDED = re.compile(r".*?\.\d[-,.\d]*\.(?=\D)")
 
 

@@ -8,7 +8,11 @@ let chosenRank = rankOf(plan.meshes[0], 0);
 // `sides` are pairs of a caption and a slot. One field picks the rank that all of them point out.
 function blocksOf(sides) {
   const pictures = make("div");
-  const draw = () => fill(pictures, sides.map(([caption, slot]) => pictureOf(caption, slot)));
+  const draw = () =>
+    fill(
+      pictures,
+      sides.map(([caption, slot]) => pictureOf(caption, slot)),
+    );
   const field = Object.assign(make("input"), { id: "rank", type: "number", min: 0, value: chosenRank });
   field.oninput = () => {
     chosenRank = field.valueAsNumber;
@@ -40,7 +44,10 @@ function unravel(mesh, axes, index) {
 function dimOf(numbers, mesh, index) {
   const factors = numbers.map((number) => plan.factors[number]);
   const product = (own, size) => own.reduce((total, factor) => total * size(factor), 1);
-  const last = Math.max(0, factors.findLastIndex(({ axes }) => axes.length));
+  const last = Math.max(
+    0,
+    factors.findLastIndex(({ axes }) => axes.length),
+  );
   const [outer, inner] = [factors.slice(0, last), product(factors.slice(last + 1), ({ size }) => size)];
   const { size, axes, spans } = factors[last];
   const spanOf = (factor, coords) => factor.spans[ravel(mesh, factor.axes, coords)];
@@ -82,11 +89,13 @@ function pictureOf(caption, slot) {
   const split = dims.filter(({ axes }) => axes.length);
   const drawn = [...split, ...dims.filter((dim) => !split.includes(dim))].slice(0, 2).sort((a, b) => a.index - b.index);
   const copied = mesh.names.filter(
-    (axis) => axisSize(mesh, axis) > 1 && !layout.partial.includes(axis) && !split.some(({ axes }) => axes.includes(axis)),
+    (axis) =>
+      axisSize(mesh, axis) > 1 && !layout.partial.includes(axis) && !split.some(({ axes }) => axes.includes(axis)),
   );
   const notes = [
     layout.mesh > 0 && `It lives on ${mesh.text}.`,
-    layout.partial.length > 0 && `The ranks along ${layout.partial.join("+")} each hold one part of a ${layout.reduction}.`,
+    layout.partial.length > 0 &&
+      `The ranks along ${layout.partial.join("+")} each hold one part of a ${layout.reduction}.`,
     copied.length > 0 && `The ranks along ${copied.join("+")} hold copies.`,
     split.slice(2).map(({ index, axes }) => `Dim ${index} is split too, over ${axes.join("+")}.`),
   ];
@@ -123,11 +132,22 @@ function runsShown(dim, coords, most) {
 function gridOf(mesh, [down, across], coords) {
   const [lines, columns] = [runsShown(down, coords, MOST_LINES), runsShown(across, coords, MOST_COLUMNS)];
   const corner = `${across ? `dim ${across.index} →\n` : ""}dim ${down.index} ↓`;
-  const cell = (line, column) => (line && column ? cellOf(mesh, new Map([...line.coords, ...column.coords]), coords) : make("td"));
+  const cell = (line, column) =>
+    line && column ? cellOf(mesh, new Map([...line.coords, ...column.coords]), coords) : make("td");
   return make(
     "table",
-    make("tr", make("th", corner), columns.map((run) => make("th", run ? run.text : "…"))),
-    lines.map((line) => make("tr", make("th", line ? line.text : "⋮"), columns.map((column) => cell(line, column)))),
+    make(
+      "tr",
+      make("th", corner),
+      columns.map((run) => make("th", run ? run.text : "…")),
+    ),
+    lines.map((line) =>
+      make(
+        "tr",
+        make("th", line ? line.text : "⋮"),
+        columns.map((column) => cell(line, column)),
+      ),
+    ),
   );
 }
 
@@ -137,7 +157,10 @@ function cellOf(mesh, fixed, chosen) {
   const holder = (index) => rankOf(mesh, ravel(mesh, mesh.names, new Map([...fixed, ...unravel(mesh, free, index)])));
   const named = (most) => range(0, Math.min(count, most)).map(holder).join(", ") + (count > most ? ", …" : "");
   const isOwn = Boolean(chosen) && [...fixed].every(([axis, value]) => chosen.get(axis) === value);
-  const cell = make(isOwn ? "td.held.own" : "td.held", count > MOST_RANKS ? `${isOwn ? chosenRank : holder(0)}, …` : named(count));
+  const cell = make(
+    isOwn ? "td.held.own" : "td.held",
+    count > MOST_RANKS ? `${isOwn ? chosenRank : holder(0)}, …` : named(count),
+  );
   cell.title = `${counted(count, "rank")}: ${named(16)}`;
   cell.style.background = `hsl(${(210 + holder(0) * 137.5) % 360} 60% 85%)`;
   return cell;

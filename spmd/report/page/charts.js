@@ -4,8 +4,14 @@ const [LABELS_WIDTH, AXIS_HEIGHT, MEMORY_HEIGHT] = [104, 18, 110];
 const FONT = '11px system-ui, "Segoe UI", "DejaVu Sans", sans-serif';
 const LEAST_DRAG = 5;
 const KIND_COLOURS = new Map([
-  ["parameters", "#6f7f99"], ["optimizer state", "#a9b4c6"], ["arguments", "#8e9bb1"], ["other arguments", "#c9b98f"],
-  ["results", "#b07cc6"], ["activations", "#4c84dc"], ["gradients", "#36a394"], ["resharded copies", "#e08616"],
+  ["parameters", "#6f7f99"],
+  ["optimizer state", "#a9b4c6"],
+  ["arguments", "#8e9bb1"],
+  ["other arguments", "#c9b98f"],
+  ["results", "#b07cc6"],
+  ["activations", "#4c84dc"],
+  ["gradients", "#36a394"],
+  ["resharded copies", "#e08616"],
   ["temporaries", "#d9667a"],
 ]);
 
@@ -32,7 +38,10 @@ function paint(context, fillStyle, ...box) {
 }
 
 function legend(id, entries) {
-  fill(byId(id), entries.map(([name, paint]) => make("span", Object.assign(make("i"), { style: `background:${paint}` }), name)));
+  fill(
+    byId(id),
+    entries.map(([name, paint]) => make("span", Object.assign(make("i"), { style: `background:${paint}` }), name)),
+  );
 }
 
 function showTip(event, text) {
@@ -54,9 +63,16 @@ function drawTimeline() {
   const whole = Math.max(plan.timeline.time, 1);
   const laneHeight = lanes.length > 8 ? 14 : 20;
   const height = lanes.length * laneHeight;
-  const kinds = [["ops", "forward"], ["backward ops", "backward"], ["collectives", "traffic"]];
+  const kinds = [
+    ["ops", "forward"],
+    ["backward ops", "backward"],
+    ["collectives", "traffic"],
+  ];
   const present = new Set(spans.kind);
-  legend("timeline-legend", kinds.filter((_, i) => present.has(i)).map(([name, paint]) => [name, `var(--${paint})`]));
+  legend(
+    "timeline-legend",
+    kinds.filter((_, i) => present.has(i)).map(([name, paint]) => [name, `var(--${paint})`]),
+  );
   let [from, length, dragged] = [0, whole, null];
   const timeAt = (event) => from + ((event.offsetX - LABELS_WIDTH) / plotWidth(canvas)) * length;
   const pickedSpan = () => (pickedRow() === NONE ? NONE : spans.row.indexOf(pickedRow()));
@@ -83,10 +99,14 @@ function drawTimeline() {
       const name = [texts[spans.name[i]], texts[spans.name[i]].split(":")[0]].find(fits);
       if (name) write(context, name, left + 3, top + laneHeight / 2 - 1, "left", "#fff");
     });
-    cover.forEach((lane, index) => lane.forEach((own, kind) => own.forEach((share, x) => {
-      const tall = Math.max(1.5, Math.min(1, share) * (laneHeight - 2));
-      if (share) paint(context, paints[kind], x, (index + 1) * laneHeight - 2 - tall, 1, tall);
-    })));
+    cover.forEach((lane, index) =>
+      lane.forEach((own, kind) =>
+        own.forEach((share, x) => {
+          const tall = Math.max(1.5, Math.min(1, share) * (laneHeight - 2));
+          if (share) paint(context, paints[kind], x, (index + 1) * laneHeight - 2 - tall, 1, tall);
+        }),
+      ),
+    );
     drawAxis(context, width, xOf);
     const picked = pickedSpan();
     if (picked !== NONE && spans.start[picked] <= from + length && spans.start[picked] + spans.time[picked] >= from) {
@@ -100,7 +120,11 @@ function drawTimeline() {
   function drawAxis(context, width, xOf) {
     const rough = (length * 110) / width;
     const step = [1, 2, 5, 10].map((n) => n * 10 ** Math.floor(Math.log10(rough))).find((n) => n >= rough);
-    const [unit, name] = [[1e9, "s"], [1e6, "ms"], [1e3, "µs"]].find(([size]) => from + length >= size) ?? [1, "ns"];
+    const [unit, name] = [
+      [1e9, "s"],
+      [1e6, "ms"],
+      [1e3, "µs"],
+    ].find(([size]) => from + length >= size) ?? [1, "ns"];
     const digits = Math.max(0, -Math.floor(Math.log10(step / unit) + 1e-9));
     for (let time = Math.ceil(from / step) * step; xOf(time) < width - 50; time += step) {
       paint(context, colour("rail"), xOf(time), height - 2, 1, 14);
@@ -109,7 +133,11 @@ function drawTimeline() {
   }
 
   function spanAt(event) {
-    const [time, lane, near] = [timeAt(event), Math.floor(event.offsetY / laneHeight), (3 * length) / plotWidth(canvas)];
+    const [time, lane, near] = [
+      timeAt(event),
+      Math.floor(event.offsetY / laneHeight),
+      (3 * length) / plotWidth(canvas),
+    ];
     let [best, least] = [NONE, near];
     spans.start.forEach((start, i) => {
       const distance = Math.max(0, start - time, time - start - spans.time[i]);
@@ -130,8 +158,14 @@ function drawTimeline() {
   };
   canvas.onpointermove = (event) => {
     const i = dragged ? NONE : spanAt(event);
-    const tensor = i !== NONE && spans.row[i] !== NONE && !spans.isPass[i] ? `\n${shortName(rows.writes[spans.row[i]][0])}` : "";
-    showTip(event, i === NONE ? "" : `${spans.isPass[i] ? "micro-batch " : ""}${texts[spans.name[i]]}, ${timeText(spans.time[i])}${tensor}`);
+    const tensor =
+      i !== NONE && spans.row[i] !== NONE && !spans.isPass[i] ? `\n${shortName(rows.writes[spans.row[i]][0])}` : "";
+    showTip(
+      event,
+      i === NONE
+        ? ""
+        : `${spans.isPass[i] ? "micro-batch " : ""}${texts[spans.name[i]]}, ${timeText(spans.time[i])}${tensor}`,
+    );
     if (!dragged) return;
     dragged.to = timeAt(event);
     draw();
@@ -139,7 +173,8 @@ function drawTimeline() {
   canvas.onpointerup = (event) => {
     const drag = dragged;
     dragged = null;
-    if (drag && Math.abs(event.offsetX - drag.x) >= LEAST_DRAG) return zoom((drag.from + drag.to) / 2, Math.abs(drag.to - drag.from));
+    if (drag && Math.abs(event.offsetX - drag.x) >= LEAST_DRAG)
+      return zoom((drag.from + drag.to) / 2, Math.abs(drag.to - drag.from));
     const row = spans.row[spanAt(event)] ?? NONE;
     if (row !== NONE) pickRow(row, { reveal: false });
   };
@@ -161,13 +196,20 @@ function drawMemory() {
     let total = 0;
     return range(0, count).map((row) => (total += steps[row] ?? 0));
   };
-  const kinds = plan.memory.kinds.map(([name, changes]) => ({ name, held: running(changes), paint: KIND_COLOURS.get(name) ?? "#999" }));
+  const kinds = plan.memory.kinds.map(([name, changes]) => ({
+    name,
+    held: running(changes),
+    paint: KIND_COLOURS.get(name) ?? "#999",
+  }));
   const totals = range(0, count).map((row) => sum(kinds.map(({ held }) => held[row])));
   const ends = running(rows.time.map((time, row) => (shown.has(row) ? time + 1 : 0)));
   const showsLimit = limit > 0 && limit <= 2 * totals[peak];
   const top = 1.08 * Math.max(totals[peak], showsLimit ? limit : 1);
   const visible = kinds.filter(({ held }) => held.some((bytes) => bytes > top / 200));
-  legend("memory-legend", visible.map(({ name, paint }) => [name, paint]));
+  legend(
+    "memory-legend",
+    visible.map(({ name, paint }) => [name, paint]),
+  );
   let fullest = [];
 
   function draw() {

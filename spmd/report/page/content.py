@@ -14,7 +14,7 @@ from spmd.report.reasons import aliases
 from spmd.report.sections import Section, sections_of
 from spmd.report.spans import PASSES, Span, spans_of
 from spmd.report.stages import stage_lines
-from spmd.report.summary import arguments, fusions, scope, title
+from spmd.report.summary import arguments, fusions, scope
 from spmd.report.view import View
 from spmd.sim.timeline import COMPUTE
 
@@ -38,7 +38,6 @@ def content(view: View) -> dict[str, Any]:
         for i, x in enumerate(plan.slots)
     )
     return {
-        "title": title(view),
         "scope": scope(view),
         "figures": [figure._asdict() for figure in figures(view)],
         "stages": stage_lines(plan, view.timeline),

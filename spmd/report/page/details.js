@@ -6,30 +6,61 @@ const MOST_BUFFERS = 15;
 function drawDetails() {
   const { slot, collective, moment } = selection.now;
   const body =
-    slot !== undefined ? aboutTensor(slot)
-    : collective !== undefined ? aboutCollective(collective)
-    : moment !== undefined ? aboutMoment(moment)
-    : null;
+    slot !== undefined
+      ? aboutTensor(slot)
+      : collective !== undefined
+        ? aboutCollective(collective)
+        : moment !== undefined
+          ? aboutMoment(moment)
+          : null;
   const back = button("", () => pick(selection.earlier.pop(), { remember: false }), "← Back");
-  const ways = make("div", back, " ", button("", () => pick({}), "Overview"));
+  const ways = make(
+    "div",
+    back,
+    " ",
+    button("", () => pick({}), "Overview"),
+  );
   fill(byId("details"), body ? [ways, body] : overview()).scrollTop = 0;
 }
 
 const part = (heading, ...body) => body.flat(Infinity).some(Boolean) && [make("h3", heading), body];
 const tensorLink = (slot, name = shortName(slot)) => button(".link.mono", () => pick({ slot }), name);
 const rowLink = (row) => button(".link", () => pickRow(row), titleOf(row));
-const placed = (row) => [rowLink(row), sourceOf(row) && ` at ${sourceOf(row)}`, rows.backward[row] > 0 && " (backward)"];
-const asLayout = (slot) => [" as ", make("code", layoutText(slot)), layoutOf(slot).mesh > 0 && ` on ${plan.meshes[layoutOf(slot).mesh].text}`];
+const placed = (row) => [
+  rowLink(row),
+  sourceOf(row) && ` at ${sourceOf(row)}`,
+  rows.backward[row] > 0 && " (backward)",
+];
+const asLayout = (slot) => [
+  " as ",
+  make("code", layoutText(slot)),
+  layoutOf(slot).mesh > 0 && ` on ${plan.meshes[layoutOf(slot).mesh].text}`,
+];
 const sentences = (numbers) => [...new Set(numbers)].map((number) => make("p", texts[number]));
 
 function listOf(items, draw) {
   const more = items.length > MOST_LISTED && make("li.note", `and ${items.length - MOST_LISTED} more`);
-  return items.length > 0 && make("ul", items.slice(0, MOST_LISTED).map((item) => make("li", draw(item))), more);
+  return (
+    items.length > 0 &&
+    make(
+      "ul",
+      items.slice(0, MOST_LISTED).map((item) => make("li", draw(item))),
+      more,
+    )
+  );
 }
 
 function ranking(heads, lines) {
-  const line = (tag, cells) => make("tr", cells.map((cell, i) => make(i ? `${tag}.number` : tag, cell)));
-  return make("table.ranking", line("th", heads), lines.map((cells) => line("td", cells)));
+  const line = (tag, cells) =>
+    make(
+      "tr",
+      cells.map((cell, i) => make(i ? `${tag}.number` : tag, cell)),
+    );
+  return make(
+    "table.ranking",
+    line("th", heads),
+    lines.map((cells) => line("td", cells)),
+  );
 }
 
 function overview() {
@@ -42,13 +73,31 @@ function overview() {
     make("h2", "Costliest collectives"),
     make("p.note", "Pick one to see why it is there, or pick anything in the charts or the graph."),
     lines.length ? ranking(["", "times", "received", "time"], lines) : make("p", "This plan has none."),
-    plan.stages.length > 0 && part("Stages", make("p", plan.stages[0]), make("pre.mono.wide", plan.stages.slice(1).map((line) => line.slice(2)).join("\n"))),
-    part("How to read a layout", make(
-      "p.note",
-      "A layout has one entry for each dim. ", make("code", "_"), " is whole, and a mesh axis splits the dim. ",
-      make("code", "(3)(64:tp)"), " is three parts of 64, each split over tp. ",
-      make("code", "/sum:tp"), " is partial: the ranks along tp hold parts that add up to the value.",
-    )),
+    plan.stages.length > 0 &&
+      part(
+        "Stages",
+        make("p", plan.stages[0]),
+        make(
+          "pre.mono.wide",
+          plan.stages
+            .slice(1)
+            .map((line) => line.slice(2))
+            .join("\n"),
+        ),
+      ),
+    part(
+      "How to read a layout",
+      make(
+        "p.note",
+        "A layout has one entry for each dim. ",
+        make("code", "_"),
+        " is whole, and a mesh axis splits the dim. ",
+        make("code", "(3)(64:tp)"),
+        " is three parts of 64, each split over tp. ",
+        make("code", "/sum:tp"),
+        " is partial: the ranks along tp hold parts that add up to the value.",
+      ),
+    ),
   ];
 }
 
@@ -85,7 +134,10 @@ function aboutCollective(number) {
     lineOf(row),
     part("Made", madeOf(original(source))),
     part("Needed", needsOf(copies(target))),
-    blocksOf([["Before", source], ["After", target]]),
+    blocksOf([
+      ["Before", source],
+      ["After", target],
+    ]),
   ];
 }
 
@@ -103,7 +155,10 @@ function aboutTensor(picked) {
     part("Made", madeOf(slot), maker !== NONE && make("p.note", `The op takes ${timeText(rows.time[maker])}.`)),
     maker !== NONE && part("From", listOf(rows.reads[maker], described)),
     part("Made with", listOf(others, described)),
-    part("Moved", listOf(own.slice(1), (copy) => ["by ", placed(makers[copy]), " to ", make("code", layoutText(copy))])),
+    part(
+      "Moved",
+      listOf(own.slice(1), (copy) => ["by ", placed(makers[copy]), " to ", make("code", layoutText(copy))]),
+    ),
     part("Needed", needsOf(own)),
   ];
 }
@@ -120,13 +175,18 @@ function aboutMoment(row) {
     group.bytes += bytes[i];
   });
   const ranked = [...groups.values()].sort((a, b) => b.bytes - a.bytes);
-  const lines = ranked.slice(0, MOST_BUFFERS).map((group) => [
-    [tensorLink(group.slot), make("div.note", texts[slots.type[group.slot]], " ", sourceOf(makers[group.slot]))],
-    group.count,
-    sizeText(group.bytes),
-  ]);
+  const lines = ranked
+    .slice(0, MOST_BUFFERS)
+    .map((group) => [
+      [tensorLink(group.slot), make("div.note", texts[slots.type[group.slot]], " ", sourceOf(makers[group.slot]))],
+      group.count,
+      sizeText(group.bytes),
+    ]);
   return [
-    make("h2", `${sizeText(sum(ranked.map((group) => group.bytes)))} held${row === plan.memory.peak ? " at the peak" : ""}`),
+    make(
+      "h2",
+      `${sizeText(sum(ranked.map((group) => group.bytes)))} held${row === plan.memory.peak ? " at the peak" : ""}`,
+    ),
     row < rows.title.length && make("p", "during ", placed(row)),
     part("The largest arrays", ranking(["", "like it", "together"], lines)),
   ];

@@ -51,12 +51,17 @@ function sectionOf(section) {
   const body = make("div");
   const chooser = Object.assign(make("select"), { ariaLabel: "Layer", onchange: () => open(chooser.selectedIndex) });
   const element = make(times > 1 ? "details.fold" : "details", summaryOf(section));
-  if (times > 1) element.append(make("div.chooser.note", "Showing ", chooser, `, one of ${times} with the same ops and layouts`));
+  if (times > 1)
+    element.append(make("div.chooser.note", "Showing ", chooser, `, one of ${times} with the same ops and layouts`));
   element.append(body);
   let shown = NONE;
 
   function open(run) {
-    if (shown === NONE) fill(chooser, range(0, times).map((i) => make("option", layers[i] ?? `repeat ${i + 1}`)));
+    if (shown === NONE)
+      fill(
+        chooser,
+        range(0, times).map((i) => make("option", layers[i] ?? `repeat ${i + 1}`)),
+      );
     if (run !== shown) fill(body, rowsOf(range(first + run * length, first + (run + 1) * length), layers[run]));
     shown = chooser.selectedIndex = run;
     element.open = true;
@@ -83,8 +88,16 @@ function summaryOf({ first, length, times, phase, label, loops, stage }) {
     "summary",
     Object.assign(make("span.cost.note", timeText(total)), { title: "Its ops and collectives, added up" }),
     make("b", phase, stage !== null && `, stage ${stage}`),
-    make("span.mono", times > 1 && label ? label : `${longestOps(ops) || "reshards only"}${label && ` with ${label}`}`),
-    make("span.note", `${times > 1 ? `${times} × ` : ""}${ops.length ? counted(ops.length, "op") : counted(length, "step")}`),
+    make(
+      "span.mono",
+      label && (times > 1 || stage !== null)
+        ? label
+        : `${longestOps(ops) || "reshards only"}${label && ` with ${label}`}`,
+    ),
+    make(
+      "span.note",
+      `${times > 1 ? `${times} × ` : ""}${ops.length ? counted(ops.length, "op") : counted(length, "step")}`,
+    ),
     loops.map((rounds) => make("span.note", stage === null ? `in a loop of ${rounds}` : `for ${rounds} micro-batches`)),
     kinds.slice(0, chips).map(([title, count]) => make("span.chip", `◆ ${count} ${title}`)),
     hidden > 0 && make("span.chip", `◆ ${hidden} more`),
@@ -94,7 +107,12 @@ function summaryOf({ first, length, times, phase, label, loops, stage }) {
 // Any section but a fold of layers goes by the ops that take most of its time.
 function longestOps(ops) {
   const names = new Set(ops.toSorted((a, b) => rows.time[b] - rows.time[a]).map(titleOf));
-  return [...names].slice(0, 2).map((name) => name.split("[")[0]).join(", ") + (names.size > 2 ? ", …" : "");
+  return (
+    [...names]
+      .slice(0, 2)
+      .map((name) => name.split("[")[0])
+      .join(", ") + (names.size > 2 ? ", …" : "")
+  );
 }
 
 // Within a layer, its own parameters go by the rest of their names.
@@ -118,7 +136,10 @@ function rowsOf(own, layer) {
     element.classList.toggle("picked", row === pickedRow());
     return element;
   });
-  const heads = make("div.row.note", ["step", "makes", "from", "line"].map((head) => make("span", head)));
+  const heads = make(
+    "div.row.note",
+    ["step", "makes", "from", "line"].map((head) => make("span", head)),
+  );
   for (const element of [heads, ...elements]) element.style.paddingLeft = `${rails.getAttribute("width")}px`;
   return [heads, make("div.rows", elements, rails)];
 }
@@ -143,7 +164,8 @@ function railsOf(own) {
   );
   const dots = own.map((row) => {
     const [x, y] = at(row);
-    if (isCollective(row)) return shape("polygon", { points: [x - 6, y, x, y - 6, x + 6, y, x, y + 6], fill: "var(--traffic)" });
+    if (isCollective(row))
+      return shape("polygon", { points: [x - 6, y, x, y - 6, x + 6, y, x, y + 6], fill: "var(--traffic)" });
     return shape("circle", { cx: x, cy: y, r: 3.5, fill: `var(--${rows.backward[row] ? "backward" : "forward"})` });
   });
   const size = { width: 20 + busyUntil.length * step, height: own.length * ROW_HEIGHT };

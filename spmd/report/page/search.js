@@ -11,7 +11,9 @@ function entries() {
   };
   const isLive = (slot) => (makers[slot] === NONE ? inputs.has(slot) : !rows.isMove[makers[slot]]);
   const all = [
-    ...range(0, slots.name.length).filter(isLive).map((slot) => tensor(nameOf(slot), slot)),
+    ...range(0, slots.name.length)
+      .filter(isLive)
+      .map((slot) => tensor(nameOf(slot), slot)),
     ...collectives.row.map((row, collective) => {
       const name = `Collective ${collective}: ${titleOf(row)} of ${shortName(rows.reads[row][0])}`;
       return { name, about: sourceOf(row), note: sourceOf(row), what: { collective } };
@@ -31,7 +33,8 @@ function setUpSearch() {
     if (!query) return;
     index ??= entries();
     const words = query.split(/\s+/);
-    const isExact = ({ name, what }) => name.toLowerCase() === query || `${what.collective}` === query.replace(/^collective /, "");
+    const isExact = ({ name, what }) =>
+      name.toLowerCase() === query || `${what.collective}` === query.replace(/^collective /, "");
     const found = index.filter(({ key }) => words.every((word) => key.includes(word)));
     const shown = [...new Set([...found.filter(isExact), ...found.slice(0, MOST_MATCHES)])];
     const choose = (what) => {
@@ -40,9 +43,12 @@ function setUpSearch() {
     };
     fill(
       list,
-      shown.map(({ name, note, what }) => button("", () => choose(what), make("span.mono", name), make("span.note", note))),
+      shown.map(({ name, note, what }) =>
+        button("", () => choose(what), make("span.mono", name), make("span.note", note)),
+      ),
       !found.length && make("p.note", "Nothing has that in its name, op or line."),
-      found.length > shown.length && make("p.note", `and ${(found.length - shown.length).toLocaleString("en")} more; add a word to narrow it`),
+      found.length > shown.length &&
+        make("p.note", `and ${(found.length - shown.length).toLocaleString("en")} more; add a word to narrow it`),
     );
   };
 

@@ -5,14 +5,23 @@ function drawFigures() {
   // A line breaks only between its items.
   const items = (line) => line.replace(/(?<![,;]) /g, "\u00a0");
   const card = ({ label, value, details, is_alarming }) =>
-    make(is_alarming ? "div.alarm" : "div", label, make("b", value), details.map((line) => make("p.note", items(line))));
+    make(
+      is_alarming ? "div.alarm" : "div",
+      label,
+      make("b", value),
+      details.map((line) => make("p.note", items(line))),
+    );
   fill(byId("figures"), plan.figures.map(card));
 }
 
 function drawArguments() {
   const { heading, rows: lines, notes } = plan.arguments;
   const line = ([slot, [name, ...facts]]) =>
-    make("tr", make("td", tensorLink(slot, name)), facts.map((fact) => make("td.mono", fact)));
+    make(
+      "tr",
+      make("td", tensorLink(slot, name)),
+      facts.map((fact) => make("td.mono", fact)),
+    );
   fill(
     byId("arguments"),
     make("div.heading", make("h2", heading)),
