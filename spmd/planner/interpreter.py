@@ -7,12 +7,11 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from spmd.mesh.block import Array, Shape
+from spmd.mesh.block import Array
 from spmd.planner.buffers import assign_buffers
 from spmd.planner.plan import Plan
 from spmd.planner.recording import SMALL, Calls, Recorder, Watch, perform
+from spmd.planner.spares import Spare
 from spmd.planner.transport import Blocks, Transport
 from spmd.rules.tape import Tape, aligned_bytes
 from spmd.rules.value import RECORDER
@@ -23,8 +22,7 @@ class _Passage(NamedTuple):
 
     rank: int
     slots: list[int]
-    shape: Shape
-    dtype: np.dtype[Any]
+    spare: Spare
     name: str
     result: str
     is_small: bool
@@ -49,11 +47,11 @@ class _Recording(NamedTuple):
 class Interpreter:
     """A plan bound to a transport: kernels chosen, routes worked out, memory laid out.
 
-    With `pins`, it holds on to donated arrays that come back run after run, until a run is given others.
+    If it `keeps` memory between runs, it holds on to donated arrays that come back, and to a spare for each result.
     """
 
-    def __init__(self, plan: Plan, transport: Transport, pins: bool = True) -> None:
-        self.plan, self.transport = plan, transport
+    def __init__(self, plan: Plan, transport: Transport, keeps: bool = True) -> None:
+        self.plan, self.transport, self._keeps = plan, transport, keeps
         self.ranks = [rank for rank in transport.ranks if rank in plan.mesh]
         buffers = assign_buffers(plan)
         self._arena: dict[int, list[Any]] = {rank: [None] * len(plan.slots) for rank in self.ranks}
@@ -69,7 +67,7 @@ class Interpreter:
         self._passages = self._find_passages({x: y for x, y in buffers.owners.items() if y not in buffers.offsets})
         # The results that leave in a donated argument's memory.
         self._heirs = {x.result: x.name for x in self._passages if x.name and x.result}
-        self._pinnable = [(n, x.name, x.rank) for n, x in enumerate(self._passages) if x.name and x.result and pins]
+        self._pinnable = [(n, x.name, x.rank) for n, x in enumerate(self._passages) if x.name and x.result and keeps]
         self._last_given: list[weakref.ref[Array]] = []
         self._recording: _Recording | None = None
         self._scratch_bytes = 0
@@ -84,8 +82,8 @@ class Interpreter:
         for owner, slots in sharers.items():
             slot, ends = self.plan.slots[owner], (names.get(owner, ""), results.get(owner, ""))
             for rank in (rank for rank in self.ranks if rank in slot.layout.mesh):
-                shape = slot.layout.block(rank).shape
-                found.append(_Passage(rank, slots, shape, slot.dtype, *ends, slot.nbytes <= SMALL))
+                spare = Spare(slot.layout.block(rank).shape, slot.dtype, self._keeps)
+                found.append(_Passage(rank, slots, spare, *ends, slot.nbytes <= SMALL))
         return found
 
     def run(self, inputs: Mapping[str, Blocks], watch: Watch | None = None) -> dict[str, dict[int, Array]]:
@@ -95,17 +93,17 @@ class Interpreter:
         token, recording = RECORDER.set(None), None
         try:
             recording = self._recorded(inputs, watch)
-            for (rank, _, _, _, name, _, _), own in recording.copied:
+            for (rank, _, _, name, _, _), own in recording.copied:
                 if name:
                     own[...] = inputs[name][rank]
-            for rank, slots, shape, dtype, name, result, _ in recording.loose:
-                array = inputs[name][rank] if name else np.empty(shape, dtype)
+            for rank, slots, spare, name, result, _ in recording.loose:
+                array = inputs[name][rank] if name else spare.take()
                 for slot in slots:
                     recording.arrays[rank][slot] = array
                 if not name:
                     results[result][rank] = array
             perform(recording.calls)
-            for (rank, _, _, _, name, result, _), own in recording.copied:
+            for (rank, _, _, name, result, _), own in recording.copied:
                 if result and name:
                     results[result][rank][...] = own
                 elif result:
@@ -137,7 +135,7 @@ class Interpreter:
         for number, passage in enumerate(self._passages):
             array = pinned.get(number)
             if array is None and passage.is_small:
-                copied.append((passage, array := np.empty(passage.shape, passage.dtype)))
+                copied.append((passage, array := passage.spare.take()))
             elif array is None:
                 loose.append(passage)
             for slot in passage.slots:

@@ -98,3 +98,17 @@ def test_small_gradients_are_reduced_together():
     assert fused.plan.bytes_received == plain.plan.bytes_received
     for _ in range(2):
         assert fused.step(batch) == pytest.approx(plain.step(batch), rel=1e-5)
+
+
+def test_a_large_results_memory_is_used_again_only_once_no_view_of_it_is_left():
+    x = RNG.normal(size=(512, 512))
+    plan = spmd.plan(lambda x: x * 2, x, mesh="x=1")
+    row = plan(x).local[3]
+    address = row.ctypes.data
+    assert plan(-x).local[3].ctypes.data != address
+    np.testing.assert_array_equal(row, 2 * x[3])
+    del row
+    tracemalloc.start()
+    assert plan(x).local[3].ctypes.data == address
+    assert tracemalloc.get_traced_memory()[1] < x.nbytes / 8
+    tracemalloc.stop()

@@ -34,10 +34,10 @@ class PipelineInterpreter(Interpreter):
         order = loop.schedule.order(loop.rounds)
         if order.passes * order.rounds > MAX_TASKS:
             raise Error(f"The pipeline has more than {MAX_TASKS} passes in one step. Use fewer micro-batches.")
-        first, *parts, last = parts_of(plan)
-        self._first, self._last = Interpreter(first, transport), Interpreter(last, transport)
-        # The running totals are new in each step, and those of the last one must be let go.
-        self._parts = [Interpreter(part, transport, pins=False) for part in parts]
+        *parts, last = parts_of(plan)
+        # Activations and running totals that these are done with must be let go.
+        self._first, *self._parts = (Interpreter(part, transport, keeps=False) for part in parts)
+        self._last = Interpreter(last, transport)
         here = [any(rank in mesh for rank in transport.ranks) for mesh in loop.schedule.meshes]
         readers: defaultdict[int, list[int]] = defaultdict(list)
         for number, part in enumerate(self._parts):
