@@ -8,6 +8,7 @@ make new partial values, so a second pair of sweeps keeps the splits and only me
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -88,6 +89,14 @@ class _Link(NamedTuple):
         is_pending = made.partial and self.is_read
         return self.rounds * DEFERRED * reshard_cost(made, made.reduced, self.itemsize) if is_pending else 0.0
 
+    def floor(self, strategy: Strategy) -> float:
+        """A bound on `cost` that plans no reshard: a rank must receive what it cannot have, or has only parts of."""
+        made, least = strategy.outputs[self.made] if isinstance(self.made, int) else self.made, 0
+        for need in (*self.needs, *(strategy.inputs[operand] for operand in self.operands)):
+            if not need.partial and need.mesh == made.mesh:
+                least = max(least, need.largest_block - made.largest_block * (not made.partial))
+        return self.rounds * least * self.itemsize * (MOVING_A_WEIGHT if self.is_weight else 1)
+
 
 @lru_cache(maxsize=1 << 14)
 def _best(
@@ -105,11 +114,20 @@ def _best(
         options = [x for x in options if not x.outputs[0].partial]
     if kept:
         options = [x for x in options if _splits(x) == _splits(kept)] or [kept]
-
-    def cost(strategy: Strategy) -> float:
-        return sum((link.cost(strategy) for link in links), sum(n * _work(call, strategy) for call, n in members))
-
-    return options[0] if len(options) == 1 else min(options, key=cost)
+    if len(options) == 1:
+        return options[0]
+    works = [sum(rounds * _work(call, x) for call, rounds in members) for x in options]
+    floors = [sum((link.floor(x) for link in links), work) for x, work in zip(options, works)]
+    best = math.inf, 0
+    for number in sorted(range(len(options)), key=floors.__getitem__):
+        if floors[number] > best[0]:
+            break
+        cost = works[number]
+        for link in links:
+            if (cost := cost + link.cost(options[number])) > best[0]:
+                break
+        best = min(best, (cost, number))
+    return options[best[1]]
 
 
 class _State:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -12,6 +13,7 @@ from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.hops import Hop, move, send
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reshard import Hops, scattered
+from spmd.planner.plan import Move, Plan, Repeat, Step
 
 
 @lru_cache(maxsize=1 << 14)
@@ -41,3 +43,23 @@ def transfer(layout: DistAttr, mesh: ProcessMesh, axis: str, itemsize: int, clus
         arrived = relocated(part, mesh)
         ways.append((move(layout, part, cluster), send(part, arrived, axis), move(arrived, target, cluster)))
     return min(ways, key=lambda hops: sum(hop.seconds(itemsize, cluster) for hop in hops))
+
+
+def relocated_plan(plan: Plan, mesh: ProcessMesh) -> Plan:
+    """The same plan on other ranks. It must use one mesh only."""
+
+    def moved(steps: Sequence[Step]) -> tuple[Step, ...]:
+        return tuple(map(moved_step, steps))
+
+    def moved_step(step: Step) -> Step:
+        if isinstance(step, Move):
+            return step._replace(hop=relocated_hop(step.hop, mesh))
+        if isinstance(step, Repeat) and step.schedule:
+            passes = tuple(x._replace(steps=moved(x.steps)) for x in step.schedule.passes)
+            return Repeat.of_passes(step.rounds, step.schedule._replace(meshes=(mesh,), passes=passes))
+        return step._replace(steps=moved(step.steps)) if isinstance(step, Repeat) else step
+
+    if mesh == plan.mesh:
+        return plan
+    slots = tuple(slot._replace(layout=relocated(slot.layout, mesh)) for slot in plan.slots)
+    return replace(plan, mesh=mesh, slots=slots, steps=moved(plan.steps))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -51,6 +51,13 @@ class GPT2:
             std=config.number("initializer_range", 0.02),
             tied=config.flag("tie_word_embeddings", True),
         )
+
+    @property
+    def kv_heads(self) -> int:
+        return self.heads
+
+    def resized(self, layers: int, tied: bool) -> GPT2:
+        return replace(self, layers=layers, tied=tied)
 
     def weights(self) -> dict[str, Weight]:
         h, by_head = self.hidden, f"({self.heads}:tp)({self.hidden // self.heads})"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from spmd.errors import Error
 from spmd.graph.marks import named
@@ -71,6 +71,9 @@ class Llama:
             tied=config.flag("tie_word_embeddings", False),
             biased=QKV if family == "qwen2" else biased,
         )
+
+    def resized(self, layers: int, tied: bool) -> Llama:
+        return replace(self, layers=layers, tied=tied)
 
     def weights(self) -> dict[str, Weight]:
         h, head_dim = self.hidden, 2 * len(self.frequencies)

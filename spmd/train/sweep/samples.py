@@ -1,0 +1,214 @@
+"""Plans of a model with one or two layers, from which the costs of the whole model follow."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from spmd.api.planning import Lowered, plan
+from spmd.graph.function import ArraySpec
+from spmd.graph.ir import Graph
+from spmd.mesh.dist_attr import DistAttr
+from spmd.mesh.process_mesh import ProcessMesh
+from spmd.planner.fusion import fuse_locally
+from spmd.planner.memory import memory_of, pass_starts
+from spmd.planner.pipeline.balance import Load
+from spmd.planner.pipeline.chain import Chain
+from spmd.planner.pipeline.parts import finished
+from spmd.planner.pipeline.placement import placed
+from spmd.planner.pipeline.transfers import relocated_plan
+from spmd.planner.plan import Compute, Plan, walk
+from spmd.sim.timeline import COMPUTE, timeline_of, timeline_of_pass
+from spmd.train.model import layer_end
+from spmd.train.optimizer import State, global_norm
+from spmd.train.step import PER_PARAMETER, Batch, TrainStep
+from spmd.train.strategies import Parallelism, parallelism
+from spmd.train.sweep.layouts import Layout, Question
+
+
+class Block(NamedTuple):
+    """For one micro-batch: the seconds of its passes and of their ops alone, and the bytes beside the saved ones."""
+
+    load: Load
+    forward: float
+    backward: float
+    working: float
+    saved: int
+    transient: int
+    steps: int
+
+
+class Profile(NamedTuple):
+    """The blocks before the layers, of one layer, and after them. `stream` is the layout of what passes between."""
+
+    first: list[Block]
+    layer: list[Block]
+    last: list[Block]
+    stream: DistAttr
+    temporaries: int
+
+
+class Update(NamedTuple):
+    """What follows the loop, for each byte of `Load.resident`: seconds, seconds of ops, and the optimizer's bytes."""
+
+    seconds: float
+    working: float
+    state: float
+
+
+class Costs(NamedTuple):
+    step_s: float
+    peak_bytes: int
+    bubble_s: float
+    exposed_s: float
+
+
+def _place(graph: Graph, name: str) -> int:
+    """Of the last op that the named value is made by."""
+    return next(x.place for x in graph.nodes if graph.labels.get(x.outputs[0]) == name and not x.backward)
+
+
+class Samples:
+    """Each sample is planned once, on a mesh in the usual order, and then priced on the ranks that it is moved to."""
+
+    def __init__(self, question: Question) -> None:
+        self.question = question
+        self._streams: dict[tuple[int, int, int], DistAttr] = {}
+        self._loop, self._update, self._whole = map(cache, (self._plan_loop, self._plan_update, self._plan_whole))
+        self._profiles: dict[tuple[Any, ...], Profile] = {}
+        self._updates: dict[tuple[Any, ...], Update] = {}
+
+    def profile(self, mesh: ProcessMesh, rows: int, recompute: str, tied: bool) -> Profile:
+        """`mesh` has the ranks of one replica of one stage."""
+        near = (self.question.cluster.neighbours(mesh, (axis,)) for axis in mesh.names)
+        if (key := (*mesh.shape, *near, rows, recompute, tied)) not in self._profiles:
+            self._profiles[key] = self._profile(mesh, rows, recompute, tied)
+        return self._profiles[key]
+
+    def update(self, mesh: ProcessMesh) -> Update:
+        """`mesh` has the ranks of one stage."""
+        groups = ("dp", "cp"), ("tp",)
+        if (key := tuple((mesh.count(x), self.question.cluster.neighbours(mesh, x)) for x in groups)) not in self._updates:
+            self._updates[key] = self._priced_update(mesh)
+        return self._updates[key]
+
+    def _step(self, layers: int, batch: int, tied: bool, **settings: Any) -> TrainStep:
+        asked = self.question
+        model = asked.model.resized(layers, tied)
+        return TrainStep(model, batch, asked.seq, dtype=asked.dtype, dropout=asked.dropout, **settings)
+
+    @staticmethod
+    def _parallel(sharding: str, sizes: Sequence[int]) -> Parallelism:
+        return parallelism(f"{sharding}+tp+sp", ProcessMesh(**dict(zip(("dp", "cp", "tp"), sizes))))
+
+    def _plan_loop(self, cp: int, tp: int, rows: int, recompute: str, tied: bool) -> tuple[Plan, Graph, Chain, list[int]]:
+        """One replica's loop over micro-batches, with each block as a chunk of its own."""
+        parallel = self._parallel("dp", (1, cp, tp))
+        step = self._step(1, 2 * rows, tied, micro_batches=2, recompute=recompute).under(parallel)
+        state = step.first_state
+
+        def gradients(state: State, batch: Batch) -> Any:
+            return step.loss_and_grads(state | {"first": state["params"]}, batch)
+
+        made = plan(
+            gradients,
+            {key: x for key, x in state.items() if key in ("params", "step", "loss_scale")},
+            dict.fromkeys(("ids", "labels"), ArraySpec(step.batch_shape, np.int32)),
+            mesh=parallel.mesh,
+            layouts=parallel.layouts(step.model, {"state.params": state["params"]}, step.batch_shape[-1], state["params"]),
+            cluster=self.question.cluster,  # type: ignore[arg-type]
+            fuse=False,
+        )._shown
+        assert made.problem
+        marks = made.problem.given.marks.items()
+        self._streams[cp, tp, rows] = next(x for var, x in marks if made.graph.labels.get(var) == layer_end(0))
+        chain = Chain(made.program)
+        cuts = chain.cuts(2)
+        cut = placed(chain, cuts, parallel.mesh, [parallel.mesh], "", {})
+        return finished(cut, lambda part: fuse_locally(part, made.graph)), made.graph, chain, cuts
+
+    def _profile(self, mesh: ProcessMesh, rows: int, recompute: str, tied: bool) -> Profile:
+        program, graph, chain, cuts = self._loop(mesh["cp"], mesh["tp"], rows, recompute, tied)
+        memory, starts, (loads, temporaries) = memory_of(program), pass_starts(program), chain.loads(cuts)
+        program = relocated_plan(program, mesh)
+        assert program.pipeline and program.pipeline.schedule
+        times = [timeline_of_pass(program, part) for part in program.pipeline.schedule.passes]
+        saved, changing = [0] * len(loads), np.zeros(starts[-1] + 1, np.int64)
+        for x in {x.slot: x for x in reversed(memory.buffers)}.values():
+            if x.kind != "gradients" or x.first >= starts[0]:
+                if starts[0] <= x.first and x.last < starts[-1]:
+                    changing[x.first : x.last + 1] += x.nbytes
+                if x.kind == "activations" and starts[0] <= x.first:
+                    saved[len(times) - bisect.bisect_right(starts, x.last)] += x.nbytes
+        blocks = []
+        for number, load in enumerate(loads):
+            forward, backward = times[number], times[-1 - number]
+            most = max(changing[starts[n] : starts[n + 1] + 1].max() for n in (number, len(times) - 1 - number))
+            steps = sum(event.end > event.start for event in forward.events + backward.events)
+            working, transient = forward.busy(COMPUTE) + backward.busy(COMPUTE), most - sum(saved[: number + 1])
+            blocks.append(Block(load, forward.seconds, backward.seconds, working, saved[number], int(transient), steps))
+        first, last = (bisect.bisect_right(cuts, _place(graph, layer_end(n))) + 1 for n in (-1, 0))
+        stream = self._streams[mesh["cp"], mesh["tp"], rows]
+        return Profile(blocks[:first], blocks[first:last], blocks[last:], stream, temporaries)
+
+    def _plan_update(self, sharers: int, tp: int) -> tuple[Plan, int, int]:
+        """The reduction of the gradients and the update; the bytes of what the loop holds, and of the other state."""
+        parallel = self._parallel("zero", (sharers, 1, tp))
+        step = self._step(1, 1, tied=False)
+        state, weights = step.first_state, step.model.weights()
+
+        def update(state: State, grads: Batch) -> State:
+            return step.updated(state, grads, global_norm(grads))
+
+        layouts = parallel.layouts(step.model, {f"state.{key}": state[key] for key in PER_PARAMETER}, step.seq)
+        layouts = {path: x for path, x in layouts.items() if path.startswith("state.")}
+        for name, weight in weights.items():
+            used = parallel.in_use(weight)
+            layouts[f"grads.{name}"] = used.with_partial(x for x in parallel.mesh.names if x not in used.split_axes)
+        grads = {name: ArraySpec(weight.shape, step.master_dtype) for name, weight in weights.items()}
+        planning: dict[str, Any] = {"mesh": parallel.mesh, "layouts": layouts, "cluster": self.question.cluster}
+        program = plan(update, state, grads, donate="state", **planning)._shown.program
+        sizes = {name: program.slots[slot].nbytes for name, slot in program.inputs.items()}
+        looped = sum(size for name, size in sizes.items() if name.startswith(("grads.", "state.params.")))
+        return program, looped, sum(sizes.values()) - looped
+
+    def _priced_update(self, mesh: ProcessMesh) -> Update:
+        sharers, tp = mesh["dp"] * mesh["cp"], mesh["tp"]
+        program, looped, state = self._update(sharers, tp)
+        timeline = timeline_of(relocated_plan(program, ProcessMesh(mesh.ranks, dp=sharers, cp=1, tp=tp)))
+        # The totals start from zero.
+        filling = looped / self.question.cluster.device.bandwidth
+        return Update((timeline.seconds + filling) / looped, (timeline.busy(COMPUTE) + filling) / looped, state / looped)
+
+    def _plan_whole(self, sizes: tuple[int, ...], sharding: str, recompute: str, layers: int) -> Lowered:
+        step = self._step(layers, self.question.batch, self.question.model.tied, recompute=recompute)
+        return step.plan(self._parallel(sharding, sizes), cluster=self.question.cluster)._shown
+
+    def without_loop(self, layout: Layout, mesh: ProcessMesh) -> Costs:
+        """One micro-batch and one stage, where gradients are reduced while the backward pass goes on."""
+        layers, period = self.question.model.layers, 2 if layout.recompute == "alternate" else 1
+        counts = [layers] if layers <= 2 * period else [period + layers % period, 2 * period + layers % period]
+        figures = []
+        for count in counts:
+            lowered = self._whole(mesh.shape, layout.sharding, layout.recompute, count)
+            timeline, held = timeline_of(relocated_plan(lowered.program, mesh)), sum(lowered.memory.held.values())
+            # The peak is where the backward pass starts or where it ends, and the two grow at their own rates.
+            top, steps = _place(lowered.graph, layer_end(count - 2)), (step for step, _ in walk(lowered.program.steps))
+            turn = next((i for i, x in enumerate(steps) if isinstance(x, Compute) and x.backward and x.place <= top), 1)
+            figures.append(np.array([timeline.seconds, timeline.exposed, np.max(held[:turn]), np.max(held[turn:])]))
+        seconds, exposed, *peaks = figures[-1] + (figures[-1] - figures[0]) * (layers - counts[-1]) / period
+        return Costs(float(seconds), int(max(peaks)), 0.0, max(float(exposed), 0.0))
+
+    def model_flops(self) -> float:
+        """Of one step: three times those of the forward pass, in which causal attention counts half."""
+        asked, mesh = self.question, ProcessMesh(dp=1)
+        graph = self._loop(1, 1, 1, "none", False)[1]
+        first, last, total = _place(graph, layer_end(-1)), _place(graph, layer_end(0)), 0.0
+        for node in (node for node in graph.nodes if node.op.flops and not node.backward):
+            call = graph.call(node)
+            total += call.flops(call.signatures[0].sizes, {}, mesh) * (asked.model.layers if first < node.place <= last else 1)
+        return 3 * total * asked.batch
