@@ -22,13 +22,17 @@ class Link:
 
 @dataclass(frozen=True)
 class Device:
-    """What one rank sustains: seconds to start an op, bytes per second of memory, and FLOP/s by precision."""
+    """What one rank sustains: seconds to start an op, bytes per second of memory, and FLOP/s by precision.
+
+    An op takes the longer of its arithmetic and its memory traffic, and the `serial` share of the shorter.
+    """
 
     latency: float = 2e-6
     bandwidth: float = 2e10
     flops_16bit: float = 8e10
     flops_32bit: float = 8e10
     flops_64bit: float = 4e10
+    serial: float = 1.0
 
     @property
     def favours_half(self) -> bool:
@@ -36,7 +40,8 @@ class Device:
 
     def seconds(self, touched: float, flops: float = 0, itemsize: int = 4) -> float:
         rate = self.flops_16bit if itemsize <= 2 else self.flops_32bit if itemsize <= 4 else self.flops_64bit
-        return self.latency + touched / self.bandwidth + flops / rate
+        moving, computing = touched / self.bandwidth, flops / rate
+        return self.latency + max(moving, computing) + self.serial * min(moving, computing)
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class Cluster:
     memory: the bytes that one rank may hold, if there is a limit.
     overlap: collectives can run while ops do.
     slowdowns: by op name, how many times longer its kernel takes than the device's figures say.
+    peak_flops: the maker's 16-bit FLOP/s, against which utilisation is reckoned, if it is known.
     """
 
     within_node: Link = Link(8e-6, 8e9)
@@ -56,13 +62,14 @@ class Cluster:
     overlap: bool = False
     slowdowns: tuple[tuple[str, float], ...] = ()
     name: str = "cpu"
+    peak_flops: float | None = field(default=None, compare=False)
 
     def __hash__(self) -> int:
         return self._hash
 
     @cached_property
     def _hash(self) -> int:
-        return hash(tuple(getattr(self, entry.name) for entry in fields(self)))
+        return hash(tuple(getattr(self, entry.name) for entry in fields(self) if entry.compare))
 
     def slowdown(self, op: str) -> float:
         return dict(self.slowdowns).get(op, 1.0)

@@ -8,7 +8,7 @@ import numpy as np
 
 from spmd.mesh.cluster import Cluster
 from spmd.mesh.dist_attr import DistAttr
-from spmd.mesh.factors import axes_of, longest
+from spmd.mesh.factors import axes_of, longest, without
 from spmd.mesh.overlap import Counts, contains, held, missing
 from spmd.mesh.process_mesh import Axes
 
@@ -98,9 +98,11 @@ def _name(source: DistAttr, target: DistAttr) -> tuple[str, Axes]:
     axes = mesh.ordered(axis for old, _ in changed for axis in axes_of(old))
     if target.has_halo or source.has_halo:
         return "exchange", axes
-    # Leading axes that a dim keeps take no part, as long as the blocks they cut stay the same.
+    # The axes that a gathered dim keeps, and the leading ones of any, take no part if their blocks stay the same.
     kept = set()
     for old, new in changed:
+        if without(old, {*axes_of(old)} - {*axes_of(new)}, mesh) == new:
+            kept.update(axes_of(new))
         for before, after in zip(axes_of(old), axes_of(new)):
             if before != after:
                 break

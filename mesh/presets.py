@@ -2,25 +2,41 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from spmd.mesh.cluster import ONE_HOST, Cluster, Device, Link
 
-MATMUL_SHARE, MEMORY_SHARE, NVLINK_SHARE, NETWORK_SHARE = 0.75, 0.85, 0.75, 0.9
+
+class Rates(NamedTuple):
+    """FLOP/s of matrix products, and bytes per second; or the shares of them that are sustained."""
+
+    matmul: float
+    memory: float
+    nvlink: float
+    network: float
+
+
+# docs/clusters.md says what each of these was fitted to.
+A100_PEAKS, A100_SHARES = Rates(312e12, 2039e9, 300e9, 25e9), Rates(0.86, 0.58, 0.56, 0.9)
+H100_PEAKS, H100_SHARES = Rates(989.4e12, 3350e9, 450e9, 50e9), Rates(0.71, 0.75, 0.75, 0.9)
+SERIAL = 0.25
 # Fused attention spends part of its time on exponentials, which the matrix units do not do.
 ATTENTION = (("attention", 1.3), ("attention_grad", 1.5))
 
 
-def _node_of_eight(
-    name: str, flops: tuple[float, float, float], memory: float, nvlink: float, network: float
-) -> Cluster:
+def node_of_eight(name: str, peaks: Rates, shares: Rates, wide_flops: float) -> Cluster:
+    """`wide_flops` is the peak in 32 and 64 bits."""
+    rates, wide = Rates(*(peak * share for peak, share in zip(peaks, shares))), wide_flops * shares.matmul
     return Cluster(
-        within_node=Link(3e-6, nvlink * NVLINK_SHARE),
-        between_nodes=Link(1e-5, network * NETWORK_SHARE),
+        within_node=Link(3e-6, rates.nvlink),
+        between_nodes=Link(1e-5, rates.network),
         ranks_per_node=8,
-        device=Device(4e-6, memory * MEMORY_SHARE, *(peak * MATMUL_SHARE for peak in flops)),
+        device=Device(4e-6, rates.memory, rates.matmul, wide, wide, SERIAL),
         memory=80 * 10**9,
         overlap=True,
         slowdowns=ATTENTION,
         name=name,
+        peak_flops=peaks.matmul,
     )
 
 
@@ -28,7 +44,7 @@ PRESETS = {
     cluster.name: cluster
     for cluster in (
         ONE_HOST,
-        _node_of_eight("a100", (312e12, 19.5e12, 19.5e12), memory=2039e9, nvlink=300e9, network=25e9),
-        _node_of_eight("h100", (989.4e12, 66.9e12, 66.9e12), memory=3350e9, nvlink=450e9, network=50e9),
+        node_of_eight("a100", A100_PEAKS, A100_SHARES, 19.5e12),
+        node_of_eight("h100", H100_PEAKS, H100_SHARES, 66.9e12),
     )
 }

@@ -35,6 +35,9 @@ class Model(Protocol):
     def layers(self) -> int: ...
 
     @property
+    def heads(self) -> int: ...
+
+    @property
     def kv_heads(self) -> int: ...
 
     @property

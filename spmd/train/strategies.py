@@ -19,6 +19,7 @@ from spmd.planner.pipeline.settings import Pipeline, stage_meshes
 from spmd.planner.pipeline.transfers import relocated
 from spmd.train.model import STREAM, Model, Weight, layer_end
 from spmd.train.stripes import striped
+from spmd.train.style import HEADS
 
 # For each strategy, the axes that it looks for, in order.
 HOMES = {
@@ -101,17 +102,17 @@ class Parallelism:
         """
         if self.auto:
             return {}
-        weights, layouts = model.weights(), self._activations(seq)
+        weights, layouts = model.weights(), self._activations(model, seq)
         in_use = {weight: self.in_use(weight) for weight in {*weights.values()}}
         layouts |= {f"{IN_USE}.{name}": in_use[weight] for name, weight in weights.items()}
         for at, names in per_parameter.items():
             stored = {weight: self.stored(weight, not at.endswith("params")) for weight in in_use}
             layouts |= {f"{at}.{name}": stored[weights[name]] for name in names}
-        # Left to itself, a rank would sum a whole embedding's gradient to save a gather in each micro-batch.
-        parts = self._axes(*DATA, "cp")
-        split = {
-            weight: x.with_partial(parts) for weight, x in in_use.items() if self._axes("sp") == x.split_axes != ()
-        }
+        if self.count("sp", "cp") == 1:
+            return layouts
+        # Left free, a gradient may follow the split sequence: a rank would then sum a whole embedding's.
+        own, parts = tuple(x for x in self._axes("tp", "sp") if self.mesh[x] > 1), self._axes(*DATA, "cp")
+        split = {weight: x.with_partial(parts) for weight, x in in_use.items() if x.split_axes == own}
         return layouts | {f"{GRADIENT}.{name}": split[weights[name]] for name in sums if weights[name] in split}
 
     def forward_layouts(self, model: Model, params: Mapping[str, Any], shape: Shape) -> dict[str, LayoutSpec]:
@@ -123,14 +124,15 @@ class Parallelism:
         homes = {f"{IN_USE}.{n}": relocated(self.in_use(weights[n]), x.layout.mesh) for n, x in params.items()}
         return {"batch": layouts["batch"], **homes}
 
-    def _activations(self, seq: int) -> dict[str, LayoutSpec]:
+    def _activations(self, model: Model, seq: int) -> dict[str, LayoutSpec]:
         batch, mesh = "+".join(self._axes(*DATA)) or "_", self.stage_mesh
         if self.count("cp") == 1:
             return {"batch": f"...,{batch},_", STREAM: f"{batch},{self.axes.get('sp', '_')},_"}
         stripes = striped(seq, self.axes["cp"], mesh)
         cut = subdivided(stripes, self._axes("sp"), mesh)
         tokens, stream = (DistAttr(mesh, (dim,)) for dim in (stripes, cut))
-        return {"batch": f"...,{batch},{tokens}", STREAM: f"{batch},{stream},_"}
+        heads = f"({model.kv_heads}:{self.axes['tp']})({model.heads // model.kv_heads})" if "tp" in self.axes else "_"
+        return {"batch": f"...,{batch},{tokens}", STREAM: f"{batch},{stream},_", HEADS: f"{batch},{tokens},{heads},_"}
 
 
 def parallelism(

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from spmd.errors import Error, suggest
+from spmd.graph.marks import named
 from spmd.graph.recomputation import Function, dropping, recompute
 from spmd.rules import layers as nn
 from spmd.rules.ops.attention import causal_softmax
@@ -13,6 +14,8 @@ from spmd.rules.ops.contraction import einsum
 from spmd.rules.value import Tensor
 
 RECOMPUTATIONS = ("none", "selective", "alternate", "full")
+# Activations named `heads.*` are `[batch, seq, heads, dim]`, as attention takes and gives them.
+HEADS = "heads"
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,12 @@ class Style:
     def dropout(self, x: Tensor, rate: float, random: nn.Random) -> Tensor:
         return random.dropout(x, rate) if self.flash else nn.dropout_with_mask(x, rate, random)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, rate: float, random: nn.Random) -> Tensor:
-        """Causal, on `[batch, seq, heads, dim]`."""
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, rate: float, random: nn.Random, layer: int) -> Tensor:
+        """Causal, on `[batch, seq, heads, dim]`. Queries that are given a layout stay, and the keys come to them."""
+        q = named(q, f"{HEADS}.{layer}.queries", weight=True)
+        return named(self._attention(q, k, v, rate, random), f"{HEADS}.{layer}.mixed")
+
+    def _attention(self, q: Tensor, k: Tensor, v: Tensor, rate: float, random: nn.Random) -> Tensor:
         if self.flash:
             return nn.attention(q, k, v, causal=True, dropout=rate, random=random)
 

@@ -103,7 +103,7 @@ class GPT2:
             at = f"transformer.h.{layer}"
             qkv = linear(style.cheap(norm)(x, f"{at}.ln_1"), f"{at}.attn.c_attn")
             q, k, v = (part.reshape(batch, seq, self.heads, -1) for part in np.split(qkv, 3, -1))
-            mixed = style.attention(q, k, v, dropout, random).reshape(x.shape)
+            mixed = style.attention(q, k, v, dropout, random, layer).reshape(x.shape)
             x = named(added(x, linear(mixed, f"{at}.attn.c_proj")), f"{STREAM}.{layer}.attn")
             wide = style.cheap(nn.gelu)(linear(style.cheap(norm)(x, f"{at}.ln_2"), f"{at}.mlp.c_fc"))
             return added(x, linear(wide, f"{at}.mlp.c_proj"))

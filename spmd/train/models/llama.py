@@ -114,7 +114,7 @@ class Llama:
             normal = style.cheap(norm)(x, f"{at}.input_layernorm")
             q, k, v = (linear(normal, at, name).reshape(batch, seq, -1, 2 * len(self.frequencies)) for name in QKV)
             q, k = (rotary(part, frequencies=self.frequencies) for part in (q, k))
-            mixed = style.attention(q, k, v, dropout, random).reshape(batch, seq, -1)
+            mixed = style.attention(q, k, v, dropout, random, layer).reshape(batch, seq, -1)
             x = named(x + linear(mixed, at, OUT), f"{STREAM}.{layer}.attn")
             normal = style.cheap(norm)(x, f"{at}.post_attention_layernorm")
             wide = style.cheap(nn.swiglu)(linear(normal, at, MLP[0]), linear(normal, at, MLP[1]))

@@ -44,14 +44,18 @@ class Looped:
         self.sums = np.cumsum([np.zeros(5), *columns], 0)
         # At most this much of a micro-batch's time is the same whatever its size: starts, and reading the weights.
         latency = max(asked.cluster.device.latency, asked.cluster.within_node.latency)
-        self.fixed = sum(x.steps for x in self.blocks) * latency + 2 * self.sums[-1, -1] / asked.cluster.device.bandwidth
+        self.fixed = (
+            sum(x.steps for x in self.blocks) * latency + 2 * self.sums[-1, -1] / asked.cluster.device.bandwidth
+        )
         self.send = self.sending = 0.0
         if self.stages > 1:
             itemsize, stream = dtype_named(asked.dtype).itemsize, relocated(profiles[0].stream, replica)
             hops = transfer(stream, following, "pp", itemsize, asked.cluster)
             self.send = sum(hop_seconds(hop, itemsize, asked.cluster) for hop in hops)
             # A tied table goes to the last stage, and its gradient comes back.
-            link = asked.cluster.between_nodes if asked.gpus > asked.cluster.ranks_per_node else asked.cluster.within_node
+            link = (
+                asked.cluster.between_nodes if asked.gpus > asked.cluster.ranks_per_node else asked.cluster.within_node
+            )
             self.sending = asked.model.tied * self.blocks[0].load.resident / link.bandwidth
 
     def _order(self, interleave: int) -> Order:
@@ -63,7 +67,11 @@ class Looped:
         rounds, once = rounds or self.layout.micro_batches, self.fixed / self.stages
         growth = max(self.layout._replace(micro_batches=rounds).rows(self.batch) / self.layout.rows(self.batch), 1)
         each = once + growth * (forward + backward - once) + 2 * (interleave - 1) * self.send
-        turns = rounds + (self.stages - 1) / interleave if rounds >= self.stages else self.stages + (rounds - 1) / interleave
+        turns = (
+            rounds + (self.stages - 1) / interleave
+            if rounds >= self.stages
+            else self.stages + (rounds - 1) / interleave
+        )
         return float(turns * each + resident * self.update.seconds)
 
     def least_memory(self, interleave: int) -> float:
@@ -85,10 +93,16 @@ class Looped:
         forward[:-1] += self.send
         backward[1:] += self.send
         ends, _ = order.finish([*forward.tolist(), *backward[::-1].tolist()], [0.0] * stages, MOST_TASKS)
-        resident, working, busy = (x.reshape(interleave, stages).sum(0) for x in (resident, working, forward + backward))
+        resident, working, busy = (
+            x.reshape(interleave, stages).sum(0) for x in (resident, working, forward + backward)
+        )
         seconds = float(np.max(ends + resident * self.update.seconds)) + self.sending
-        transient = np.maximum.reduceat([x.transient for x in self.blocks], cuts[:-1]).reshape(interleave, stages).max(0)
-        held = [np.dot(x, order.in_flight(stage, x.tolist())) for stage, x in enumerate(saved.reshape(interleave, stages).T)]
+        transient = (
+            np.maximum.reduceat([x.transient for x in self.blocks], cuts[:-1]).reshape(interleave, stages).max(0)
+        )
+        held = [
+            np.dot(x, order.in_flight(stage, x.tolist())) for stage, x in enumerate(saved.reshape(interleave, stages).T)
+        ]
         peak = np.max(resident * (1 + self.update.state) + held + transient)
         working = working * order.rounds + resident * self.update.working
         bubble = max(ends) - order.rounds * float(busy[working.argmax()])

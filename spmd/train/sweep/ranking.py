@@ -13,7 +13,7 @@ from spmd.report.text import size_text
 from spmd.train.style import RECOMPUTATIONS
 from spmd.train.sweep.layouts import Layout, Question, Sizes, all_sizes, orders
 from spmd.train.sweep.pricing import Looped, stage_mesh
-from spmd.train.sweep.samples import Costs, Samples
+from spmd.train.sweep.samples import Costs, Samples, model_flops
 
 INTERLEAVES = (1, 2, 3, 4, 6, 8, 12, 16)
 # Larger micro-batches are tried while they save at least this share of the time.
@@ -48,7 +48,7 @@ def ranked(question: Question, report: Callable[[int, int, Row | None], None]) -
             f"No layout fits in {size_text(question.memory or 0)}: a GPU would need {size_text(leanest)} or more. "
             "Use more --gpus or a shorter --seq, or allow more --memory."
         )
-    return Ranking(rows, len(shapes), samples.model_flops())
+    return Ranking(rows, len(shapes), model_flops(question.model, question.batch, question.seq))
 
 
 class _Shape:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from spmd.api.planning import Lowered, plan
-from spmd.graph.function import ArraySpec
+from spmd.graph.function import ArraySpec, trace
 from spmd.graph.ir import Graph
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh
@@ -23,11 +23,15 @@ from spmd.planner.pipeline.placement import placed
 from spmd.planner.pipeline.transfers import relocated_plan
 from spmd.planner.plan import Compute, Plan, walk
 from spmd.sim.timeline import COMPUTE, timeline_of, timeline_of_pass
-from spmd.train.model import layer_end
+from spmd.train.inference import logits
+from spmd.train.model import Model, layer_end
 from spmd.train.optimizer import State, global_norm
 from spmd.train.step import PER_PARAMETER, Batch, TrainStep
 from spmd.train.strategies import Parallelism, parallelism
 from spmd.train.sweep.layouts import Layout, Question
+
+# Enough micro-batches that a sample is laid out as for many.
+ROUNDS = 16
 
 
 class Block(NamedTuple):
@@ -92,7 +96,9 @@ class Samples:
     def update(self, mesh: ProcessMesh) -> Update:
         """`mesh` has the ranks of one stage."""
         groups = ("dp", "cp"), ("tp",)
-        if (key := tuple((mesh.count(x), self.question.cluster.neighbours(mesh, x)) for x in groups)) not in self._updates:
+        if (
+            key := tuple((mesh.count(x), self.question.cluster.neighbours(mesh, x)) for x in groups)
+        ) not in self._updates:
             self._updates[key] = self._priced_update(mesh)
         return self._updates[key]
 
@@ -105,10 +111,12 @@ class Samples:
     def _parallel(sharding: str, sizes: Sequence[int]) -> Parallelism:
         return parallelism(f"{sharding}+tp+sp", ProcessMesh(**dict(zip(("dp", "cp", "tp"), sizes))))
 
-    def _plan_loop(self, cp: int, tp: int, rows: int, recompute: str, tied: bool) -> tuple[Plan, Graph, Chain, list[int]]:
+    def _plan_loop(
+        self, cp: int, tp: int, rows: int, recompute: str, tied: bool
+    ) -> tuple[Plan, Graph, Chain, list[int]]:
         """One replica's loop over micro-batches, with each block as a chunk of its own."""
         parallel = self._parallel("dp", (1, cp, tp))
-        step = self._step(1, 2 * rows, tied, micro_batches=2, recompute=recompute).under(parallel)
+        step = self._step(1, ROUNDS * rows, tied, micro_batches=ROUNDS, recompute=recompute).under(parallel)
         state = step.first_state
 
         def gradients(state: State, batch: Batch) -> Any:
@@ -119,7 +127,9 @@ class Samples:
             {key: x for key, x in state.items() if key in ("params", "step", "loss_scale")},
             dict.fromkeys(("ids", "labels"), ArraySpec(step.batch_shape, np.int32)),
             mesh=parallel.mesh,
-            layouts=parallel.layouts(step.model, {"state.params": state["params"]}, step.batch_shape[-1], state["params"]),
+            layouts=parallel.layouts(
+                step.model, {"state.params": state["params"]}, step.batch_shape[-1], state["params"]
+            ),
             cluster=self.question.cluster,  # type: ignore[arg-type]
             fuse=False,
         )._shown
@@ -182,7 +192,9 @@ class Samples:
         timeline = timeline_of(relocated_plan(program, ProcessMesh(mesh.ranks, dp=sharers, cp=1, tp=tp)))
         # The totals start from zero.
         filling = looped / self.question.cluster.device.bandwidth
-        return Update((timeline.seconds + filling) / looped, (timeline.busy(COMPUTE) + filling) / looped, state / looped)
+        return Update(
+            (timeline.seconds + filling) / looped, (timeline.busy(COMPUTE) + filling) / looped, state / looped
+        )
 
     def _plan_whole(self, sizes: tuple[int, ...], sharding: str, recompute: str, layers: int) -> Lowered:
         step = self._step(layers, self.question.batch, self.question.model.tied, recompute=recompute)
@@ -203,12 +215,16 @@ class Samples:
         seconds, exposed, *peaks = figures[-1] + (figures[-1] - figures[0]) * (layers - counts[-1]) / period
         return Costs(float(seconds), int(max(peaks)), 0.0, max(float(exposed), 0.0))
 
-    def model_flops(self) -> float:
-        """Of one step: three times those of the forward pass, in which causal attention counts half."""
-        asked, mesh = self.question, ProcessMesh(dp=1)
-        graph = self._loop(1, 1, 1, "none", False)[1]
-        first, last, total = _place(graph, layer_end(-1)), _place(graph, layer_end(0)), 0.0
-        for node in (node for node in graph.nodes if node.op.flops and not node.backward):
-            call = graph.call(node)
-            total += call.flops(call.signatures[0].sizes, {}, mesh) * (asked.model.layers if first < node.place <= last else 1)
-        return 3 * total * asked.batch
+
+def model_flops(model: Model, batch: int, seq: int) -> float:
+    """Of one step: three times those of the forward pass, in which causal attention counts half."""
+
+    def forward(layers: int) -> float:
+        sample = model.resized(layers, model.tied)
+        params = {name: ArraySpec(weight.shape) for name, weight in sample.weights().items()}
+        graph = trace(partial(logits, sample), {"params": params, "ids": ArraySpec((1, seq), np.int32)}).graph
+        calls = (graph.call(node) for node in graph.nodes if node.op.flops)
+        return sum(call.flops(call.signatures[0].sizes, {}, ProcessMesh(dp=1)) for call in calls)
+
+    one, two = forward(1), forward(2)
+    return 3 * batch * (one + (model.layers - 1) * (two - one))
