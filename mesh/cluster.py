@@ -38,9 +38,11 @@ class Device:
     def favours_half(self) -> bool:
         return self.flops_16bit > self.flops_32bit
 
+    def rate(self, itemsize: int) -> float:
+        return self.flops_16bit if itemsize <= 2 else self.flops_32bit if itemsize <= 4 else self.flops_64bit
+
     def seconds(self, touched: float, flops: float = 0, itemsize: int = 4) -> float:
-        rate = self.flops_16bit if itemsize <= 2 else self.flops_32bit if itemsize <= 4 else self.flops_64bit
-        moving, computing = touched / self.bandwidth, flops / rate
+        moving, computing = touched / self.bandwidth, flops / self.rate(itemsize)
         return self.latency + max(moving, computing) + self.serial * min(moving, computing)
 
 

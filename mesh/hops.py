@@ -99,7 +99,7 @@ def _name(source: DistAttr, target: DistAttr) -> tuple[str, Axes]:
     if target.has_halo or source.has_halo:
         return "exchange", axes
     # The axes that a gathered dim keeps, and the leading ones of any, take no part if their blocks stay the same.
-    kept = set()
+    kept: set[str] = set()
     for old, new in changed:
         if without(old, {*axes_of(old)} - {*axes_of(new)}, mesh) == new:
             kept.update(axes_of(new))

@@ -8,7 +8,7 @@ import sys
 
 import typer
 
-from spmd.cli import calibrate, check, doctor, export, mistakes, plan, reshard, rule, train
+from spmd.cli import calibrate, check, doctor, export, mistakes, plan, reshard, rule, sweep, train
 from spmd.errors import CheckError, Error
 from spmd.launch import failures
 from spmd.launch.environment import launched_rank
@@ -25,6 +25,7 @@ for command in (
     plan.plan,
     check.check,
     train.train,
+    sweep.sweep,
     export.export,
     rule.rule,
     reshard.reshard,

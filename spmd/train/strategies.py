@@ -89,7 +89,7 @@ class Parallelism:
             return layout
         dims = list(layout.dims)
         index = next((index for index, dim in enumerate(dims) if is_whole(dim)), 0)
-        axes = dict.fromkeys((*self._axes("fsdp"), *self._axes("cp"), *sharing))
+        axes = dict.fromkeys((*self._axes("fsdp" if "fsdp" in self.axes else "zero", "cp"), *sharing))
         dims[index] = subdivided(dims[index], tuple(axes), layout.mesh)
         return DistAttr(layout.mesh, tuple(dims))
 

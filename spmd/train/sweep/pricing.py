@@ -41,7 +41,8 @@ class Looped:
         self.blocks, self.temporaries = [*profiles[0].first, *layers, *profiles[0].last], profiles[0].temporaries
         self.update = samples.update(stage)
         columns = np.array([(x.forward, x.backward, x.working, x.saved, x.load.resident) for x in self.blocks])
-        self.sums = np.cumsum([np.zeros(5), *columns], 0)
+        self.sums = np.vstack([np.zeros(5), columns.cumsum(0)])
+        self.working, self.saved = self.sums[-1, 2:4].tolist()
         # At most this much of a micro-batch's time is the same whatever its size: starts, and reading the weights.
         latency = max(asked.cluster.device.latency, asked.cluster.within_node.latency)
         self.fixed = (
@@ -96,7 +97,7 @@ class Looped:
         resident, working, busy = (
             x.reshape(interleave, stages).sum(0) for x in (resident, working, forward + backward)
         )
-        seconds = float(np.max(ends + resident * self.update.seconds)) + self.sending
+        seconds = float(np.max(ends + resident * self.update.seconds) + self.sending)
         transient = (
             np.maximum.reduceat([x.transient for x in self.blocks], cuts[:-1]).reshape(interleave, stages).max(0)
         )

@@ -16,7 +16,7 @@ from spmd.train.sweep.pricing import Looped, stage_mesh
 from spmd.train.sweep.samples import Costs, Samples, model_flops
 
 INTERLEAVES = (1, 2, 3, 4, 6, 8, 12, 16)
-# Larger micro-batches are tried while they save at least this share of the time.
+# Larger micro-batches are tried while they may save at least this share of the time.
 WORTHWHILE = 0.005
 
 
@@ -33,14 +33,13 @@ class Ranking(NamedTuple):
     flops: float
 
 
-def ranked(question: Question, report: Callable[[int, int, Row | None], None]) -> Ranking:
-    """`report` is told how many shapes are done, of how many, and the best row so far."""
+def ranked(question: Question, top: int, report: Callable[[int, int, Row | None], None]) -> Ranking:
+    """The `top` fastest. `report` is told how many shapes are done, of how many, and the best row so far."""
     samples, shapes, rows, leanest = Samples(question), all_sizes(question), list[Row](), math.inf
     for done, sizes in enumerate(shapes, 1):
-        search = _Shape(samples, sizes)
+        search = _Shape(samples, sizes, rows[-1].costs.step_s if len(rows) == top else math.inf)
         search.run()
-        rows += [search.best] if search.best else []
-        rows.sort(key=lambda row: row.costs.step_s)
+        rows = sorted([*rows, *filter(None, [search.best])], key=lambda row: row.costs.step_s)[:top]
         leanest = min(leanest, search.leanest)
         report(done, len(shapes), rows[0] if rows else None)
     if not rows:
@@ -52,10 +51,10 @@ def ranked(question: Question, report: Callable[[int, int, Row | None], None]) -
 
 
 class _Shape:
-    """Settings are tried from the least recomputation on, and passed over where a bound shows that they cannot win."""
+    """Settings are tried from the least recomputation on, and passed over if a bound shows that they take `seconds`."""
 
-    def __init__(self, samples: Samples, sizes: Sizes) -> None:
-        self.samples, self.sizes, self.asked = samples, sizes, samples.question
+    def __init__(self, samples: Samples, sizes: Sizes, seconds: float) -> None:
+        self.samples, self.sizes, self.asked, self.seconds = samples, sizes, samples.question, seconds
         self.best: Row | None = None
         self.leanest = math.inf
         self.orders = [*orders(sizes, self.asked.cluster.ranks_per_node)]
@@ -64,71 +63,73 @@ class _Shape:
         count = sum(math.prod(weight.shape) for weight in self.asked.model.weights().values()) / sizes.tp / sizes.pp
         wide, sharers = accumulator(dtype).itemsize, sizes.dp * sizes.cp
         state = count * wide * (2 + (wide > dtype.itemsize)) / sharers
-        # What a rank holds before any activations, with the loop's totals and with each way to do without them.
-        self.resident = {
-            "": state + count * (dtype.itemsize + wide),
-            "zero": state + count * dtype.itemsize * (1 + 1 / sharers),
-            "fsdp": state + count * dtype.itemsize * 2 / sharers,
-        }
+        # What a rank holds besides activations: with a loop's totals, and under each strategy without them.
+        self.looped = state + count * (dtype.itemsize + wide)
+        self.resident = {"zero": state + count * dtype.itemsize * (1 + 1 / sharers)}
+        if sharers > 1:
+            self.resident["fsdp"] = state + count * dtype.itemsize * 2 / sharers
 
-    @property
-    def seconds(self) -> float:
-        return self.best.costs.step_s if self.best else math.inf
+    def run(self) -> None:
+        share = -(-self.asked.batch // self.sizes.dp)
+        counts = dict.fromkeys(-(-share // 2**power) for power in range(share.bit_length() + 1))
+        useful = [count for count in counts if not self._is_outdone(-(-share // count))]
+        if (looped := [count for count in useful if count > 1 or self.sizes.pp > 1]) and self._fits(self.looped):
+            self._with_loops(looped)
+        if self.sizes.pp == 1 and 1 in useful:
+            self._without_loop(share)
+
+    def _is_outdone(self, rows: int) -> bool:
+        """With fewer ranks along cp and more along dp, a rank would have as many tokens, and gather no keys."""
+        return math.gcd(rows, self.sizes.cp) > 1 and not self.asked.pinned.keys() & {"dp", "cp"}
 
     def _fits(self, size: float) -> bool:
-        if fits := not self.asked.memory or size <= self.asked.memory:
-            return fits
-        self.leanest = min(self.leanest, size)
-        return False
+        if self.asked.memory and size > self.asked.memory:
+            self.leanest = min(self.leanest, size)
+            return False
+        return True
 
     def _offer(self, layout: Layout, costs: Costs) -> bool:
         if (fits := self._fits(costs.peak_bytes)) and costs.step_s < self.seconds:
-            self.best = Row(layout, costs)
+            self.best, self.seconds = Row(layout, costs), costs.step_s
         return fits
 
-    def run(self) -> None:
-        sizes, share = self.sizes, -(-self.asked.batch // self.sizes.dp)
-        halved = dict.fromkeys(-(-share // 2**power) for power in range(share.bit_length() + 1))
-        counts = [count for count in halved if count > 1 or sizes.pp > 1]
-        if counts and self._fits(self.resident[""]):
-            chains = (Looped(self.samples, Layout(sizes, order, "zero", counts[0], 1, "none")) for order in self.orders)
-            chain = min(chains, key=lambda chain: min(map(chain.bound, self.laps)))
-            for count in counts:
-                if min(chain.bound(laps, count) for laps in self.laps) >= self.seconds * (1 - WORTHWHILE):
-                    break
-                before, chain = self.seconds, Looped(self.samples, chain.layout._replace(micro_batches=count))
-                self._with_loop(chain)
-                if self.seconds == before:
-                    break
-        if sizes.pp == 1:
-            self._without_loop(share)
-
-    def _with_loop(self, plain: Looped) -> None:
-        laps = self.laps
-        for recompute in RECOMPUTATIONS:
-            chain, too_large = Looped(self.samples, plain.layout._replace(recompute=recompute)), []
-            for n in itertools.takewhile(lambda n: chain.bound(n) < self.seconds, sorted(laps, key=chain.bound)):  # noqa: B023
-                layout = chain.layout._replace(interleave=n)
-                if not (self._fits(chain.least_memory(n)) and self._offer(layout, chain.costs(n))):
-                    too_large.append(n)
-            if not (laps := [n for n in too_large if chain.bound(n) < self.seconds]):
+    def _with_loops(self, counts: list[int]) -> None:
+        layouts = (Layout(self.sizes, order, "zero", counts[0], 1, "none") for order in self.orders)
+        chain = min((Looped(self.samples, x) for x in layouts), key=lambda chain: min(map(chain.bound, self.laps)))
+        for count in counts:
+            if min(chain.bound(laps, count) for laps in self.laps) >= self.seconds * (1 - WORTHWHILE):
+                return
+            chain = Looped(self.samples, chain.layout._replace(micro_batches=count))
+            if not self._with_loop(chain.layout):
                 return
 
+    def _with_loop(self, layout: Layout) -> bool:
+        """Whether larger micro-batches may still be of use: they are not where these had to give way to memory."""
+        laps = self.laps
+        for recompute in RECOMPUTATIONS:
+            chain, too_large = Looped(self.samples, layout._replace(recompute=recompute)), []
+            for interleave in (n for n in sorted(laps, key=chain.bound) if chain.bound(n) < self.seconds):
+                tried = chain.layout._replace(interleave=interleave)
+                if not (self._fits(chain.least_memory(interleave)) and self._offer(tried, chain.costs(interleave))):
+                    too_large.append(interleave)
+            if not (laps := [n for n in too_large if chain.bound(n) < self.seconds]):
+                return recompute in RECOMPUTATIONS[:2]
+        return False
+
     def _without_loop(self, rows: int) -> None:
-        for sharding, recompute in self._plausible(rows):
-            layouts = [Layout(self.sizes, order, sharding, 1, 1, recompute) for order in self.orders]
-            if any([self._offer(x, self.samples.without_loop(x, stage_mesh(self.sizes, x.order))) for x in layouts]):
+        for recompute, options in itertools.groupby(self._plausible(rows), lambda option: option[0]):
+            layouts = (Layout(self.sizes, order, x, 1, 1, recompute) for _, x in options for order in self.orders)
+            fitting = [x for x in layouts if self._offer(x, self.samples.without_loop(x, stage_mesh(x.sizes, x.order)))]
+            if fitting:
                 return
 
     def _plausible(self, rows: int) -> Iterator[tuple[str, str]]:
-        """The settings that may fit and may win, judged by a replica with one sequence."""
-        replica = stage_mesh(self.sizes, self.orders[0], replicas=False)
-        shardings = ("zero", "fsdp")[: 1 + (self.sizes.dp * self.sizes.cp > 1)]
-        for recompute, sharding in itertools.product(RECOMPUTATIONS, shardings):
-            if not self._fits(self.resident[sharding]):
-                continue
-            kinds = ("full", "none") if recompute == "alternate" else (recompute,)
-            profiles = [self.samples.profile(replica, 1, kind, False) for kind in kinds]
-            saved = sum(x.saved for profile in profiles for x in profile.layer) * self.asked.model.layers / len(kinds)
-            if self._fits(self.resident[sharding] + rows * (saved + sum(x.saved for x in profiles[0].last))):
-                yield sharding, recompute
+        """The recomputations and strategies that may fit and may win, judged by a replica with one sequence."""
+        for recompute, (sharding, resident) in itertools.product(RECOMPUTATIONS, self.resident.items()):
+            if self._fits(resident):
+                share = Layout(self.sizes, self.orders[0], sharding, rows, 1, recompute)
+                chain = Looped(self.samples, share)
+                if rows * (chain.working - chain.fixed) >= self.seconds:
+                    return
+                if self._fits(resident + rows * chain.saved):
+                    yield recompute, sharding

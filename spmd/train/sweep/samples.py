@@ -82,7 +82,11 @@ class Samples:
     def __init__(self, question: Question) -> None:
         self.question = question
         self._streams: dict[tuple[int, int, int], DistAttr] = {}
-        self._loop, self._update, self._whole = map(cache, (self._plan_loop, self._plan_update, self._plan_whole))
+        self._loop, self._update, self._whole = (
+            cache(self._plan_loop),
+            cache(self._plan_update),
+            cache(self._plan_whole),
+        )
         self._profiles: dict[tuple[Any, ...], Profile] = {}
         self._updates: dict[tuple[Any, ...], Update] = {}
 
@@ -207,7 +211,10 @@ class Samples:
         figures = []
         for count in counts:
             lowered = self._whole(mesh.shape, layout.sharding, layout.recompute, count)
-            timeline, held = timeline_of(relocated_plan(lowered.program, mesh)), sum(lowered.memory.held.values())
+            timeline, held = (
+                timeline_of(relocated_plan(lowered.program, mesh)),
+                np.sum([*lowered.memory.held.values()], 0),
+            )
             # The peak is where the backward pass starts or where it ends, and the two grow at their own rates.
             top, steps = _place(lowered.graph, layer_end(count - 2)), (step for step, _ in walk(lowered.program.steps))
             turn = next((i for i, x in enumerate(steps) if isinstance(x, Compute) and x.backward and x.place <= top), 1)

@@ -1,0 +1,150 @@
+"""A run of `spmd sweep`: the question, the progress bar, the reports, and the row that is opened."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from spmd.api.choosing import goal_of, no_collection
+from spmd.cli.output import say, say_json, show
+from spmd.errors import Error
+from spmd.mesh.process_mesh import parse_mesh
+from spmd.mesh.reductions import dtype_named
+from spmd.report.sweep import sweep_lines
+from spmd.report.sweep_page import sweep_page
+from spmd.report.text import Aside, time_text
+from spmd.report.writing import require_writable, write_text
+from spmd.train.recipe import train_step
+from spmd.train.sources import find_model
+from spmd.train.sweep.layouts import Question
+from spmd.train.sweep.ranking import Row, ranked
+
+MORE = "More: --open ROW, --export ROW -- --to torch, --mesh tp=8, --html FILE"
+
+
+@dataclass(frozen=True)
+class Job:
+    """Each field is the parameter of the command that has its name."""
+
+    context: Any
+    model: str
+    gpus: int
+    batch: int
+    seq: int | None
+    cluster: str
+    memory: str | None
+    dtype: str | None
+    dropout: float
+    mesh: str | None
+    top: int
+    html: Path | None
+    opened: int | None
+    exported: int | None
+    more: list[str] | None
+
+    def run(self, json: bool) -> None:
+        self._refuse_mistakes()
+        question = self._question()
+        with _progress() as report, no_collection():
+            rows, shapes, flops = ranked(question, self.top, report)
+        facts = {"model": self.model, "gpus": self.gpus, "cluster": question.cluster.name, "batch": self.batch}
+        facts |= {"seq": question.seq, "dtype": question.dtype, "memory": question.memory, "shapes": shapes}
+        facts["rows"] = [self._facts(question, flops, number, row) for number, row in enumerate(rows, 1)]
+        show(sweep_lines(facts))
+        if self.html:
+            write_text(self.html, sweep_page(facts))
+            say(f"Wrote {self.html}. Open it in a browser.")
+        if (number := self.opened or self.exported or 1) > len(rows):
+            raise Error(f"There is no row {number}. Give one from 1 to {len(rows)}.")
+        name, arguments = "export" if self.exported else "plan", self._arguments(question, rows[number - 1])
+        say(f"\nRow {number} is\n{shlex.join(['spmd', name, *arguments, *(self.more or ())])}\n")
+        if self.opened or self.exported:
+            command = self.context.parent.command.get_command(self.context.parent, name)
+            with command.make_context(name, [*arguments, *(self.more or ())], self.context.parent) as context:
+                command.invoke(context)
+        else:
+            show([Aside(MORE)])
+        if json:
+            say_json(facts)
+
+    def _refuse_mistakes(self) -> None:
+        if self.opened and self.exported:
+            raise Error("--open and --export each take the options after --. Give one of them.")
+        if self.more and not (self.opened or self.exported):
+            raise Error(f"{self.more[0]!r} is one argument too many. What follows -- is for --open or --export.")
+        if self.exported and not any(word.partition("=")[0] in ("--to", "--for") for word in self.more or ()):
+            raise Error(f"Say which framework to export to, as in --export {self.exported} -- --to torch.")
+        if (number := self.opened or self.exported or 0) > self.top:
+            raise Error(f"There is no row {number} among the top {self.top}. Raise --top.")
+        if self.html:
+            require_writable(self.html, "--html")
+            if os.path.realpath(self.html) in map(os.path.realpath, (self.model, self.cluster)):
+                raise Error(f"--html would overwrite {self.html}, which this command reads. Give it a file of its own.")
+
+    def _question(self) -> Question:
+        goal, model = goal_of(False, self.memory, self.cluster, None), find_model(self.model, with_weights=False).model
+        dtype = self.dtype or ("bfloat16" if goal.cluster.device.favours_half else "float32")
+        seq = train_step(model, self.batch, self.seq, dtype).seq
+        pinned = dict(zip((mesh := parse_mesh(self.mesh)).names, mesh.shape)) if self.mesh else {}
+        memory = goal.memory or goal.cluster.memory
+        return Question(model, self.gpus, goal.cluster, self.batch, seq, dtype, memory, self.dropout, pinned)
+
+    def _arguments(self, question: Question, row: Row) -> list[str]:
+        """Those with which `spmd plan` makes the row's plan."""
+        layout = row.layout
+        flags = {
+            "mesh": layout.mesh,
+            "strategy": layout.strategy,
+            "batch": self.batch,
+            "seq": question.seq,
+            "accumulate": layout.micro_batches,
+            "interleave": layout.interleave > 1 and layout.interleave,
+            "recompute": layout.recompute != "none" and layout.recompute,
+            "cluster": self.cluster,
+            "memory": self.memory,
+            "dtype": self.dtype,
+            "dropout": self.dropout,
+        }
+        return [self.model, *(word for flag, value in flags.items() if value for word in (f"--{flag}", str(value)))]
+
+    def _facts(self, question: Question, flops: float, number: int, row: Row) -> dict[str, Any]:
+        (layout, costs), cluster = row, question.cluster
+        sustained = cluster.device.flops_16bit / (cluster.peak_flops or cluster.device.flops_16bit)
+        peak = cluster.device.rate(dtype_named(question.dtype).itemsize) / sustained
+        return {
+            "row": number,
+            "mesh": str(layout.mesh),
+            **layout.sizes._asdict(),
+            "strategy": layout.strategy,
+            "micro_batches": layout.micro_batches,
+            "micro_batch_size": layout.rows(self.batch),
+            "interleave": layout.interleave,
+            "recompute": layout.recompute,
+            **costs._asdict(),
+            "tokens_per_s": self.batch * question.seq / costs.step_s,
+            "mfu": flops / costs.step_s / self.gpus / peak,
+            "command": shlex.join(["spmd", "plan", *self._arguments(question, row)]),
+        }
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[int, int, Row | None], None]]:
+    """A bar in a terminal, which goes when it is done; nothing in a pipe."""
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress
+
+    columns = "shape", MofNCompleteColumn(), BarColumn(20), "{task.description}"
+    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task("", total=None)
+
+        def report(done: int, total: int, best: Row | None) -> None:
+            news = f"best {time_text(best.costs.step_s)}: {best.layout.mesh}" if best else ""
+            bar.update(task, completed=done, total=total, description=news)
+
+        yield report
