@@ -31,12 +31,12 @@ def _rule(q: Shape, k: Shape, v: Shape, seed: Shape, *mask: Shape) -> Rule:
 
 
 def _flops(over_d: int, over_e: int) -> Any:
-    """Each product spans only one of the factors d and e, while the grid has both."""
+    """Each product spans only one of the factors d and e, while the grid has both, and the seed's dim of 2."""
 
     def per_point(*, causal: bool, sizes: Mapping[str, int], splits: Mapping[str, DimLayout], mesh: Any) -> float:
         # Under a causal mask the rank with the latest queries sees the most keys.
         seen = 1 if not causal else latest_centre(splits["s"], mesh) if "s" in splits else 0.5
-        return 2 * seen * (over_d / max(sizes["e"], 1) + over_e / max(sizes["d"], 1))
+        return 2 * seen * (over_d / max(sizes["e"], 1) + over_e / max(sizes["d"], 1)) / sizes["2"]
 
     return per_point
 

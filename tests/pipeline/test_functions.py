@@ -1,5 +1,7 @@
 """Pipelines and recomputation in a user's own function."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -9,7 +11,7 @@ from spmd.planner.plan import Compute, walk
 
 RNG = np.random.default_rng(0)
 WIDTHS = (6, 9, 5, 8, 6)
-WEIGHTS = [RNG.normal(size=shape) / 3 for shape in zip(WIDTHS, WIDTHS[1:])]
+WEIGHTS = [RNG.normal(size=shape) / 3 for shape in itertools.pairwise(WIDTHS)]
 BATCHES = {"x": RNG.normal(size=(5, 4, 6)), "y": RNG.normal(size=(5, 4, 6))}
 
 

@@ -26,13 +26,13 @@ def test_every_pass_runs_once_after_the_one_before_it_and_alone_on_its_stage():
 
 
 def test_the_bubble_is_that_of_the_literature_even_if_the_counts_do_not_divide():
-    for order in (order for order in ORDERS if order.rounds >= order.stages):
+    for order in (x for x in ORDERS if x.rounds >= x.stages):
         ends, _ = order.finish(even(order), [0.0] * order.stages, 10**6)
         assert max(ends) == pytest.approx(3 * (order.rounds + (order.stages - 1) / order.laps)), order
 
 
 def test_in_flight_is_the_most_that_a_stage_ever_holds():
-    for order, stage in ((order, stage) for order in ORDERS for stage in range(order.stages)):
+    for order, stage in ((x, n) for x in ORDERS for n in range(x.stages)):
         most = max(itertools.accumulate(1 if 2 * n < order.passes else -1 for n, _ in order.tasks(stage)))
         assert sum(order.in_flight(stage, [1] * order.laps)) == most
         assert order.laps > 1 or most == min(order.stages - stage, order.rounds)

@@ -20,9 +20,13 @@ MODEL = Llama(5, 4096, 32, 2, 14336, 32000, 4096, (1.0,) * 64)
 
 @pytest.mark.parametrize(
     ("pinned", "memory", "batch"),
-    [({"pp": 2, "tp": 2, "cp": 1}, 6e9, 46), ({"pp": 1, "tp": 1, "cp": 1}, 6e9, 16), ({"pp": 1, "cp": 2, "tp": 1}, 2e10, 128)],
+    [
+        ({"pp": 2, "tp": 2, "cp": 1}, 6e9, 46),
+        ({"pp": 1, "tp": 1, "cp": 1}, 6e9, 16),
+        ({"pp": 1, "cp": 2, "tp": 1}, 2e10, 128),
+    ],
     ids=["pipeline", "no loop", "one stage"],
-)  # fmt: skip
+)
 def test_a_row_has_the_figures_of_its_plan(pinned, memory, batch):
     question = Question(MODEL, 16, PRESETS["h100"], batch, 4096, "bfloat16", int(memory), pinned=pinned)
     (((layout, costs),), _, flops) = ranked(question, 5, lambda *_: None)
@@ -58,8 +62,12 @@ def test_the_command_ranks_plots_and_opens_a_row(tmp_path):
 
 @pytest.mark.parametrize(
     ("more", "message"),
-    [(["--gpus", 8], "No layout fits"), (["--gpus", 1009], "keeps 1009 GPUs busy"), (["--gpus", 8, "--export", 1], "--to torch")],
-)  # fmt: skip
+    [
+        (["--gpus", 8], "No layout fits"),
+        (["--gpus", 1009], "keeps 1009 GPUs busy"),
+        (["--gpus", 8, "--export", 1], "--to torch"),
+    ],
+)
 def test_a_sweep_with_no_answer_says_why(more, message):
     assert message in cli_json("sweep", "llama3-405b", "--batch", 8, *more, status=2)["error"]
 
@@ -69,9 +77,15 @@ def test_the_script_scores_only_the_groups_that_are_fully_known(tmp_path):
     run = {"global_batch": 8, "micro_batch": 1, "gpus": 4, "gpu": "a100_80gb", "tp": 2, "pp": 2, "dp": 1, "cp": 1}
     run |= {"interleave": 1, "sequence_parallel": False, "recompute": "full", "dp_mode": "replicated"}
     runs = [
-        run | {"id": "a", "group": "korthikanti2022", "model": model | {"mlp": "two_matrix"}, "measured": {"iteration_s": 100}},
+        run
+        | {
+            "id": "a",
+            "group": "korthikanti2022",
+            "model": model | {"mlp": "two_matrix"},
+            "measured": {"iteration_s": 100},
+        },
         run | {"id": "b", "group": "other", "model": model | {"mlp": "swiglu"}, "measured": {"tflops_per_gpu": 130}},
-    ]  # fmt: skip
+    ]
     (corpus := tmp_path / "runs.json").write_text(json.dumps({"runs": runs}))
     line = [sys.executable, ROOT / "benchmarks" / "published_runs.py", corpus]
     report = json.loads(subprocess.run(line, capture_output=True, text=True, timeout=TIMEOUT).stdout.splitlines()[-1])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -29,11 +30,33 @@ class Load(NamedTuple):
 
 
 def balanced(loads: Sequence[Load], order: Order, room: float | None) -> list[int]:
-    """The first block of each chunk, and then the number of blocks. `room` is the memory that they may take."""
+    """The first block of each chunk, and then the number of blocks.
+
+    `room` is the memory that a stage's blocks may take. If no cuts are found that keep to it, only time counts.
+    """
+    cuts = _cuts(loads, order, None)
+    if room and _fullest(loads, order, cuts) > room:
+        leaner = _cuts(loads, order, room)
+        return leaner if _fullest(loads, order, leaner) <= room else cuts
+    return cuts
+
+
+@lru_cache(maxsize=64)
+def _copies(order: Order) -> Ints:
+    """How many micro-batches each chunk holds when its stage is fullest."""
+    return np.array([order.in_flight(stage, [1] * order.laps) for stage in range(order.stages)]).T.ravel()
+
+
+def _fullest(loads: Sequence[Load], order: Order, cuts: list[int]) -> float:
+    _, saved, resident = np.add.reduceat(np.array(loads), cuts[:-1]).T
+    return float((saved * _copies(order) + resident).reshape(order.laps, -1).sum(0).max())
+
+
+def _cuts(loads: Sequence[Load], order: Order, room: float | None) -> list[int]:
     stages, laps, count = order.stages, order.laps, len(loads)
     seconds, saved, resident = np.cumsum([(0, 0, 0), *loads], 0, np.float64).T
     seconds = seconds / seconds[-1] * stages if seconds[-1] else np.linspace(0, stages, count + 1)
-    copies = np.array([order.in_flight(stage, [1] * laps) for stage in range(stages)]).T.ravel()
+    copies = _copies(order)
 
     def cost(chunk: int, starts: Ints, stops: Ints, time: float, held: float) -> Floats:
         """`time` and `held` are those of the stage's other chunks."""
