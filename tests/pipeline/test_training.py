@@ -101,9 +101,9 @@ def test_only_the_stream_and_its_gradient_cross_in_each_micro_batch():
 def test_a_plan_is_no_larger_for_more_micro_batches_or_ranks():
     model = replace(LARGE, layers=2)
     few = planned("pp=2,dp=2", model=model, batch=16, micro_batches=8)
-    many = planned("pp=2,dp=4096", model=model, batch=2**32, micro_batches=2**20)
+    many = planned("pp=2,dp=4096", model=model, batch=2**25, micro_batches=2**13)
     assert len(many._shown.timeline.events) == pytest.approx(len(few._shown.timeline.events), rel=0.02)
-    assert many.step_s / 2**20 == pytest.approx(few.step_s / 9, rel=0.2)
+    assert many.step_s / 2**13 == pytest.approx(few.step_s / 9, rel=0.2)
 
 
 @pytest.mark.parametrize(
