@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import sys
@@ -36,6 +37,8 @@ for command in (
 
 
 def main() -> None:
+    # At the default of 700, collecting takes a quarter of the time of the imports, on every rank.
+    gc.set_threshold(20_000)
     failures.report_error = _report
     try:
         mistakes.run(app)
