@@ -26,7 +26,7 @@ from spmd.train.sweep.samples import model_flops
 
 # Megatron-LM of 2021 and 2022: float16, dropout with stored masks, and attention that writes out its scores.
 SCORED = ("korthikanti2022", "narayanan2021")
-# In 2021 it did not yet add a weight's gradient to its total within the matrix product.
+# In 2021 it added up and reduced gradients in float16, and not yet within the matrix products.
 UNFUSED = ("narayanan2021",)
 SHARDINGS = {"replicated": "dp", "fsdp_no_reshard_after_forward": "zero"}
 # The selective kinds of torchtitan compute every other layer again, or every other matrix product.
@@ -54,6 +54,7 @@ def planned(run):
         micro_batches=max(run["global_batch"] // run["dp"] // (run["micro_batch"] or 1), 1),
         recompute=RECOMPUTATIONS.get(run["recompute"], "alternate"),
         flash=not is_megatron,
+        wide_sums=run["group"] not in UNFUSED,
     )
     interleave = 1 if stages == 1 else run["interleave"] or (model.layers + 2) // stages
     each, rest = divmod(model.layers, chunks := stages * interleave)

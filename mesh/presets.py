@@ -17,7 +17,7 @@ class Rates(NamedTuple):
 
 
 # docs/clusters.md says what each of these was fitted to.
-A100_PEAKS, A100_SHARES = Rates(312e12, 2039e9, 300e9, 25e9), Rates(0.86, 0.58, 0.56, 0.9)
+A100_PEAKS, A100_SHARES = Rates(312e12, 2039e9, 300e9, 25e9), Rates(0.82, 0.64, 0.55, 0.9)
 H100_PEAKS, H100_SHARES = Rates(989.4e12, 3350e9, 450e9, 50e9), Rates(0.71, 0.75, 0.75, 0.9)
 SERIAL = 0.25
 # Fused attention spends part of its time on exponentials, which the matrix units do not do.

@@ -21,14 +21,18 @@ def accumulate(function: Callable[[Any], Any], batches: Any) -> Any:
 
     Half precision is summed in float32. In a plan the sums stay partial until the last micro-batch is done.
     """
+    return summed(lambda batch: map_leaves(lambda _, x: cast(x, accumulator(x.dtype)), function(batch)), batches)
+
+
+def summed(function: Callable[[Any], Any], batches: Any) -> Any:
+    """As `accumulate`, but each result is summed in its own dtype."""
     counts = {np.shape(x)[:1] for x in leaves(batches).values()}
     if len(counts) != 1 or counts & {(), (0,)}:
         raise Error("accumulate needs arrays whose first dims are equal: the number of micro-batches. Stack them so.")
     ((rounds,),) = counts
 
     def one(index: Tensor) -> Any:
-        results = function(map_leaves(lambda _, x: gather(x, index), batches))
-        return map_leaves(lambda _, x: cast(x, accumulator(x.dtype)), results)
+        return function(map_leaves(lambda _, x: gather(x, index), batches))
 
     def add(index: Tensor, totals: Any) -> Any:
         parts = leaves(one(index))

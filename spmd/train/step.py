@@ -20,7 +20,7 @@ from spmd.mesh.reductions import DType, accumulator, dtype_named
 from spmd.rules import layers as nn
 from spmd.rules.value import Tensor
 from spmd.train import optimizer as optim
-from spmd.train.accumulation import accumulate
+from spmd.train.accumulation import accumulate, summed
 from spmd.train.loss_scaling import LossScaling
 from spmd.train.model import Model
 from spmd.train.optimizer import Adam, AdamW, State, global_norm
@@ -54,7 +54,8 @@ class TrainStep:
     """Its state is the optimizer's, with the `params` and the `step`, which counts batches and keys dropout.
 
     The batch is cut into `micro_batches` equal parts; 0 leaves their number to `under`. `recompute` and `flash` are
-    those of a `Style`. With `keep_grads` the step also returns its gradients.
+    those of a `Style`. Without `wide_sums`, half-precision gradients are added up as they are. With `keep_grads`
+    the step also returns its gradients.
     """
 
     model: Model
@@ -68,6 +69,7 @@ class TrainStep:
     micro_batches: int = 0
     recompute: str = "none"
     flash: bool = True
+    wide_sums: bool = True
     # Set by `under`: whether even one micro-batch is a loop, and the tokens that are added to each sequence.
     is_pipelined: bool = False
     padding: int = 0
@@ -144,7 +146,8 @@ class TrainStep:
 
         if not (count := self.micro_batches * self.is_looped):
             return of_part({**batch, "counter": state["step"]})
-        return accumulate(of_part, {**batch, "counter": state["step"] * count + np.arange(count)})
+        add_up = accumulate if self.wide_sums else summed
+        return add_up(of_part, {**batch, "counter": state["step"] * count + np.arange(count)})
 
     @property
     def master_dtype(self) -> DType:
