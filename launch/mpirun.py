@@ -19,7 +19,11 @@ MAX_RANKS_PER_CORE = 32
 
 def find_launcher() -> list[str]:
     """`SPMD_MPIRUN` if it is set; else the launcher beside this Python, which matches its MPI; else PATH's."""
-    if chosen := shlex.split(os.environ.get("SPMD_MPIRUN", "")):
+    try:
+        chosen = shlex.split(os.environ.get("SPMD_MPIRUN", ""))
+    except ValueError as error:
+        raise Error(f"SPMD_MPIRUN cannot be read as a command ({error}). Correct its quotes, or unset it.") from None
+    if chosen:
         if not shutil.which(chosen[0]):
             raise Error(f"SPMD_MPIRUN names {chosen[0]!r}, which is not a program. Correct or unset it.")
         return chosen

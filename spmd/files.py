@@ -1,4 +1,4 @@
-"""Reads users' text and JSON files, however they were saved."""
+"""Reads users' text and JSON files, however they were saved, and writes files that survive a crash."""
 
 from __future__ import annotations
 
@@ -70,3 +70,19 @@ def require_within(folder: Path, path: Path) -> None:
     is_cached = home.parent.name == "snapshots" and target.parent == home.parent.with_name("blobs")
     if not (target.is_relative_to(home) or is_cached):
         raise Error(f"{path} is a link that leads out of {folder}. Put the file itself there, or a hard link to it.")
+
+
+def write_durably(path: Path, data: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def sync_folder(folder: Path) -> None:
+    """Makes the folder's entries survive a loss of power."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

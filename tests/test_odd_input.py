@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 import tracemalloc
 
 import numpy as np
@@ -11,6 +12,7 @@ from safetensors.numpy import save_file
 
 import spmd
 from spmd.files import read_json
+from spmd.launch.mpirun import find_launcher
 from spmd.mesh.notation import parse_layout
 from spmd.mesh.process_mesh import parse_mesh
 from spmd.mesh.profiles import find_cluster, parse_bytes
@@ -127,15 +129,27 @@ def test_a_plan_that_cannot_fit_is_refused_before_it_allocates(monkeypatch):
         return spmd.plan(lambda x: np.sort(np.outer(x, x)).sum(), x := np.ones(size), mesh="x=2")(x)
 
     tracemalloc.start()
-    with pytest.raises(spmd.Error, match=r"2 ranks need [0-9,.]+ GiB on this host"):
+    with pytest.raises(spmd.Error, match=r"2 ranks need [0-9,.]+ TiB on this host"):
         run(10**6)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1e8
     assert float(run(1000)) == 10**6
     monkeypatch.setenv("SPMD_HOST_MEMORY", "1 mb")
-    with pytest.raises(spmd.Error, match=r"which has 1\.0 MiB"):
+    with pytest.raises(spmd.Error, match=r"which has 976\.6 KiB"):
         run(1000)
+
+
+def test_a_launcher_with_an_open_quote_is_refused(monkeypatch):
+    monkeypatch.setenv("SPMD_MPIRUN", "mpirun '")
+    with pytest.raises(spmd.Error, match="Correct its quotes"):
+        find_launcher()
+
+
+def test_a_missing_library_is_named_with_what_needs_it(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "safetensors", None)
+    with pytest.raises(spmd.Error, match=r"A checkpoint .* needs safetensors"):
+        spmd.save(tmp_path, np.ones(2), step=1, mesh="x=1")
 
 
 def test_a_pipe_or_deep_nesting_is_refused(tmp_path):

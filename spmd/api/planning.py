@@ -15,10 +15,10 @@ from spmd.api.arguments import blocks_for, refuse_aliases, sizes_of
 from spmd.api.arrays import as_mesh, pick_transport
 from spmd.api.checking import Referee
 from spmd.api.choosing import Goal, choose, goal_of, no_collection
+from spmd.api.host_memory import require_room_for
 from spmd.api.nans import is_debugging_nans, run_refusing_nans
 from spmd.api.pipelines import choose_pipeline, pipeline_of
 from spmd.api.ports import Nesting, Ports
-from spmd.api.room import require_room_for
 from spmd.api.showing import Shown
 from spmd.errors import Error
 from spmd.graph.function import WRITTEN, ArraySpec, TracedFunction, argument_names, name_of, trace, type_of

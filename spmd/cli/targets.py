@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from spmd.api.host_memory import require_room
 from spmd.api.planning import Plan, plan
-from spmd.api.room import require_room
 from spmd.cli.options import pairs, shape_and_dtype
 from spmd.errors import Error, suggest
 from spmd.graph.function import ArraySpec, located, type_of

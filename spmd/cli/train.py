@@ -12,6 +12,7 @@ from spmd.cli import options, search_options, step_options
 from spmd.cli.output import say_json
 from spmd.errors import Error
 from spmd.launch.environment import TIMEOUT, wait_limit
+from spmd.train.settings import Settings
 
 
 def _count(help: str, least: int = 0) -> Any:
@@ -30,7 +31,9 @@ def train(
     context: typer.Context,
     model: Annotated[str, typer.Argument(help="A Hugging Face name, a folder, a config.json, or demo.")],
     data: Annotated[Path | None, _path("FILE", "Plain text, or JSONL. The demo model brings its own.")] = None,
-    text_key: Annotated[str, typer.Option(metavar="KEY", help="Where a JSONL record has its text.")] = "text",
+    text_key: Annotated[
+        str, typer.Option(metavar="KEY", help="Where a JSONL record has its text.")
+    ] = Settings.text_key,
     mesh: Annotated[str | None, typer.Option(metavar="AXES", help="The process mesh, such as dp=2,tp=4.")] = None,
     strategy: options.Strategy = None,
     auto: search_options.Auto = False,
@@ -38,24 +41,28 @@ def train(
     cluster: search_options.Cluster = None,
     time_limit: search_options.TimeLimit = None,
     steps: Annotated[int, _count("Steps in all, with those before --resume.", 1)] = 20,
-    batch: options.Batch = 4,
+    batch: options.Batch = Settings.batch,
     seq: options.Seq = None,
-    accumulate: step_options.Accumulate = 0,
+    accumulate: step_options.Accumulate = Settings.accumulate,
     interleave: step_options.Interleave = 1,
     stage_layers: step_options.StageLayers = None,
-    recompute: step_options.Recompute = "none",
-    dtype: options.Dtype = "float32",
-    dropout: options.Dropout = 0.0,
-    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, metavar="N", help="For weights, data and dropout.")] = 0,
-    lr: Annotated[float, typer.Option(help="AdamW's learning rate, at its peak.")] = 1e-4,
-    warmup: Annotated[int, _count("Raise the rate to --lr over this many steps.")] = 0,
-    decay_steps: Annotated[int, _count("Lower the rate along a cosine that ends at this step.")] = 0,
-    final_lr: Annotated[float, typer.Option(help="Where that cosine ends.")] = 0.0,
-    beta1: float = 0.9,
-    beta2: float = 0.999,
-    epsilon: float = 1e-8,
-    weight_decay: float = 0.01,
-    clip: Annotated[float, typer.Option(help="The largest global gradient norm; 0 turns clipping off.")] = 1.0,
+    recompute: step_options.Recompute = Settings.recompute,
+    dtype: options.Dtype = Settings.dtype,
+    dropout: options.Dropout = Settings.dropout,
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**63 - 1, metavar="N", help="For weights, data and dropout.")
+    ] = Settings.seed,
+    lr: Annotated[float, typer.Option(help="AdamW's learning rate, at its peak.")] = Settings.lr,
+    warmup: Annotated[int, _count("Raise the rate to --lr over this many steps.")] = Settings.warmup,
+    decay_steps: Annotated[int, _count("Lower the rate along a cosine that ends at this step.")] = Settings.decay_steps,
+    final_lr: Annotated[float, typer.Option(help="Where that cosine ends.")] = Settings.final_lr,
+    beta1: float = Settings.beta1,
+    beta2: float = Settings.beta2,
+    epsilon: float = Settings.epsilon,
+    weight_decay: float = Settings.weight_decay,
+    clip: Annotated[
+        float, typer.Option(help="The largest global gradient norm; 0 turns clipping off.")
+    ] = Settings.clip,
     no_decay: Annotated[list[str] | None, _globs("Parameters without weight decay, such as '*.bias'.")] = None,
     freeze: Annotated[list[str] | None, _globs("Parameters that are not trained.")] = None,
     eval_data: Annotated[Path | None, _path("FILE", "Report the loss on this text at the end.")] = None,
@@ -84,14 +91,13 @@ def train(
     values = dict(locals())
     from dataclasses import fields
 
-    from spmd.api.nans import DEBUG_NANS
+    from spmd.api.nans import DEBUG_NANS, is_debugging_nans
     from spmd.cli.train_job import run
     from spmd.cli.train_options import Job
     from spmd.mesh.process_mesh import parse_mesh
     from spmd.train.checkpoint_folder import steps_in
     from spmd.train.checkpoint_index import INDEX
     from spmd.train.data import DEMO_TEXT
-    from spmd.train.recipe import Recipe
     from spmd.train.strategies import AUTO, parallelism
 
     if data is None and model != "demo":
@@ -106,7 +112,8 @@ def train(
     values |= {
         "data": data or DEMO_TEXT,
         "parallel": parallel,
-        "given": {x.name: values[x.name] for x in fields(Recipe) if is_given(x.name)},
+        "debug_nans": debug_nans or is_debugging_nans(),
+        "given": {x.name: values[x.name] for x in fields(Settings) if is_given(x.name)},
         "planning": search_options.planning(auto or parallel.auto, memory, cluster, time_limit) | {"fuse": fuse},
     }
     if timeout is not None:

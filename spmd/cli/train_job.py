@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import gc
 import math
-import sys
 import zlib
 from dataclasses import replace
 from typing import Any
 
 from spmd.api.agreement import refuse_unequal_copies
 from spmd.api.arrays import pick_transport
-from spmd.api.room import require_room
+from spmd.api.host_memory import require_room
 from spmd.cli.output import become_ranks, ranks_text, say
 from spmd.cli.train_loop import Loop
 from spmd.cli.train_options import Job
@@ -74,8 +73,7 @@ def run(job: Job) -> dict[str, Any]:
     if job.sample_tokens:
         new = generate(source.model, job.parallel, state["params"], prompt, job.sample_tokens, job.planning["fuse"])
         report["sample"] = Tokenizer(source.tokenizer).decode([*prompt.tolist(), *new])
-        encoding = sys.stdout.encoding or "ascii"
-        say(f"Sample: {report['sample']!r}".encode(encoding, "backslashreplace").decode(encoding))
+        say(f"Sample: {report['sample']!r}")
     return report
 
 

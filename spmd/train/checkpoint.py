@@ -13,7 +13,7 @@ import numpy as np
 
 from spmd.api.arrays import as_mesh, pick_transport
 from spmd.errors import Error, suggest
-from spmd.files import require_within
+from spmd.files import require_within, write_durably
 from spmd.graph.function import type_of
 from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.block import Array, Block
@@ -26,9 +26,9 @@ from spmd.planner.sharded import ShardedArray, moved
 from spmd.rules.value import TensorType
 from spmd.train import checkpoint_folder as folders
 from spmd.train.checkpoint_index import INDEX, Index, TooNew, read_index
-from spmd.train.sources import hub_library
+from spmd.train.extras import hub_library
 from spmd.train.tensor_files import CODES, Stored, contents, file_crc, write_tensors
-from spmd.train.together import Team, write_durably
+from spmd.train.together import Team
 
 Folder = str | os.PathLike[str]
 

@@ -8,8 +8,8 @@ import shutil
 from pathlib import Path
 
 from spmd.errors import Error
+from spmd.files import sync_folder
 from spmd.train.checkpoint_index import INDEX
-from spmd.train.together import sync_folder
 
 UNFINISHED = ".unfinished"
 

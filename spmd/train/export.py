@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from spmd.errors import Error
+from spmd.files import sync_folder, write_durably
 from spmd.mesh.block import Array
 from spmd.planner.sharded import gathered_on
 from spmd.rules.value import TensorType
 from spmd.train.optimizer import State
-from spmd.train.sources import CONFIG, WEIGHTS, ModelSource
+from spmd.train.sources import BYTE_LEVEL, CONFIG, WEIGHTS, ModelSource
 from spmd.train.tensor_files import write_tensors
-from spmd.train.together import Team, sync_folder, write_durably
+from spmd.train.together import Team
 
 
 def refuse_overwriting(folder: Path) -> None:
@@ -38,7 +39,9 @@ def export(folder: Path, source: ModelSource, state: State, team: Team) -> None:
                 write_tensors(unfinished, {name: TensorType(x.shape, dtype) for name, x in masters.items()}, arrays())
                 for path in source.companions:
                     write_durably(folder / path.name, path.read_bytes())
-                config = {**source.config, "dtype": dtype.name, "torch_dtype": dtype.name}
+                config = {**source.config, "dtype": dtype.name, "torch_dtype": dtype.name, BYTE_LEVEL: True}
+                if source.tokenizer:
+                    del config[BYTE_LEVEL]
                 write_durably(folder / CONFIG, json.dumps(config, indent=2).encode() + b"\n")
                 unfinished.rename(folder / WEIGHTS)
                 sync_folder(folder)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from spmd.errors import Error, suggest
 from spmd.train.model import Model
 from spmd.train.optimizer import AdamW
 from spmd.train.schedules import Schedule
+from spmd.train.settings import Settings
 from spmd.train.step import TrainStep
 
 DEFAULT_SEQ = 128
@@ -25,29 +26,7 @@ def train_step(model: Model, batch: int, seq: int | None, dtype: str, **settings
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """Each field is the option of `spmd train` that has its name."""
-
-    batch: int = 4
-    seq: int = 0
-    accumulate: int = 0
-    recompute: str = "none"
-    dtype: str = "float32"
-    dropout: float = 0.0
-    seed: int = 0
-    lr: float = 1e-4
-    warmup: int = 0
-    decay_steps: int = 0
-    final_lr: float = 0.0
-    beta1: float = 0.9
-    beta2: float = 0.999
-    epsilon: float = 1e-8
-    weight_decay: float = 0.01
-    clip: float = 1.0
-    freeze: list[str] = field(default_factory=list)
-    no_decay: list[str] = field(default_factory=list)
-    text_key: str = "text"
-
+class Recipe(Settings):
     @property
     def schedule(self) -> Schedule:
         return Schedule(self.lr, self.warmup, self.decay_steps, self.final_lr)

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from spmd.errors import Error, suggest
 from spmd.files import read_json, require_within
+from spmd.train.extras import hub_library
 from spmd.train.misspellings import Consulted
 from spmd.train.model import Config, Model
 from spmd.train.models.gpt2 import GPT2
@@ -25,6 +24,8 @@ ARCHITECTURES: dict[str, Callable[[Config], Model]] = {
     **dict.fromkeys(("llama", "mistral", "qwen2"), Llama.from_config),
 }
 CONFIG, TOKENIZER, WEIGHTS = "config.json", "tokenizer.json", "model.safetensors"
+# A key of an exported config: the model has no tokenizer, since each byte is a token.
+BYTE_LEVEL = "spmd_byte_level"
 # Lists the files of a model that is saved in several.
 WEIGHTS_INDEX = f"{WEIGHTS}.index.json"
 # What an exported model takes along, where the source has it.
@@ -54,13 +55,6 @@ class ModelSource:
         end = self.config.get("eos_token_id")
         end = end[0] if isinstance(end, list) and end else end
         return end if type(end) is int and 0 <= end < self.model.vocab else None
-
-
-def hub_library(name: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise Error(f"Hugging Face models need {name}. Install it with: pip install 'spmd-planner[hub]'.") from None
 
 
 def find_model(name: str, with_weights: bool, with_companions: bool = False) -> ModelSource:
@@ -97,7 +91,12 @@ def shards(index: Path) -> list[str]:
 
 def _from_folder(find: Callable[[str], Path], with_weights: bool) -> ModelSource:
     source = _from_config(read_json(config := find(CONFIG)), str(config))
-    return replace(source, weights=_weights(find, config), tokenizer=find(TOKENIZER)) if with_weights else source
+    if not with_weights:
+        return source
+    weights = _weights(find, config)
+    return replace(
+        source, weights=weights, tokenizer=None if source.config.get(BYTE_LEVEL) is True else find(TOKENIZER)
+    )
 
 
 def _weights(find: Callable[[str], Path], config: Path) -> Path:

@@ -17,7 +17,7 @@ from spmd.mesh.block import Array, Block, Shape
 from spmd.mesh.pieces import chunks, shared_pieces, view
 from spmd.mesh.reductions import dtype_named
 from spmd.rules.value import TensorType
-from spmd.train.sources import hub_library
+from spmd.train.extras import hub_library
 
 DTYPES = {"BOOL": "bool", "BF16": "bfloat16"} | {f"F{bits}": f"float{bits}" for bits in (16, 32, 64)}
 DTYPES |= {f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}

@@ -1,10 +1,8 @@
-"""File work that ranks do side by side. If it fails on one, all of them raise the same error."""
+"""Work that ranks do side by side. If it fails on one, all of them raise the same error."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
-from pathlib import Path
 
 from spmd.errors import Error
 from spmd.mesh.block import Array
@@ -43,19 +41,3 @@ class Team:
 
 def _cause(error: OSError) -> str:
     return error.strerror or str(error)
-
-
-def write_durably(path: Path, data: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def sync_folder(folder: Path) -> None:
-    """Makes the folder's entries survive a loss of power."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

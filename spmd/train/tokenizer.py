@@ -13,7 +13,7 @@ import numpy as np
 from spmd.errors import Error
 from spmd.files import read_text
 from spmd.mesh.block import Array
-from spmd.train.sources import hub_library
+from spmd.train.extras import hub_library
 
 MAX_TOKENIZER_BYTES = 256 << 20
 # The library needs far more memory than the text, so a long one goes in pieces, cut where no token would span.

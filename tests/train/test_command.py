@@ -81,6 +81,12 @@ def test_evaluation_and_sample_are_those_of_the_exported_weights(straight, tmp_p
     assert (report["losses"], report["sample"]) == ([], bytes(sample).decode())
 
 
+def test_an_export_without_a_tokenizer_is_trained_further(straight):
+    folder, first = straight
+    report = cli_json("train", folder / "model", "--data", DEMO_TEXT, "--steps", 1, "--seq", 16, "--sample-tokens", 0)
+    assert report["losses"][0] < first["losses"][0] - 1
+
+
 def test_float16_skips_what_overflows_and_resumes_with_its_scale(tmp_path):
     # One token to a batch makes the first gradients too large for the first scales.
     run = *TP, "--dtype", "float16", "--batch", 1, "--seq", 1, "--freeze", "*.wpe.*", "--log", tmp_path / "log"
@@ -120,4 +126,4 @@ def test_a_mistake_is_refused_before_any_step(straight, args, message):
 
 
 def test_a_model_that_cannot_fit_is_refused_before_it_allocates():
-    assert "GiB on this host" in cli_json("train", "llama3-405b", "--data", DEMO_TEXT, status=2)["error"]
+    assert "iB on this host" in cli_json("train", "llama3-405b", "--data", DEMO_TEXT, status=2)["error"]

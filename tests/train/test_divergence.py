@@ -19,6 +19,14 @@ def test_an_update_that_overflows_is_not_saved(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_the_variable_lets_float16_overflow_as_the_option_does(monkeypatch):
+    monkeypatch.setenv("SPMD_DEBUG_NANS", "1")
+    report = cli_json(
+        "train", "demo", "--steps", 1, "--seq", 1, "--batch", 1, "--dtype", "float16", "--sample-tokens", 0
+    )
+    assert report["grad_norms"] == [None]
+
+
 @pytest.fixture
 def run(monkeypatch):
     monkeypatch.setenv("SPMD_DEBUG_NANS", "1")

@@ -11,6 +11,7 @@ from spmd.errors import Error
 from spmd.mesh.profiles import parse_bytes
 from spmd.planner.memory import Memory
 from spmd.planner.transport import Transport
+from spmd.report.text import size_text
 
 HOST_MEMORY = "SPMD_HOST_MEMORY"
 
@@ -37,7 +38,7 @@ def require_room(needed: float, what: str, processes: int = 1) -> None:
         room, advice = address_space * processes, "That is the limit of ulimit -v"
     if needed > room:
         raise Error(
-            f"{what} {_sized(needed)} on this host, which has {_sized(room)}. {advice}. "
+            f"{what} {size_text(needed)} on this host, which has {size_text(room)}. {advice}. "
             "Otherwise use smaller sizes or more hosts; spmd plan shows where the memory goes."
         )
 
@@ -49,7 +50,3 @@ def require_room_for(memory: Memory, transport: Transport, shared_arguments: boo
     shared = memory.peak_by_kind["arguments"] if shared_arguments and not hosts else 0
     what = f"The plan's {count} ranks need" if count > 1 else "The plan needs"
     require_room((memory.peak_bytes - shared) * count + shared, what, count if hosts else 1)
-
-
-def _sized(count: float) -> str:
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
