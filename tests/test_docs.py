@@ -15,6 +15,7 @@ import sys
 
 import pytest
 import typer
+import spmd
 from commands import printed
 
 from spmd.cli.main import app
@@ -82,12 +83,11 @@ def test_every_command_has_the_options_that_a_page_gives_it(page, monkeypatch):
 
 
 def test_the_reference_names_every_command_and_public_name():
-    import spmd
-
     cli, api = ((ROOT / "docs" / name).read_text() for name in ("cli.md", "api.md"))
-    members = [name for name in dir(spmd.Plan) if not name.startswith("_")]
+    members = [name for kind in (spmd.Plan, spmd.ShardedArray) for name in dir(kind) if not name.startswith("_")]
+    names = *spmd.__all__, *spmd.nn.__all__, *spmd.optim.__all__, *members
     assert [name for name in typer.main.get_command(app).commands if f"`spmd {name}" not in cli] == []
-    assert [x for x in (*spmd.__all__, *spmd.nn.__all__, *members) if not re.search(rf"[`.]{x}\b", api)] == []
+    assert [x for x in names if not re.search(rf"[`.]{x}\b", api)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

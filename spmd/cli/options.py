@@ -9,12 +9,17 @@ import typer
 
 from spmd.errors import Error
 
-Mesh = Annotated[str, typer.Option(metavar="AXES", help="The process mesh, such as dp=2,tp=4.")]
+_MESH = typer.Option(metavar="AXES", help="The process mesh, such as dp=2,tp=4.")
+Mesh = Annotated[str, _MESH]
+OptionalMesh = Annotated[str | None, _MESH]
 Json = Annotated[bool, typer.Option("--json", help="End with one line of JSON.")]
 Virtual = Annotated[bool, typer.Option("--virtual", help="Run on virtual ranks in this process, without MPI.")]
 Strategy = Annotated[
     str | None,
-    typer.Option(metavar="NAMES", help="dp, tp, sp or fsdp, joined by +. By default, what the axes' names say."),
+    typer.Option(
+        metavar="NAMES",
+        help="dp, zero, fsdp, tp, sp, cp or pp, joined by +; or auto. By default, what the axes' names say.",
+    ),
 ]
 Batch = Annotated[int, typer.Option(min=1, max=2**24, help="Sequences per step, over all ranks.")]
 Seq = Annotated[int | None, typer.Option(min=1, help="Tokens per sequence. By default 128, or all the model has.")]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -33,7 +34,7 @@ def plan(
     target: Annotated[
         str, typer.Argument(help="FILE.py:FUNCTION, a saved plan, or a model: a name, a folder or a config.json.")
     ],
-    mesh: Annotated[str | None, typer.Option(metavar="AXES", help="The process mesh, such as dp=2,tp=4.")] = None,
+    mesh: options.OptionalMesh = None,
     arg: options.Args = None,
     layout: options.Layouts = None,
     out_layout: options.OutLayouts = None,
@@ -90,7 +91,7 @@ def plan(
     for number, part in enumerate(parts or [_first_screen(view)]):
         show([""] * bool(number) + part)
     if not launched_rank():
-        _write(made, view, files)
+        _write(made, files)
     if json:
         say_json(as_json(view) | facts)
 
@@ -107,22 +108,16 @@ def _refuse_mistakes(files: dict[str, Path], sources: list[str]) -> None:
         taken.add(os.path.realpath(path))
 
 
-def _write(made: Plan, view: View, files: dict[str, Path]) -> None:
-    from spmd.api.saving import save_plan
-    from spmd.report.page import page
-    from spmd.report.spans import predicted_events
-    from spmd.report.trace import write_trace
-    from spmd.report.writing import write_text
-
-    if path := files.get("--save"):
-        save_plan(made, path)
-        say(f"Wrote {path}. Show it with spmd plan, or run it with spmd.load_plan.")
-    if path := files.get("--html"):
-        write_text(path, page(view))
-        say(f"Wrote {path}. Open it in a browser.")
-    if path := files.get("--trace"):
-        write_trace(path, predicted_events(view))
-        say(f"Wrote {path}. Open it in Perfetto.")
+def _write(made: Plan, files: dict[str, Path]) -> None:
+    writers: dict[str, tuple[Callable[[Path], None], str]] = {
+        "--save": (made.save, "Show it with spmd plan, or run it with spmd.load_plan."),
+        "--html": (made.write_html, "Open it in a browser."),
+        "--trace": (made.write_trace, "Open it in Perfetto."),
+    }
+    for flag, path in files.items():
+        write, advice = writers[flag]
+        write(path)
+        say(f"Wrote {path}. {advice}")
 
 
 def _first_screen(view: View) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -16,6 +16,14 @@ from spmd.report.view import View
 from spmd.train.recipe import train_step
 from spmd.train.sources import find_model
 from spmd.train.strategies import AUTO, parallelism
+
+FOR_MODELS = {
+    ("batch", "seq", "dtype"): "give shapes and dtypes, as in --arg x=8,16:float64",
+    ("dropout",): "use spmd.nn.Random",
+    ("accumulate", "interleave", "stage_layers", "recompute"): (
+        "use spmd.optim.accumulate, spmd.Pipeline and spmd.recompute"
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -57,36 +65,46 @@ class Request:
             return self._saved()
         if self.mesh is None:
             raise Error(f"Planning {self.target} needs a mesh. Add one, as in --mesh dp=2,tp=2.")
-        mesh, auto = parse_mesh(self.mesh), self.auto or self.strategy == AUTO
-        planning |= search_options.planning(auto, self.memory, self.cluster, self.time_limit) | {"fuse": self.fuse}
-        if not targets.is_function(self.target):
-            return self._of_model(mesh, planning)
-        if self.strategy not in (None, AUTO):
-            raise Error("--strategy is for models. Give a function's layouts with --layout NAME=LAYOUT.")
-        if self.accumulate or self.interleave > 1 or self.stage_layers or self.recompute != "none":
-            raise Error(
-                "--accumulate, --interleave, --stage-layers and --recompute are for models. "
-                "In a function, use spmd.optim.accumulate, spmd.Pipeline and spmd.recompute."
-            )
-        layouts = self.layout, self.out_layout
-        return targets.plan_function(self.target, mesh, self.arg, *layouts, self.strict, **planning)[0]
+        of_target = self._of_function if targets.is_function(self.target) else self._of_model
+        return of_target(parse_mesh(self.mesh), planning)
 
     def shown(self, made: Plan) -> View:
-        """A model's step goes by the model's name."""
-        is_model = not targets.is_function(self.target) and not isinstance(made, LoadedPlan)
-        return replace(made._view, name=self.target) if is_model else made._view
+        """The plan's view. From here on, a model's step goes by the model's name."""
+        if not targets.is_function(self.target) and not isinstance(made, LoadedPlan):
+            made._view = replace(made._view, name=self.target)
+        return made._view
+
+    def _given(self, names: Collection[str]) -> str | None:
+        """The first of these options that is not at its default."""
+        given = (
+            x.name for x in fields(self) if x.name in names and (getattr(self, x.name) or None) != (x.default or None)
+        )
+        return next(("--no-fuse" if name == "fuse" else f"--{name.replace('_', '-')}" for name in given), None)
+
+    def _planning(self, is_searched: bool) -> dict[str, Any]:
+        auto = self.auto or is_searched
+        return search_options.planning(auto, self.memory, self.cluster, self.time_limit) | {"fuse": self.fuse}
 
     def _saved(self) -> Plan:
-        if given := [x.name for x in fields(self)[1:] if (getattr(self, x.name) or None) != (x.default or None)]:
-            flag = "--no-fuse" if given[0] == "fuse" else f"--{given[0].replace('_', '-')}"
+        if flag := self._given(vars(self).keys() - {"target"}):
             raise Error(f"{self.target} is a saved plan, which {flag} cannot change. Leave that out, or plan again.")
         return load_plan(self.target)
 
+    def _of_function(self, mesh: ProcessMesh, planning: Mapping[str, Any]) -> Plan:
+        if self.strategy and self.strategy.strip().lower() != AUTO:
+            raise Error("--strategy is for models. Give a function's layouts with --layout NAME=LAYOUT.")
+        for names, instead in FOR_MODELS.items():
+            if flag := self._given(names):
+                raise Error(f"{flag} is for models. For a function, {instead}.")
+        given, options = (self.arg, self.layout, self.out_layout), self._planning(bool(self.strategy)) | dict(planning)
+        return targets.plan_function(self.target, mesh, *given, self.strict, **options)[0]
+
     def _of_model(self, mesh: ProcessMesh, planning: Mapping[str, Any]) -> Plan:
-        if self.arg or self.layout or self.out_layout:
-            raise Error("--arg, --layout and --out-layout are for functions. Give a model's layouts with --strategy.")
+        if flag := self._given(("arg", "layout", "out_layout")):
+            raise Error(f"{flag} is for functions. For a model, give --strategy, --batch and --seq.")
         parallel = parallelism(self.strategy or (AUTO if self.auto else None), mesh, self.interleave, self.stage_layers)
+        options = self._planning(parallel.auto) | dict(planning)
         model = find_model(self.target, with_weights=False).model
         dtype = self.dtype or ("bfloat16" if find_cluster(self.cluster).device.favours_half else "float32")
         settings = {"dropout": self.dropout, "micro_batches": self.accumulate, "recompute": self.recompute}
-        return train_step(model, self.batch, self.seq, dtype, **settings).plan(parallel, **planning)
+        return train_step(model, self.batch, self.seq, dtype, **settings).plan(parallel, **options)

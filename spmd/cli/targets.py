@@ -24,6 +24,8 @@ from spmd.mesh.process_mesh import AXIS_NAME, ProcessMesh
 from spmd.planner.given import flattened
 from spmd.rules.symbols import is_symbolic
 
+POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
 
 def is_function(target: str) -> bool:
     return target.endswith(".py") or target.rpartition(":")[0].endswith(".py")
@@ -92,8 +94,10 @@ def _arguments(function: Callable[..., Any], name: str, defaults: Any, shapes: d
     for key, text in shapes.items():
         if key not in parameters:
             raise Error(f"{name} has no argument {key!r}. {suggest(key, parameters)}")
+        if parameters[key].kind not in POSITIONAL:
+            raise Error(f"A plan passes arrays by position, which {name} does not allow for {key}. Make it positional.")
         values[key] = ArraySpec(*shape_and_dtype(text, getattr(values.get(key), "dtype", "float32")))
-    positional = [p for p in parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    positional = [p for p in parameters.values() if p.kind in POSITIONAL]
     while positional and positional[-1].name not in values and positional[-1].default is not inspect.Parameter.empty:
         positional.pop()
     if missing := [p.name for p in positional if p.name not in values]:

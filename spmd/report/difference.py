@@ -65,7 +65,7 @@ def _changed(a: View, b: View) -> dict[str, tuple[str, str]]:
     def layouts(view: View) -> dict[str, str]:
         staged = len(view.meshes) > 1
         return {
-            path: view.layout_text(slot) + f" on {view.ranks_text(view.plan.slots[slot].layout.mesh)}" * staged
+            path: view.layout_text(slot) + f" on {view.holders(view.plan.slots[slot].layout.mesh)}" * staged
             for path, slot in {**view.plan.inputs, **view.plan.outputs}.items()
         }
 

@@ -13,7 +13,7 @@ from spmd.mesh.hops import SEND, Hop
 from spmd.planner.plan import Move
 from spmd.report.summary import fusions, headline, title
 from spmd.report.text import GAP, WIDTH, Aside, Heading, Traffic, columns, listed, size_text, table, wrapped
-from spmd.report.view import Loop, Row, View, ranks_text
+from spmd.report.view import Loop, Row, View, rank_list
 from spmd.rules.value import TensorType
 
 MOST_OPERANDS, MOST_RUNS = 12, 3
@@ -21,7 +21,7 @@ MOST_OPERANDS, MOST_RUNS = 12, 3
 
 def listing(view: View) -> list[str]:
     def where(layout: DistAttr) -> list[str]:
-        return [view.ranks_text(layout.mesh)] * (len(view.meshes) > 1)
+        return [view.holders(layout.mesh)] * (len(view.meshes) > 1)
 
     def held(slot: int) -> list[str]:
         return [view.type_text(slot), view.layout_text(slot), *where(view.plan.slots[slot].layout)]
@@ -50,9 +50,9 @@ def program_of(view: View, rank: int) -> list[str]:
         name = plan.slots[step.reads[0]].name
         peers = _peers(step.hop, rank)
         if rank not in target:
-            return [f"send {name} to {ranks_text(peers)}"]
+            return [f"send {name} to {rank_list(peers)}"]
         action = f"{row.name} {name} with" if source == target else f"receive {name} from"
-        return [f"{action} {ranks_text(peers)}: gets {size_text(size)}, holds {held(step.writes[0])[0]}"]
+        return [f"{action} {rank_list(peers)}: gets {size_text(size)}, holds {held(step.writes[0])[0]}"]
 
     def own(slots: Mapping[str, int]) -> dict[str, int]:
         return {path: slot for path, slot in slots.items() if rank in plan.slots[slot].layout.mesh}
@@ -107,7 +107,7 @@ def block_text(layout: DistAttr, rank: int) -> str:
 
 def _rows_of(view: View, rank: int) -> list[Row]:
     if rank not in (mesh := view.plan.mesh):
-        raise Error(f"The mesh {mesh} has no rank {rank}. Give one of its {ranks_text(mesh.ranks)}.")
+        raise Error(f"The mesh {mesh} has no rank {rank}. Give one of its {rank_list(mesh.ranks)}.")
     meshes = {slot.layout.mesh for slot in view.plan.slots}
     own = {mesh for mesh in meshes if rank in mesh}
     return [row for row in view.rows if row.mesh in own or (row.hop and row.hop.source.mesh in own)]
@@ -145,7 +145,7 @@ def _pair(first: str, second: str, indent: str) -> list[str]:
 
 def _change(view: View, step: Move) -> str:
     source, target = step.hop.source, step.hop.target
-    elsewhere = f" on {view.ranks_text(target.mesh)}" * (source.mesh != target.mesh)
+    elsewhere = f" on {view.holders(target.mesh)}" * (source.mesh != target.mesh)
     return f"{view.plan.slots[step.reads[0]].name} [{source}] -> [{target}]{elsewhere}"
 
 

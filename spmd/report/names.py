@@ -8,27 +8,16 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from spmd.planner.plan import Plan
+from spmd.ranges import ranges_text
 
-LONGEST_NAME = 32
+LONGEST_NAME, MOST_RANGES = 32, 4
 _NUMBERED = re.compile(r"([^.]+)\.([0-9]{1,9})(?=\.|$)")
-_FOLDED = re.compile(r".*?\.\d[-,.\d]*\.(?=\D)")
+_FOLDED = re.compile(r".*?\.\d[-,\d]*(?:\.\.\.)?\.(?=[^.\d])")
 
 
 def layer_of(path: str) -> str | None:
     """`layers.3` for `params.model.layers.3.mlp.weight`."""
     return match[0] if (match := _NUMBERED.search(path)) else None
-
-
-def numbers_text(numbers: Iterable[int]) -> str:
-    """Like `0-3,7`."""
-    runs: list[list[int]] = []
-    for number in sorted({*numbers}):
-        if runs and runs[-1][1] == number - 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    texts = [f"{first}-{last}" if last > first else str(first) for first, last in runs]
-    return ",".join(texts if len(texts) <= 4 else [*texts[:2], "..", texts[-1]])
 
 
 def folded(facts: Mapping[str, tuple[str, ...]], within: str = "") -> dict[str, tuple[str, ...]]:
@@ -43,7 +32,10 @@ def folded(facts: Mapping[str, tuple[str, ...]], within: str = "") -> dict[str, 
             groups.setdefault((name[: match.start(2)], name[match.end() :], own), (path, []))[1].append(int(match[2]))
         else:
             groups[name, "", own] = path, []
-    return {path: (head + numbers_text(numbers) + tail, *own) for (head, tail, own), (path, numbers) in groups.items()}
+    return {
+        path: (head + ranges_text(numbers, MOST_RANGES) + tail, *own)
+        for (head, tail, own), (path, numbers) in groups.items()
+    }
 
 
 def under_layers(rows: Iterable[tuple[str, ...]]) -> list[tuple[str, ...]]:

@@ -9,6 +9,7 @@ from spmd.graph.ir import Var
 from spmd.graph.marks import mark_of
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import axes_of
+from spmd.planner.pipeline.transfers import relocated
 from spmd.planner.plan import Compute, Move, walk
 from spmd.report.view import Row, View
 
@@ -45,8 +46,7 @@ class Origins:
             for slot in step.reads + step.writes:
                 self.steps.setdefault(slot, []).append(step)
         self.nearest = {axis: self._spread(axis) for axis in view.plan.mesh.names}
-        chooser = "the planner" if view.chosen.lower_bound is None else "the search"
-        self.otherwise = f"was chosen by {chooser}, not given." if view.problem else "was saved with the plan."
+        self.otherwise = "was chosen by the planner, not given." if view.problem else "was saved with the plan."
 
     def _spread(self, axis: str) -> dict[int, Pin]:
         roles = [role(slot.layout, axis) for slot in self.slots]
@@ -124,7 +124,9 @@ def _pins(view: View) -> dict[int, Pin]:
                 marked.setdefault((value, layout), Pin(mark.name or f"the constraint at {node.source}", layout))
     pins = {plan.inputs[name]: Pin(name, layout) for name, layout in given.inputs.items()}
     for index, slot in enumerate(plan.slots):
-        if slot.var is not None and (pin := marked.get((slot.var, slot.layout))):
+        # A pipeline's layouts were all given on its first stage.
+        layout = relocated(slot.layout, view.problem.mesh) if slot.layout.mesh in view.stages else slot.layout
+        if slot.var is not None and (pin := marked.get((slot.var, layout))):
             pins.setdefault(index, pin)
     for name, layout in given.outputs.items():
         pins.setdefault(plan.outputs[name], Pin(name, layout))

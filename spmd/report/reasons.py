@@ -60,7 +60,7 @@ def _matches(text: str, names: Iterable[str]) -> list[str]:
     if text in names:
         return [text]
     # A folded row of the summary, such as h.0-11.weight, stands for its first layer.
-    pattern = re.sub(r"(?<=\.)(\d+)[-,][-,.\d]*\d(?=\.|$)", r"\1", text)
+    pattern = re.sub(r"(?<=\.)(\d+)[-,][-,\d]*(?:\d|,\.\.\.)(?=\.|$)", r"\1", text)
     found = [x for x in names if f".{x}".endswith(f".{pattern}")]
     if found := found or [x for x in names if fnmatchcase(x, pattern) or fnmatchcase(x, f"*.{pattern}")]:
         return found
@@ -75,7 +75,7 @@ def _line(view: View, row: Row) -> list[str]:
 
 def _made(view: View, slot: int) -> str:
     row, layout = view.makers.get(slot), view.plan.slots[slot].layout
-    where = f" on {view.ranks_text(layout.mesh)}" * (len(view.meshes) > 1)
+    where = f" on {view.holders(layout.mesh)}" * (len(view.meshes) > 1)
     return f"by {row.place if row else 'the caller'}, as [{layout}]{where}"
 
 

@@ -30,7 +30,7 @@ class Span(NamedTuple):
 
 def spans_of(view: View, within_passes: bool) -> list[Span]:
     """A pipeline has a bar for each pass of each micro-batch, and if asked also those of the steps within."""
-    ranks = {mesh: view.ranks_text(mesh) for mesh in view.meshes}
+    ranks = {mesh: view.holders(mesh) for mesh in view.meshes}
 
     def bars(indices: Iterable[int]) -> list[Span]:
         rows = ((index, row) for index in indices if (row := view.rows[index]).seconds)
@@ -64,7 +64,7 @@ def _repeated(first: list[Span], rounds: int) -> list[Span]:
 
 def _pipelined(view: View, steps: list[list[Span]], rounds: int, within_passes: bool) -> list[Span]:
     """`steps` has the bars of each pass for the first micro-batch."""
-    passes, stages, spans = view.timeline.passes, [*map(view.ranks_text, view.stages)], []
+    passes, stages, spans = view.timeline.passes, [*map(view.holders, view.stages)], []
     played = len(passes) // len(steps)
     detailed = 0 if not within_passes else played if played * sum(map(len, steps)) <= MOST_SPANS else 1
     for number, own in enumerate(steps):

@@ -69,7 +69,7 @@ def arguments(view: View, with_state: bool) -> tuple[str, dict[str, tuple[str, .
         # Counters and the like would crowd out the parameters.
         is_minor = trees.main and not tree and layout.shape in ((), (1,))
         if not is_minor and (with_state or tree not in trees.twins):
-            where = [view.ranks_text(layout.mesh)] * (len(view.meshes) > 1 and not view.stages)
+            where = [view.holders(layout.mesh)] * (len(view.meshes) > 1 and not view.stages)
             facts[path] = (view.type_text(slot), view.layout_text(slot), *where)
     kinds = {"Laid out like the parameters": False, "In layouts of their own": True}
     notes = [

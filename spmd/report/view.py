@@ -172,10 +172,10 @@ class View:
     def layout_text(self, slot: int) -> str:
         return f"[{self.plan.slots[slot].layout}]"
 
-    def ranks_text(self, mesh: ProcessMesh) -> str:
+    def holders(self, mesh: ProcessMesh) -> str:
         if mesh in self.stages:
             return f"stage {self.stages[mesh]}"
-        return "all ranks" if mesh.size == self.plan.mesh.size else ranks_text(mesh.ranks)
+        return "all ranks" if mesh.size == self.plan.mesh.size else rank_list(mesh.ranks)
 
     def code(self, source: Source | None) -> str:
         """A saved plan's files are not opened: they may be other files by now, or here."""
@@ -218,7 +218,7 @@ def _op_name(step: Compute) -> str:
     return "".join([str(step.op), *chains])
 
 
-def ranks_text(ranks: Sequence[int]) -> str:
+def rank_list(ranks: Sequence[int]) -> str:
     if len(ranks) == 1:
         return f"rank {ranks[0]}"
     stride = ranks[1] - ranks[0]

@@ -100,7 +100,25 @@ def test_why_finds_a_layout_that_was_given_inside_a_fused_loop():
 
 def test_why_does_not_credit_a_given_layout_with_what_the_search_chose():
     x = spmd.ArraySpec((512, 512), "float32")
-    assert "chosen by the search, not given" in flat(spmd.plan(lambda x: x @ x.T, x, mesh="tp=2", auto=True).why("out"))
+    assert "chosen by the planner, not given" in flat(
+        spmd.plan(lambda x: x @ x.T, x, mesh="tp=2", auto=True).why("out")
+    )
+
+
+@pytest.mark.parametrize("layer", [0, 1])
+def test_why_knows_the_layouts_that_were_given_on_every_stage(layer):
+    line = f"plan demo --mesh pp=2,dp=2 --strategy fsdp --why stream.{layer}.attn --why h.{layer}.mlp.c_fc.weight"
+    stream, weight = facts(line)["why"]
+    assert f"[dp,_,_] was given, for stream.{layer}.attn." in stream["given"]
+    assert f"[_,_] was given, for weight.transformer.h.{layer}.mlp.c_fc.weight." in weight["given"]
+
+
+def test_layers_in_many_ranges_fold_into_a_name_that_why_takes():
+    layers = [{"w": np.ones(4), "b": np.ones(4)} for _ in range(12)]
+    layouts = {"layers": "_"} | {f"layers.{n}": "tp" for n in range(1, 12, 2)}
+    plan = spmd.plan(lambda layers: layers, layers, mesh="tp=2", layouts=layouts)
+    assert re.search(r"  layers\.1,3,5,7,\.\.\.\.\n    w +float64\[4\] +\[tp\]", plan.summary())
+    assert plan.why("layers.1,3,5,7,....w").startswith("Tensor layers.1.w")
 
 
 def test_why_takes_a_folded_name_and_lists_each_gather_of_a_weight():

@@ -7,8 +7,9 @@ from typing import Any
 
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import chunk_spans
+from spmd.ranges import ranges_text
 from spmd.report.figures import argument_bytes, costliest, figures
-from spmd.report.names import numbers_text, trees_of
+from spmd.report.names import MOST_RANGES, trees_of
 from spmd.report.origins import Origins
 from spmd.report.reasons import aliases
 from spmd.report.sections import Section, sections_of
@@ -69,7 +70,7 @@ def _nanoseconds(seconds: float) -> int:
 
 def _section(view: View, section: Section) -> dict[str, Any]:
     stems = {layer.rpartition(".")[0] for layer in section.layers}
-    numbers = numbers_text(int(layer.rpartition(".")[2]) for layer in section.layers)
+    numbers = ranges_text((int(layer.rpartition(".")[2]) for layer in section.layers), MOST_RANGES)
     loops = [loop.rounds for loop in view.rows[section.first].loops]
     label, stage = f"{stems.pop()}.{numbers}" if len(stems) == 1 else "", view.stages.get(view.rows[section.first].home)
     return section._asdict() | {"label": label, "loops": loops, "stage": stage}
@@ -114,7 +115,7 @@ def _collectives(view: View, origins: Origins, text: _Numbers) -> dict[str, Any]
 def _timeline(view: View, text: _Numbers) -> dict[str, Any]:
     """A stage of a pipeline has one lane for everything. A span's kind is an op, a backward op or a collective."""
     spans = spans_of(view, within_passes=False)
-    places = [*map(view.ranks_text, (*view.stages, *view.meshes))]
+    places = [*map(view.holders, (*view.stages, *view.meshes))]
     if view.stages:
         # What all the stages do together is a few scalars, which need no lane.
         spans = [span for span in spans if span.ranks in places[: len(view.stages)]]
@@ -180,7 +181,7 @@ def _geometry(view: View, layouts: Iterable[DistAttr]) -> dict[str, Any]:
                 "names": x.names,
                 "shape": x.shape,
                 "ranks": None if isinstance(x.ranks, range) else x.ranks,
-                "text": view.ranks_text(x),
+                "text": view.holders(x),
             }
             for x in meshes
         ],
