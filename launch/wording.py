@@ -4,17 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
+from spmd.ranges import ranges_text
+
 
 def which_ranks(ranks: Iterable[int]) -> str:
     """`rank 3`, or `ranks 0-2, 5`."""
-    runs: list[list[int]] = []
-    for rank in (ordered := sorted(ranks)):
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    listed = ", ".join(f"{first}-{last}" if last > first else str(first) for first, last in runs[:8])
-    return f"rank{'s' * (len(ordered) > 1)} {listed}{', ...' * (len(runs) > 8)}"
+    own = {*ranks}
+    return f"rank{'s' * (len(own) > 1)} {ranges_text(own, 8, ', ')}"
 
 
 def who_says_what(answers: Mapping[int, str]) -> str:

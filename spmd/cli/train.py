@@ -34,7 +34,7 @@ def train(
     text_key: Annotated[
         str, typer.Option(metavar="KEY", help="Where a JSONL record has its text.")
     ] = Settings.text_key,
-    mesh: Annotated[str | None, typer.Option(metavar="AXES", help="The process mesh, such as dp=2,tp=4.")] = None,
+    mesh: options.OptionalMesh = None,
     strategy: options.Strategy = None,
     auto: search_options.Auto = False,
     memory: search_options.Memory = None,
