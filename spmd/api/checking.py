@@ -100,6 +100,8 @@ class Referee:
         wholes = {name: np.asarray(inputs[name], slot.dtype) for name, slot in slots.items() if self.is_here}
         values = self.alone(lambda: evaluate(self.graph, wholes, keep=True)) or {}
         outside_loops = {slot for step in self.plan.steps if not isinstance(step, Repeat) for slot in step.writes}
+        # A loop leaves its last values where its first ones were.
+        outside_loops -= {start for step in self.plan.steps if isinstance(step, Repeat) for start, _ in step.carried}
 
         def watch(step: Compute | Move, index: int, blocks: Blocks) -> None:
             slot = self.plan.slots[index]

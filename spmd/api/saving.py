@@ -9,6 +9,7 @@ import re
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,9 @@ import numpy as np
 
 from spmd.api.choosing import no_collection
 from spmd.api.custom_ops import CustomOp
-from spmd.api.planning import Lowered, Plan
+from spmd.api.lowered import Lowered
+from spmd.api.origin import Origin
+from spmd.api.planning import Plan
 from spmd.errors import Error, suggest
 from spmd.files import read_text
 from spmd.graph.function import WRITTEN, name_of
@@ -24,7 +27,6 @@ from spmd.graph.ir import evaluate
 from spmd.graph.tree import leaves, map_leaves
 from spmd.planner import plan as data
 from spmd.planner.chosen import Chosen
-from spmd.planner.fusion import fuse_locally
 from spmd.planner.pipeline.parts import finished
 from spmd.planner.saved.reading import from_content
 from spmd.planner.saved.schema import FORMAT, MAX_BYTES
@@ -34,8 +36,8 @@ from spmd.rules.op import Op
 
 
 def save_plan(plan: Plan, path: FilePath, sizes: Mapping[str, int] | None = None) -> None:
-    target = _as_path(path)
-    text = as_text(plan._saved if isinstance(plan, LoadedPlan) and not sizes else _saved(plan, dict(sizes or {})))
+    target, origin = _as_path(path), plan._origin
+    text = as_text(origin.saved if isinstance(origin, FromFile) and not sizes else _saved(origin, dict(sizes or {})))
     if os.path.exists(target) and not os.path.isfile(target):
         return write_text(target, text)
     # Every rank may save to one path, and then load from it while another still writes.
@@ -51,19 +53,19 @@ def save_plan(plan: Plan, path: FilePath, sizes: Mapping[str, int] | None = None
             scratch.unlink()
 
 
-def _saved(plan: Plan, sizes: dict[str, int]) -> Saved:
+def _saved(origin: Origin, sizes: dict[str, int]) -> Saved:
     for name, size in sizes.items():
-        if name not in plan._nominal:
-            raise Error(f"The plan has no symbolic size {name!r}. {suggest(str(name), plan._nominal)}")
+        if name not in origin.nominal:
+            raise Error(f"The plan has no symbolic size {name!r}. {suggest(str(name), origin.nominal)}")
         if isinstance(size, bool) or not isinstance(size, int | np.integer) or size < 0:
             raise Error(f"The size {name} is {size!r}. Give a whole number.")
-    if missing := {name: size for name, size in plan._nominal.items() if name not in sizes}:
+    if missing := {name: size for name, size in origin.nominal.items() if name not in sizes}:
         raise Error(f"Layouts are chosen for fixed sizes. Say which to save the plan for, as in sizes={missing}.")
-    lowered = plan._at({name: int(size) for name, size in sizes.items()})
-    traced = replace(plan._traced, graph=lowered.graph)
+    lowered = origin.at({name: int(size) for name, size in sizes.items()})
+    traced = replace(origin.traced, graph=lowered.graph)
     sources = {node.rewrite: node.source for node in lowered.graph.nodes if node.rewrite}
     rewrites = tuple(data.Fusion(pattern, source) for (pattern, _), source in sources.items())
-    return Saved(name_of(plan._function), plan._names, traced, lowered.chosen.lowered, bool(plan._patterns), rewrites)
+    return Saved(name_of(origin.function), origin.names, traced, lowered.chosen.lowered, origin.fuses, rewrites)
 
 
 def load_plan(path: FilePath, *, ops: Iterable[CustomOp] = (), comm: Any = None) -> Plan:
@@ -79,7 +81,7 @@ def load_plan(path: FilePath, *, ops: Iterable[CustomOp] = (), comm: Any = None)
         except (ValueError, RecursionError) as error:
             raise Error(f"{path} is not valid JSON ({error}). Correct it, or save the plan again.") from None
         try:
-            return LoadedPlan(from_content(content, declared), comm)
+            return Plan(FromFile(from_content(content, declared), comm))
         except Error as error:
             raise Error(f"{path}: {error.message}") from None
 
@@ -105,22 +107,19 @@ def _by_name(ops: Any) -> dict[str, Op]:
     return {x._op.name: x._op for x in given}
 
 
-class LoadedPlan(Plan):
+class FromFile(Origin):
     """Its sizes are fixed, and its check compares with the saved ops run in one process."""
 
     def __init__(self, saved: Saved, comm: Any) -> None:
-        graph, lowered = saved.traced.graph, saved.lowered
-
-        def finish(part: data.Plan) -> data.Plan:
-            return fuse_locally(part, graph) if saved.fuse else part
-
+        super().__init__(_in_one_process(saved), saved.arguments, saved.traced, saved.lowered.mesh, comm, saved.fuse)
+        self.saved, lowered = saved, saved.lowered
+        finish = partial(self._finished, graph=saved.traced.graph)
         program = finished(lowered, finish) if lowered.staging else finish(lowered)
         chosen = Chosen(lowered, replace(program, fused=saved.rewrites + program.fused))
-        self.mesh, self._comm, self._saved, self._watch = lowered.mesh, comm, saved, None
-        self._function, self._names, self._traced = _in_one_process(saved), saved.arguments, saved.traced
-        self._written = [name.removeprefix(WRITTEN) for name in graph.outputs if name.startswith(WRITTEN)]
-        self._donated, self._nominal = lowered.donated, {}
-        self._shown = Lowered(graph, chosen.program, lambda: self._transport, chosen)
+        self._lowered = Lowered(saved.traced.graph, lambda: self.transport, chosen)
+
+    def at(self, sizes: Mapping[str, int]) -> Lowered:
+        return self._lowered
 
 
 def _in_one_process(saved: Saved) -> Callable[..., Any]:

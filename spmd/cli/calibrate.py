@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +9,6 @@ import typer
 
 from spmd.cli import options
 from spmd.cli.output import become_ranks, ranks_text, say, say_json
-from spmd.errors import Error
 from spmd.launch.environment import launched_rank
 
 
@@ -23,9 +21,12 @@ def calibrate(
     json: options.Json = False,
 ) -> None:
     """Measure this machine, and write a profile of it for --cluster."""
-    if not launched_rank() and (os.path.isdir(out) or not os.access(out.parent, os.W_OK)):
-        raise Error(f"Cannot write {out}. Give --out a file in a folder that exists and may be written to.")
+    from spmd.report.writing import require_writable
+
+    if not launched_rank():
+        require_writable(out, "--out")
     become_ranks(ranks, virtual=False)
+    from spmd.api.host_memory import host_memory
     from spmd.cli.probes import samples
     from spmd.launch.world import nodes_of_job
     from spmd.mesh.cluster import Cluster
@@ -35,7 +36,7 @@ def calibrate(
 
     nodes, per_node = (1, 1) if launched_rank() is None else nodes_of_job()
     say(f"Timing small training runs on {ranks_text(nodes * per_node)}.")
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // per_node
+    memory = host_memory() // per_node
     base = Cluster(memory=memory) if nodes == 1 else Cluster(ranks_per_node=per_node, memory=memory)
     cluster = fit(list(samples(nodes, per_node, runs)), base)
     if not launched_rank():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json as serial
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -48,7 +47,7 @@ def export(
     from spmd.export.layouts import exported
     from spmd.export.listing import listing
     from spmd.mesh.dialects import DIALECTS, dialect_named
-    from spmd.report.writing import require_writable, write_text
+    from spmd.report.writing import refuse_clashes, require_writable, write_text
 
     if not (framework := to or within):
         raise Error(f"Say which framework to export to: --to {' or '.join(DIALECTS)}.")
@@ -56,10 +55,7 @@ def export(
         dialect_named(name)
     if out:
         require_writable(out, "--out")
-        if any(
-            x and os.path.realpath(x) == os.path.realpath(out) for x in (target, target.rpartition(":")[0], cluster)
-        ):
-            raise Error(f"--out would overwrite {out}, which this command uses. Give it a file of its own.")
+        refuse_clashes({"--out": out}, [target, target.rpartition(":")[0], cluster])
     request = Request.of(values | {"auto": within or auto})
     view = request.shown(request.plan())
     if view.sizes:

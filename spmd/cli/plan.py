@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 from collections.abc import Callable
 from pathlib import Path
@@ -98,14 +97,11 @@ def plan(
 
 def _refuse_mistakes(files: dict[str, Path], sources: list[str]) -> None:
     """A file that cannot be written is found out before the planning, and none replaces what the command reads."""
-    from spmd.report.writing import require_writable
+    from spmd.report.writing import refuse_clashes, require_writable
 
-    taken = {os.path.realpath(source) for source in sources if os.path.isfile(source)}
     for flag, path in files.items():
         require_writable(path, flag)
-        if os.path.realpath(path) in taken:
-            raise Error(f"{flag} would overwrite {path}, which this command uses. Give it a file of its own.")
-        taken.add(os.path.realpath(path))
+    refuse_clashes(files, sources)
 
 
 def _write(made: Plan, files: dict[str, Path]) -> None:

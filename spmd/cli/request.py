@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from spmd.api.planning import Plan
-from spmd.api.saving import LoadedPlan, is_saved_plan, load_plan
+from spmd.api.saving import FromFile, is_saved_plan, load_plan
 from spmd.cli import search_options, targets
 from spmd.errors import Error
 from spmd.mesh.process_mesh import ProcessMesh, parse_mesh
@@ -70,7 +70,7 @@ class Request:
 
     def shown(self, made: Plan) -> View:
         """The plan's view. From here on, a model's step goes by the model's name."""
-        if not targets.is_function(self.target) and not isinstance(made, LoadedPlan):
+        if not targets.is_function(self.target) and not isinstance(made._origin, FromFile):
             made._view = replace(made._view, name=self.target)
         return made._view
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 import sys
 from collections.abc import Callable, Iterator
@@ -19,7 +18,7 @@ from spmd.mesh.reductions import dtype_named
 from spmd.report.sweep import sweep_lines
 from spmd.report.sweep_page import sweep_page
 from spmd.report.text import Aside, time_text
-from spmd.report.writing import require_writable, write_text
+from spmd.report.writing import refuse_clashes, require_writable, write_text
 from spmd.train.recipe import train_step
 from spmd.train.sources import find_model
 from spmd.train.sweep.layouts import Question
@@ -84,8 +83,7 @@ class Job:
             raise Error(f"There is no row {number} among the top {self.top}. Raise --top.")
         if self.html:
             require_writable(self.html, "--html")
-            if os.path.realpath(self.html) in map(os.path.realpath, (self.model, self.cluster)):
-                raise Error(f"--html would overwrite {self.html}, which this command reads. Give it a file of its own.")
+            refuse_clashes({"--html": self.html}, [self.model, self.cluster])
 
     def _question(self) -> Question:
         goal, model = goal_of(False, self.memory, self.cluster, None), find_model(self.model, with_weights=False).model

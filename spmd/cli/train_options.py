@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from spmd.errors import Error
-from spmd.report.writing import require_writable
+from spmd.report.writing import refuse_clashes, require_writable
 from spmd.train import checkpoint_folder as folders
 from spmd.train.export import refuse_overwriting
 from spmd.train.strategies import Parallelism
@@ -46,8 +46,9 @@ class Job:
         for flag, path in {"--data": self.data, "--eval-data": self.eval_data}.items():
             if path and not os.path.isfile(path):
                 raise Error(f"There is no file {path}. Give {flag} a text file.")
-            if path and self.log and os.path.exists(self.log) and self.log.samefile(path):
-                raise Error(f"--log would write into the text of {flag}. Give it a file of its own.")
+        model = [*Path(self.model).iterdir()] if os.path.isdir(self.model) else [self.model]
+        read = [self.data, self.eval_data, self.planning.get("cluster"), *(x for x in model if x != self.log)]
+        refuse_clashes({"--log": self.log, "--trace": self.trace}, read)
         if self.eval_every and not self.eval_data:
             raise Error("--eval-every needs a text to evaluate on. Give --eval-data FILE.")
         if self.debug_nans and (self.profile or self.trace):

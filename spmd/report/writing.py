@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from spmd.errors import Error
@@ -19,6 +20,19 @@ def require_writable(path: FilePath, option: str) -> None:
         raise Error(f"There is no folder {folder}. Make it, or give {option} another path.")
     if not os.access(path if os.path.exists(path) else folder, os.W_OK):
         raise Error(f"{path} may not be written. Give {option} another path.")
+
+
+def refuse_clashes(written: Mapping[str, FilePath | None], read: Iterable[FilePath | None]) -> None:
+    """No file that a command writes, by its option, may be one that it reads or writes for another."""
+
+    def identity(path: FilePath) -> object:
+        return (os.stat(path).st_dev, os.stat(path).st_ino) if os.path.isfile(path) else os.path.realpath(path)
+
+    taken = {identity(path) for path in read if path and os.path.isfile(path)}
+    for option, path in written.items():
+        if path and identity(path) in taken:
+            raise Error(f"{option} would overwrite {path}, which this command uses. Give it a file of its own.")
+        taken |= {identity(path)} if path else set()
 
 
 def write_text(path: FilePath, text: str) -> None:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from spmd.api.planning import Lowered, plan
+from spmd.api.lowered import Lowered
+from spmd.api.planning import plan
 from spmd.graph.function import ArraySpec, trace
 from spmd.graph.ir import Graph
 from spmd.mesh.dist_attr import DistAttr
