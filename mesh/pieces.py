@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -42,10 +41,6 @@ def view(array: Array, selection: Selection) -> Array:
     strides = [n for comb, step in zip(selection, array.strides) for n in (comb.stride * step, step)]
     # as_strided goes through the array interface, which loses dtypes such as bfloat16.
     return as_strided(first.view(f"V{array.itemsize}"), shape, strides).view(array.dtype)
-
-
-def size(selection: Selection) -> int:
-    return math.prod(comb.length * comb.runs for comb in selection)
 
 
 def _shared_runs(source: tuple[Range, ...], target: tuple[Range, ...]) -> Iterator[tuple[int, int, int]]:

@@ -39,6 +39,10 @@ def _integers(x: Any, what: str) -> Tensor:
     return x
 
 
+def _loop_depth() -> int:
+    return len(current.loops) if (current := RECORDER.get()) else 0
+
+
 class Random:
     """Random numbers that depend on the seed, the step and the order of the calls, and never on a layout.
 
@@ -47,9 +51,15 @@ class Random:
 
     def __init__(self, seed: Any, step: Any = 0) -> None:
         self._seed = np.stack([cast(_integers(x, "A seed and a step").reshape(()), np.uint64) for x in (seed, step)])
-        self._calls = 0
+        self._calls, self._depth = 0, _loop_depth()
 
     def _key(self) -> int:
+        if _loop_depth() > self._depth:
+            raise Error(
+                "The function of accumulate is traced once, so a Random from outside it would give every micro-batch "
+                "the same numbers. Make one inside it, with a step that comes with the micro-batch: "
+                "accumulate(f, (x, step * count + np.arange(count)))."
+            )
         self._calls += 1
         return self._calls
 

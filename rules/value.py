@@ -35,7 +35,9 @@ class TensorType(NamedTuple):
 
 
 class Recorder(Protocol):
-    """Whatever is tracing now."""
+    """Whatever is tracing now. `loops` are the repeated regions that are open."""
+
+    loops: tuple[int, ...]
 
     def apply(self, op: Op, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> tuple[Value, ...]: ...
 

@@ -15,9 +15,9 @@ import sys
 
 import pytest
 import typer
-import spmd
 from commands import printed
 
+import spmd
 from spmd.cli.main import app
 from spmd.cli.mistakes import parse
 from support import ROOT, run_cli, run_ranks

@@ -11,15 +11,8 @@ from spmd.rules.native.grids import Grid
 from spmd.rules.native.kernel import Kernel
 from spmd.rules.native.numbers import Number, larger, number
 from spmd.rules.op import Site, Writer
-from spmd.rules.ops.activation import GELU_CUBIC, GELU_SCALE
+from spmd.rules.ops.activation import GELU_GATE_CUBIC, GELU_LINEAR, gelu_of
 from spmd.rules.tape import Tape
-
-# (1 + tanh(u)) / 2 is the sigmoid of 2u.
-_LINEAR, _CUBIC = 2 * GELU_SCALE, 2 * GELU_SCALE * GELU_CUBIC
-
-
-def gelu_of(x: Number) -> Number:
-    return x / (1 + exp(-x * (_LINEAR + _CUBIC * x * x)))
 
 
 def _on_flat_arrays(kernel: Kernel, site: Site) -> Writer | None:
@@ -43,9 +36,9 @@ def gelu(site: Site) -> Writer | None:
 def _gelu_grad(dy: Grid, xs: Grid, out: Grid) -> None:
     for i in lanes(xs.shape[0]):
         x = xs[i]
-        cubic = _CUBIC * x * x
-        gate = 1 / (1 + exp(-x * (_LINEAR + cubic)))
-        out[i] = dy[i] * gate * (1 + x * (1 - gate) * (_LINEAR + 3 * cubic))
+        cubic = GELU_GATE_CUBIC * x * x
+        gate = 1 / (1 + exp(-x * (GELU_LINEAR + cubic)))
+        out[i] = dy[i] * gate * (1 + x * (1 - gate) * (GELU_LINEAR + 3 * cubic))
 
 
 def gelu_grad(site: Site) -> Writer | None:
@@ -88,7 +81,9 @@ def _softmax(x: Grid, out: Grid) -> None:
     for row in count(x.shape[0]):
         top, total = largest(x.at(row)), Fold(lambda a, b: a + b, number(0, x.dtype))
         for i in lanes(x.shape[1]):
-            out[row, i] = weight = exp(x[row, i] - top)
+            # The square reaches the tiny weights that `exp` gives as zero, whose logarithm a user may take.
+            root = exp(0.5 * (x[row, i] - top))
+            out[row, i] = weight = root * root
             total.take(weight, i)
         inverse = 1 / total.result
         for i in lanes(x.shape[1]):

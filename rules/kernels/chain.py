@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 
 from spmd.mesh.block import Array, Shape
 from spmd.mesh.reductions import REDUCTIONS, DType, identity
+from spmd.rules.kernels.reduction import LONG_SUM
 from spmd.rules.native.flow import Fold, Lanes, count, lanes
 from spmd.rules.native.grids import Grid
 from spmd.rules.native.kernel import Kernel
@@ -23,8 +25,6 @@ from spmd.rules.tape import Tape
 
 # Around one of NumPy's own loops, values wait on the stack in strips of this many elements.
 STRIP = 512
-# Up to this many float32 sums are kept in float64 while the rows go by.
-MOST_WIDE_SUMS = 1 << 14
 
 
 class _Program(NamedTuple):
@@ -62,7 +62,7 @@ def one_loop(site: Site, chain: Chain) -> Writer:
                 copy_around(tape, arrays[0], out, index)
                 out = out[index]
             elif link.op.reduces:
-                if link.op.reduces == "sum" and out.dtype == np.float32 and out.size <= MOST_WIDE_SUMS:
+                if link.op.reduces == "sum" and out.dtype == np.float32 and math.prod(shape) > LONG_SUM * out.size:
                     widened.append((out, out := tape.scratch(out.shape, DOUBLE)))
                 tape.call(out.fill, identity(link.op.reduces, out.dtype))
                 out = out.reshape([1 if dim in dict(link.attrs)["axis"] else size for dim, size in enumerate(shape)])

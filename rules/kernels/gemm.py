@@ -7,14 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from spmd.mesh.block import Array, Block
-from spmd.rules.kernels.activation import gelu_of
 from spmd.rules.kernels.products import multiply
 from spmd.rules.native.flow import count, lanes
 from spmd.rules.native.grids import Grid
 from spmd.rules.native.kernel import Kernel
-from spmd.rules.op import Site, Writer
-from spmd.rules.ops.activation import relu_of
+from spmd.rules.op import Function, Site, Writer
 from spmd.rules.ops.contraction import matmul
+from spmd.rules.ops.gemm import ACTIVATIONS
 from spmd.rules.tape import Tape
 
 # A gradient is added in strips of about this many elements, so that it never exists whole.
@@ -23,13 +22,13 @@ FEWEST_ROWS = 128
 
 
 @Kernel
-def _epilogue(x: Grid, bias: Grid, out: Grid | None, *, activation: str) -> None:
+def _epilogue(x: Grid, bias: Grid, out: Grid | None, *, activate: Function | None) -> None:
     """Adds the bias where the product lies. The activation goes to `out`, or there too."""
     for row in count(x.shape[0]):
         for i in lanes(x.shape[1]):
             x[row, i] = biased = x[row, i] + bias[i]
-            if activation:
-                (out or x)[row, i] = {"gelu": gelu_of, "relu": relu_of}[activation](biased)
+            if activate:
+                (out or x)[row, i] = activate(biased)
 
 
 def gemm_epilogue(site: Site, *, trans_x: bool, trans_y: bool, activation: str = "") -> Writer | None:
@@ -44,7 +43,9 @@ def gemm_epilogue(site: Site, *, trans_x: bool, trans_y: bool, activation: str =
     def write(tape: Tape, x: Array, y: Array, bias: Array, *outs: Array) -> None:
         product(tape, x.mT if trans_x else x, y.mT if trans_y else y, outs[-1])
         activated = tape.rows(outs[0]) if len(outs) > 1 else None
-        _epilogue(tape, tape.rows(outs[-1]), bias, activated, activation=activation)
+        _epilogue(
+            tape, tape.rows(outs[-1]), bias, activated, activate=ACTIVATIONS[activation][1] if activation else None
+        )
 
     return write
 

@@ -33,8 +33,11 @@ def _take_rows(table: Grid, index: Grid, start: Number, size: Number, out: Grid)
     for row in count(index.shape[0]):
         place, held = _place(index[row], table, start, size)
         source = table.at(select(held, place, 0))
-        for i in lanes(table.shape[1]):
-            out[row, i] = select(held, source[i], 0)
+        if len(table.shape) == 1:
+            out[row] = select(held, source[()], 0)
+        else:
+            for i in lanes(table.shape[1]):
+                out[row, i] = select(held, source[i], 0)
 
 
 @Kernel
@@ -52,7 +55,7 @@ def _add_rows(table: Grid, index: Grid, start: Number, size: Number, updates: Gr
 def _by_rows(kernel: Kernel, block: Block, axis: int, indices: int) -> Writer | None:
     if axis or indices != 1 or not all(block.shape) or not (held := span(block, 0)):
         return None
-    row = [math.prod(block.shape[1:])] * (len(block.shape) > 1 or kernel is _take_rows)
+    row = [math.prod(block.shape[1:])] * (len(block.shape) > 1)
 
     def write(tape: Tape, table: Array, index: Array, rows: Array) -> None:
         table, rows = (tape.reshaped(x, (length, *row)) for x, length in ((table, len(table)), (rows, index.size)))

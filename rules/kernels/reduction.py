@@ -17,6 +17,8 @@ from spmd.rules.op import Function, Site, Writer
 from spmd.rules.tape import Tape
 
 LONGEST_ROW = 32
+# More float32 terms than this, added one by one, lose digits that a check would miss.
+LONG_SUM = 1 << 10
 
 
 @Kernel
@@ -48,18 +50,21 @@ def _add_rows(x: Grid, out: Grid) -> None:
         out[i] = 0
     for row in count(x.shape[0]):
         for i in lanes(x.shape[1]):
-            out[i] += x[row, i]
+            out[i] += x[row, i].to(out.dtype)
 
 
-def sum_of_rows(site: Site, *, axis: tuple[int, ...]) -> Writer | None:
-    """As in the gradient of a bias. The order of the sums is NumPy's."""
+def total(site: Site, *, axis: tuple[int, ...], keepdims: bool) -> Writer:
+    """NumPy adds pairwise only along consecutive memory, and a plan's arrays need not lie as the user's did."""
     shape = site.inputs[0].shape
-    matrix = math.prod(shape[: len(axis)]), math.prod(shape[len(axis) :])
+    terms, dims = math.prod(shape[dim] for dim in axis), tuple(range(len(shape)))
 
     def write(tape: Tape, x: Array, out: Array) -> None:
-        if x.flags.c_contiguous:
-            _add_rows(tape, x.reshape(matrix), out.reshape(-1))
+        is_pairwise = x.flags.c_contiguous and axis == dims[len(dims) - len(axis) :]
+        sums = out if is_pairwise or terms <= LONG_SUM or x.itemsize == 8 else tape.scratch(out.shape, np.float64)
+        if x.flags.c_contiguous and axis == dims[: len(axis)] and out.size >= MOST_LANES:
+            _add_rows(tape, x.reshape(terms, -1), sums.reshape(-1))
         else:
-            tape.call(np.add.reduce, x, axis, x.dtype, out.reshape(shape[len(axis) :]))
+            tape.call(np.add.reduce, x, axis, sums.dtype, sums, keepdims)
+        tape.copy(sums, out)
 
-    return write if axis == tuple(range(len(axis))) and matrix[1] >= MOST_LANES else None
+    return write

@@ -79,7 +79,7 @@ def _describe(argument: Any, words: list[int]) -> Any:
         return _Layout(argument.dtype, argument.ndim, step if step in (0, argument.itemsize) else None)
     if isinstance(argument, list):
         return tuple([_describe(x, words) for x in argument])
-    if isinstance(argument, float):
+    if isinstance(argument, float | np.floating):
         words += struct.unpack("q", struct.pack("d", argument))
         return float
     if argument is not None:

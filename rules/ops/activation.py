@@ -7,12 +7,19 @@ import math
 import numpy as np
 
 from spmd.mesh.block import Array
+from spmd.rules.native.functions import exp
 from spmd.rules.native.numbers import Number, select
 from spmd.rules.op import op, tuned_in
 from spmd.rules.ops.reduction import staged_along
 from spmd.rules.value import Tensor
 
 GELU_SCALE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+# (1 + tanh(u)) / 2 is the sigmoid of 2u, which has these coefficients.
+GELU_LINEAR, GELU_GATE_CUBIC = 2 * GELU_SCALE, 2 * GELU_SCALE * GELU_CUBIC
+
+
+def gelu_of(x: Number) -> Number:
+    return x / (1 + exp(-x * (GELU_LINEAR + GELU_GATE_CUBIC * x * x)))
 
 
 @op("... -> ...", precise=True, tuned=tuned_in("activation", "gelu"))

@@ -9,10 +9,11 @@ import numpy as np
 from spmd.mesh.block import Array, Shape
 from spmd.rules.draw import Draw, Example, example
 from spmd.rules.op import op, tuned_in
-from spmd.rules.ops.activation import gelu, relu
+from spmd.rules.ops.activation import gelu, gelu_of, relu, relu_of
 from spmd.rules.signature import Rule
 
-ACTIVATIONS = {"gelu": gelu, "relu": relu}
+# Each op that may follow a product, and its form inside a kernel.
+ACTIVATIONS = {declared.name: (declared, form) for declared, form in ((gelu, gelu_of), (relu, relu_of))}
 
 
 def _operands(trans_x: bool, trans_y: bool) -> str:
@@ -61,7 +62,7 @@ def gemm_bias_activation(
 ) -> tuple[Array, ...]:
     """With `keep` it also returns the activation's operand, which the backward pass needs."""
     biased = gemm_bias.kernel(x, y, bias, trans_x=trans_x, trans_y=trans_y)
-    return (ACTIVATIONS[activation].kernel(biased), biased)[: 1 + keep]
+    return (ACTIVATIONS[activation][0].kernel(biased), biased)[: 1 + keep]
 
 
 def _grad_rule(total: Shape, x: Shape, dy: Shape, *bias_total: Shape, transposed: bool) -> Rule:

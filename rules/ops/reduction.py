@@ -11,7 +11,7 @@ from spmd.mesh.block import Array, Block, Shape
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.reductions import REDUCTIONS, accumulator, identity
 from spmd.rules.draw import Draw, Example, example
-from spmd.rules.op import Op, Site, Writer, op, tuned_in
+from spmd.rules.op import Function, Op, Site, Writer, op, tuned_in
 from spmd.rules.ops.creation import positions
 from spmd.rules.signature import Rule, names, replaced, spell
 from spmd.rules.strategies import run_edges
@@ -25,7 +25,7 @@ def _reduce_example(d: Draw) -> Example:
     return example(x, axis=d.axes(x.ndim), keepdims=d.choice((False, True)))
 
 
-def _reduction(kind: str) -> Op:
+def _reduction(kind: str, tuned: Function | None = None) -> Op:
     def rule(x: Shape, *, axis: Axis, keepdims: bool) -> Rule:
         dims = names(len(x))
         kept = ["1" if dim in axis else name for dim, name in enumerate(dims) if keepdims or dim not in axis]
@@ -35,8 +35,8 @@ def _reduction(kind: str) -> Op:
         return REDUCTIONS[kind].reduce(x, axis, x.dtype, keepdims=keepdims, initial=identity(kind, x.dtype))
 
     def into(site: Site, *, axis: Axis, keepdims: bool) -> Writer:
-        if kind == "sum" and (by_rows := tuned_in("reduction", "sum_of_rows")(site, axis=axis)):
-            return by_rows
+        if tuned and (write := tuned(site, axis=axis, keepdims=keepdims)):
+            return write
         reduce, first = REDUCTIONS[kind].reduce, identity(kind, site.input_dtypes[0])
         return lambda tape, x, out: tape.call(reduce, x, axis, x.dtype, out, keepdims, first)
 
@@ -45,7 +45,8 @@ def _reduction(kind: str) -> Op:
     )
 
 
-REDUCE = {kind: _reduction(kind) for kind in REDUCTIONS}
+REDUCE = {"sum": _reduction("sum", tuned_in("reduction", "total"))}
+REDUCE |= {kind: _reduction(kind) for kind in REDUCTIONS if kind not in REDUCE}
 
 
 def _spread(y: Tensor, x: Tensor, axis: Axis) -> Tensor:

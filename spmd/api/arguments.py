@@ -10,7 +10,8 @@ import numpy as np
 from spmd.errors import Error, suggest
 from spmd.graph.function import TracedFunction, type_of
 from spmd.mesh.dist_attr import DistAttr
-from spmd.planner.sharded import ShardedArray, blocks_of, moved
+from spmd.planner.recording import SMALL
+from spmd.planner.sharded import Borrowed, ShardedArray, blocks_of, moved
 from spmd.planner.transport import Blocks, Transport
 from spmd.rules.symbols import Symbolic
 
@@ -54,24 +55,42 @@ def blocks_for(name: str, value: Any, layout: DistAttr, dtype: Any, transport: T
             raise Error(f"{name} lives on other ranks than this plan. Gather it with np.asarray first.")
         blocks = value.blocks if value.layout == layout else moved(value, layout)
         if owned:
-            return {r: x if x.flags.c_contiguous and x.flags.writeable else x.copy() for r, x in blocks.items()}
+            is_own = not isinstance(value, Borrowed)
+            return {rank: x if is_own and x.flags.carray else x.copy() for rank, x in blocks.items()}
         return blocks
     if not hasattr(value, "__array__") and not isinstance(value, int | float):
         raise Error(f"{name} has a shape but no data. Call the plan with arrays.")
-    blocks = blocks_of(np.asarray(value, dtype), layout, transport)
+    # NumPy's inner loops, which generated ones call, need aligned elements.
+    whole = np.asarray(value, dtype)
+    blocks = blocks_of(whole if whole.flags.aligned else whole.copy(), layout, transport)
     return {rank: block.copy() for rank, block in blocks.items()} if owned else blocks
 
 
 def refuse_aliases(given: Mapping[str, Any], changed: Collection[str]) -> None:
     """The trace treats arguments as separate arrays, which a write to shared memory would belie."""
-    if len({*map(id, given.values())}) == len(given) and all(type(given[name]) is ShardedArray for name in changed):
-        return
-    seen: dict[int, str] = {}
-    for name, value in given.items():
-        other = seen.setdefault(id(value), name) if isinstance(value, ShardedArray) else name
-        clashes = [other] if other != name and (name in changed or other in changed) else []
-        if name in changed and isinstance(value, np.ndarray):
-            arrays = ((n, x) for n, x in given.items() if n != name and isinstance(x, np.ndarray))
-            clashes = [n for n, x in arrays if np.may_share_memory(x, value) and np.shares_memory(x, value)]
-        if clashes:
-            raise Error(f"{name} and {clashes[0]} share memory, and the plan writes to it. Pass a copy as one.")
+    names = {id(x): name for name, x in given.items()}
+    for name in changed if len(names) < len(given) else ():
+        if isinstance(given[name], ShardedArray):
+            _refuse(name, [other for other, x in given.items() if x is given[name] and other != name])
+    # A plan's results share no memory with each other, so only the user's own arrays can.
+    own = {name: _arrays(x) for name, x in given.items() if type(x) is not ShardedArray}
+    for name, arrays in own.items():
+        if name in changed and isinstance(given[name], np.ndarray):
+            rivals: Collection[str] = given
+        else:
+            # A small array is copied before the plan writes to what was donated.
+            rivals = [x for x in changed if x not in own] if any(x.nbytes > SMALL for x in arrays) else ()
+        _refuse(name, [x for x in rivals if x != name and _overlap(arrays, _arrays(given[x]))])
+
+
+def _arrays(value: Any) -> list[Any]:
+    return [*value.blocks.values()] if isinstance(value, ShardedArray) else [value] * isinstance(value, np.ndarray)
+
+
+def _overlap(some: list[Any], others: list[Any]) -> bool:
+    return any(np.may_share_memory(x, y) and np.shares_memory(x, y) for x in some for y in others)
+
+
+def _refuse(name: str, clashes: list[str]) -> None:
+    if clashes:
+        raise Error(f"{name} and {clashes[0]} share memory, and the plan writes to it. Pass a copy as one.")

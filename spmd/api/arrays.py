@@ -18,7 +18,7 @@ from spmd.mesh.block import Array, Shape
 from spmd.mesh.notation import LayoutSpec, parse_layout, split_axes
 from spmd.mesh.process_mesh import ProcessMesh, parse_mesh
 from spmd.planner.meeting import shared_rows
-from spmd.planner.sharded import ShardedArray
+from spmd.planner.sharded import Borrowed, ShardedArray
 from spmd.planner.transport import Transport
 from spmd.sim.virtual import VirtualTransport
 
@@ -70,6 +70,7 @@ def from_local(
             f"from_local needs a block for each of {mesh.size} ranks. Give this rank's array under mpirun, "
             "or else a list of all the blocks or a function from a rank to its block."
         )
+    blocks = {rank: np.require(x, x.dtype.newbyteorder("="), "A") for rank, x in blocks.items()}
     dtype = next(iter(blocks.values())).dtype
     check_dtype(dtype, "The block")
     shapes = _all_shapes(blocks, mesh, transport)
@@ -81,7 +82,7 @@ def from_local(
                 f"Rank {rank} has a block of shape {found}, but of {whole} as {str(parsed)!r} it holds "
                 f"{expected}. A dim is cut into chunks of ceil(size / ranks), so only the last ranks hold less."
             )
-    array = ShardedArray(parsed, dtype, blocks, transport, mesh)
+    array = Borrowed(parsed, dtype, blocks, transport, mesh)
     advice = f"Give them equal blocks, or a layout in place of {str(parsed)!r} that splits the array between them."
     refuse_unequal_copies({"The block": array}, mesh, transport, advice)
     return array

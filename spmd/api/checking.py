@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -70,13 +71,18 @@ class Referee:
         expected: Array | None,
         floor: float = 0.0,
         precision: DType | None = None,
+        exact: Callable[[], Any] = lambda: None,
     ) -> None:
+        """`exact` gives the result as computed in float64, if one that misses `expected` may match that instead."""
         # Replicas that have drifted apart must not hide behind the copy that the first rank happens to hold.
         for whole in _every_replica(self.rank, actual):
             if whole is not None:
                 wanted = np.asarray(expected)
-                self._worst = max(self._worst, error := relative_error(whole, wanted, floor))
-                if error > tolerance(wanted.dtype, precision) and not self._fault:
+                error, allowed = relative_error(whole, wanted, floor), tolerance(wanted.dtype, precision)
+                if np.inf > error > allowed and (better := exact()) is not None:
+                    error = min(error, relative_error(whole, np.asarray(better, wanted.dtype), floor))
+                self._worst = max(self._worst, error)
+                if error > allowed and not self._fault:
                     self._fault = mismatch(name, whole, wanted, floor, precision)
 
     def conclude(self, inputs: Mapping[str, Any]) -> float:
@@ -123,13 +129,23 @@ class Referee:
         """`results` are what the plan gave for these arguments."""
         wholes = self.gather(arguments)
 
-        def reference() -> dict[str, Any]:
-            own = self.gather(wholes)
+        def reference(given: dict[str, Any]) -> dict[str, Any]:
+            own = self.gather(given)
             return leaves(function(*own.values()), RESULT) | {WRITTEN + name: x for name, x in leaves(own).items()}
 
-        expected = self.alone(reference) or {}
+        @cache
+        def in_float64() -> dict[str, Any]:
+            """NumPy's own long sums in float32 can be off by more than the bound."""
+            single = {name for name, x in leaves(wholes).items() if getattr(x, "dtype", None) == np.float32}
+            wide = map_leaves(lambda name, x: x.astype(np.float64) if name in single else x, wholes)
+            with contextlib.suppress(Exception):
+                return reference(wide) if single else {}
+            return {}
+
+        expected = self.alone(lambda: reference(wholes)) or {}
         for name, actual in results.items():
-            self.compare(name, actual, expected.get(name), precision=self._precisions.get(self.graph.outputs[name]))
+            precision = self._precisions.get(self.graph.outputs[name])
+            self.compare(name, actual, expected.get(name), 0.0, precision, partial(lambda x: in_float64().get(x), name))
         return self.conclude(leaves(wholes))
 
 

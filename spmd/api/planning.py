@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any
@@ -81,6 +82,8 @@ class Plan(Shown):
         self.mesh, self._origin, self._shown = origin.mesh, origin, origin.at(origin.nominal)
         self._written = [name.removeprefix(WRITTEN) for name in origin.traced.graph.outputs if name.startswith(WRITTEN)]
         self._watch: Watch | None = None
+        # All calls share one arena.
+        self._lock = threading.RLock()
         self._result_nesting = Nesting([origin.traced.results])
         # That of the last call, which the next one most likely has too.
         self._argument_nesting: Nesting | None = None
@@ -206,5 +209,6 @@ class Plan(Shown):
         for name in spent:
             give_up(given[name])
         refuses_nans = not self._watch and is_debugging_nans()
-        run = run_refusing_nans(interpreter, inputs) if refuses_nans else interpreter.run(inputs, self._watch)
+        with self._lock:
+            run = run_refusing_nans(interpreter, inputs) if refuses_nans else interpreter.run(inputs, self._watch)
         return lowered.ports.results(run)

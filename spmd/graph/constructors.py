@@ -50,7 +50,7 @@ def _makes_numbers(original: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     dtypes = (
         x for x in (kwargs.get("dtype"), *args[1 + (original is np.full) :]) if not np.isscalar(x) or type(x) is str
     )
-    return all(np.dtype(x).kind in "biufc" for x in dtypes)
+    return all(np.dtype(x).kind in "biufc" for x in dtypes if not (type(x) is str and x in ("C", "F", "A", "K")))
 
 
 class _Numpy(ModuleType):

@@ -80,7 +80,9 @@ def _record(tracer: Tracer, function: Function, args: Sequence[Any], argnums: An
         value = tracer.lift(leaf)
         if not is_float(value.dtype):
             raise Error(f"Argument {path} is {value.dtype}, which has no gradient. Convert it to floats.")
-        return identity(value)
+        # Nor may a pattern take it for a constant, and fold it into an op.
+        tracer.constants.discard((own := identity(value)).variable)
+        return own
 
     args = [map_leaves(own_variable, x, str(i)) if i in numbers else x for i, x in enumerate(args)]
     chosen = [map_leaves(lambda _, leaf: leaf.variable, args[number]) for number in numbers]

@@ -11,6 +11,7 @@ import numpy as np
 
 from spmd.graph.ir import Node, Var
 from spmd.graph.patterns import Apply, Either, Name, Number, Pattern, Term, first_ops
+from spmd.rules.op import OPS
 
 # A number matches a constant that has it to about the digits of its dtype, by item size.
 DIGITS = {8: 1e-10, 4: 1e-6, 2: 1e-2}
@@ -62,7 +63,7 @@ class Matcher:
         self.reads: defaultdict[Var, list[Position]] = defaultdict(list)
         self.by_op: defaultdict[str, list[int]] = defaultdict(list)
         for index, node in nodes.items():
-            self.by_op[node.op.name].append(index)
+            self.by_op[_built_in(node)].append(index)
             for var in self._inputs(index):
                 self.reads[var].append((index, 0))
         self.taken: set[int] = set()
@@ -112,7 +113,7 @@ class Matcher:
         if (index := self.makers.get(var)) is None or index in self.taken:
             return
         node = self.nodes[index]
-        if node.op.name != term.op or node.outputs[0] != var or len(node.inputs) != len(term.operands):
+        if _built_in(node) != term.op or node.outputs[0] != var or len(node.inputs) != len(term.operands):
             return
         attrs, actual = dict(so_far.attrs), dict(node.attrs)
         for name, wanted in term.attrs:
@@ -148,7 +149,7 @@ class Matcher:
         if isinstance(term, Apply):
             operands = {var for operand in term.operands for var in self._places(operand, so_far)}
             readers = (self.nodes[index] for var in operands for index, is_new in self.reads[var] if not is_new)
-            return {node.outputs[0] for node in readers if node.op.name == term.op}
+            return {node.outputs[0] for node in readers if _built_in(node) == term.op}
         return self._places(term.definition, so_far) if isinstance(term, Name) and term.definition else set()
 
     def _accept(self, pattern: Pattern, roots: tuple[Var, ...], partial: _Partial, count: int) -> Match | None:
@@ -176,6 +177,11 @@ class Matcher:
         for var in operands:
             self.reads[var].append(position)
         return Match(pattern, partial.values, found, roots, frozenset(nodes), position[0])
+
+
+def _built_in(node: Node) -> str:
+    """The op's name, unless it is a user's, who may have given it the name of one of ours."""
+    return node.op.name if OPS.get(node.op.name) is node.op else ""
 
 
 def _is_close(constant: Any, number: float) -> bool:

@@ -21,7 +21,7 @@ BUILT_IN = (flash_attention, gelu)
 
 
 def patterns_for(fuse: bool | Iterable[Pattern]) -> tuple[Pattern, ...]:
-    """None for False; else the user's own, which have the first pick, and the built-in ones."""
+    """No pattern for False; else the user's own, which have the first pick, and the built-in ones."""
     if isinstance(fuse, bool):
         return BUILT_IN if fuse else ()
     own = tuple(fuse) if isinstance(fuse, Iterable) else (fuse,)

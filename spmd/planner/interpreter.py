@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from spmd.mesh.block import Array
 from spmd.planner.buffers import assign_buffers
 from spmd.planner.plan import Plan
-from spmd.planner.recording import SMALL, Calls, Recorder, Watch, perform
+from spmd.planner.recording import SMALL, Binder, Calls, Watch, perform
 from spmd.planner.spares import Spare
 from spmd.planner.transport import Blocks, Transport
 from spmd.rules.tape import Tape, aligned_bytes
@@ -141,13 +141,13 @@ class Interpreter:
             for slot in passage.slots:
                 arrays[passage.rank][slot] = array
         loose_slots = {slot for passage in loose for slot in passage.slots}
-        recorder = Recorder(self.plan, self.transport, arrays, loose_slots, tape, watch)
-        calls = recorder.record(self.plan.steps)
+        binder = Binder(self.plan, self.transport, arrays, loose_slots, tape, watch)
+        calls = binder.record(self.plan.steps)
         if tape.scratch_bytes > self._scratch_bytes:
             # Now that the need is known, all the steps can share one piece of scratch memory.
             self._scratch_bytes = tape.scratch_bytes
-            del calls, recorder, tape
+            del calls, binder, tape
             return self._record(pinned, watch)
         forgotten = [(arrays[passage.rank], slot) for passage in loose for slot in passage.slots]
-        forgotten += [(own, slot) for own in arrays.values() for slot in recorder.loose - loose_slots]
+        forgotten += [(own, slot) for own in arrays.values() for slot in binder.loose - loose_slots]
         return _Recording(calls, arrays, pinned, copied, loose, forgotten, watch)

@@ -32,7 +32,7 @@ def perform(calls: Calls) -> None:
         raise
 
 
-class Recorder:
+class Binder:
     """`arrays` has each rank's array by slot. Those of the `loose` slots change between runs.
 
     A step that touches a loose slot is bound anew each time that it runs. Small constants are computed here.

@@ -83,6 +83,10 @@ class ShardedArray(NDArrayOperatorsMixin):
         return format(self.item(), spec) if spec else repr(self)
 
 
+class Borrowed(ShardedArray):
+    """Its blocks are the user's own arrays, which others may share. So donating it gives the plan a copy."""
+
+
 def reshard_blocks(
     blocks: Blocks,
     source: DistAttr,
