@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from spmd.api.choosing import Goal, choose, refuse_excess
+from spmd.api.choosing import Goal, refuse_excess
 from spmd.errors import Error
 from spmd.graph.ir import Graph
+from spmd.graph.tree import map_leaves
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.planner.chosen import Chosen
 from spmd.planner.given import pose
+from spmd.planner.lower import lower
 from spmd.planner.pipeline.parts import finished
 from spmd.planner.pipeline.settings import Pipeline, stage_meshes
 from spmd.planner.pipeline.staging import named_cuts, staged
@@ -19,8 +21,8 @@ from spmd.planner.pipeline.tied import with_separate_totals
 from spmd.planner.pipeline.transfers import relocated
 from spmd.planner.plan import Plan
 from spmd.planner.problem import Problem
+from spmd.planner.propagate import propagate
 
-UNLIMITED = 1 << 62
 # A search sees the plan before it is cut. If a stage does not fit, it is asked this often for a leaner one.
 RETRIES, MARGIN = 3, 0.9
 
@@ -45,19 +47,47 @@ def choose_pipeline(
 ) -> tuple[Problem, Chosen]:
     """The problem is that of the first stage's mesh."""
     first, cuts = stage_meshes(mesh, pipeline.axis)[0], named_cuts(graph, mesh, pipeline)
-    alike = (x for x in held.items() if {*x[1].split_axes, *x[1].partial} <= {*first.names} - {pipeline.axis})
-    held = {name: relocated(layout, first) for name, layout in alike}
-    problem = pose(with_separate_totals(graph), first, *layouts, donated, held)
-    given = problem.given
+
+    def moved(layout: Any) -> Any:
+        is_alike = isinstance(layout, DistAttr) and {*layout.split_axes, *layout.partial} <= {*first.names}
+        return relocated(layout, first) if is_alike and pipeline.axis not in layout.split_axes else layout
+
+    specs = [map_leaves(lambda _, layout: moved(layout), side) for side in layouts]
+    held = {name: layout for name, x in held.items() if (layout := moved(x)).mesh == first}
+    problem = pose(with_separate_totals(graph), first, specs[0], specs[1], donated, held)
+    given, cap = problem.given, goal.memory or (goal.cluster.memory if goal.auto else None)
     if any(x.mesh != first for side in (given.inputs, given.outputs, given.marks) for x in side.values()):
-        raise Error("A pipeline chooses each value's stage itself. Give layouts as text, with no mesh of their own.")
-    cap, allowed = goal.memory or (goal.cluster.memory if goal.auto else None), UNLIMITED
-    for _ in range(1 + RETRIES * goal.auto):
-        whole = choose(problem, goal._replace(memory=allowed if goal.auto else None), donated, lambda plan: plan)
-        lowered = staged(whole.lowered, mesh, pipeline, given.ties, cuts, cap or goal.cluster.memory)
-        chosen = Chosen(lowered, finished(lowered, lambda part: finish(part, problem.graph)), cap=cap)
-        if not cap or chosen.memory.peak_bytes <= cap:
-            break
-        allowed = int(whole.memory.peak_bytes * max(cap / chosen.memory.peak_bytes, 0.5) * MARGIN)
+        raise Error(f"A pipeline chooses each value's stage itself. Give layouts on the axes of {first}.")
+
+    def cut(whole: Plan, bound: float | None = None) -> Chosen:
+        lowered = staged(whole, mesh, pipeline, given.ties, cuts, cap or goal.cluster.memory)
+        return Chosen(lowered, finished(lowered, lambda part: finish(part, problem.graph)), bound, cap)
+
+    if goal.auto:
+        chosen = _searched(problem, goal, donated, cap, cut)
+    else:
+        chosen = cut(lower(propagate(problem), goal.cluster, donated))
     refuse_excess(chosen, goal)
     return problem, chosen
+
+
+def _searched(
+    problem: Problem, goal: Goal, donated: Collection[str], cap: int | None, cut: Callable[[Plan, float | None], Chosen]
+) -> Chosen:
+    """The first plan that fits once it is cut, or else the leanest. Cutting only adds steps, so the bound holds."""
+    from spmd.planner.search.solve import search
+
+    def within(allowed: int | None, seconds: float) -> Chosen:
+        return search(problem, goal.cluster, allowed, donated, seconds, lambda plan: plan, goal.dialect)
+
+    whole = within(None, goal.time_limit / (2 if cap else 1))
+    best = cut(whole.lowered, whole.lower_bound)
+    for _ in range(RETRIES):
+        if not cap or best.memory.peak_bytes <= cap:
+            break
+        allowed = int(whole.memory.peak_bytes * cap / best.memory.peak_bytes * MARGIN)
+        whole = within(allowed, goal.time_limit / 2 / RETRIES)
+        best = min(best, cut(whole.lowered, best.lower_bound), key=lambda chosen: chosen.memory.peak_bytes)
+        if whole.memory.peak_bytes > allowed:
+            break
+    return best

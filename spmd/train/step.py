@@ -93,7 +93,8 @@ class TrainStep:
             rows = -(-self.batch // (replicas * stages * MICRO_BATCHES_PER_STAGE))
             count = -(-self.batch // (replicas * rows))
         padding = -self.seq % parallel.count("cp")
-        padding *= self.seq + padding <= self.model.max_seq
+        # Longer sequences would give dropout other random numbers.
+        padding *= self.seq + padding <= self.model.max_seq and not self.dropout
         return replace(self, micro_batches=count, is_pipelined=stages > 1, padding=padding)
 
     @property
@@ -106,7 +107,7 @@ class TrainStep:
         return (count, -(-self.batch // count), seq) if self.is_looped else (self.batch, seq)
 
     def cut(self, batch: Mapping[str, Array]) -> dict[str, Array]:
-        """In `batch_shape`. What is added to fill it has no labels, and follows the text, so it changes nothing."""
+        """In `batch_shape`. What is added to fill it has no labels, and follows the text, so it adds no loss."""
         extra = ((0, math.prod(self.batch_shape[:-1]) - self.batch), (0, self.padding))
 
         def filled(name: str, x: Array) -> Array:

@@ -1,4 +1,4 @@
-"""How a model's layers are carried out: what is computed again, and with which kernels. No number depends on it."""
+"""How a model's layers are carried out: what is computed again, and with which kernels. Only rounding differs."""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
 """Pipelines and recomputation in a user's own function."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -47,7 +48,18 @@ def test_a_pipeline_gives_the_functions_results_and_takes_them_back(loss, mesh, 
     for _ in range(3):
         (value, ours), (wanted, expected) = plan(ours, BATCHES), step(expected, BATCHES)
     assert float(value) == pytest.approx(wanted, rel=1e-12)
-    assert spmd.plan(step, ours, BATCHES, mesh=mesh, pipeline=pipeline).check(ours, BATCHES) < 1e-12
+    again = spmd.plan(step, ours, BATCHES, mesh=mesh, layouts=plan.layouts, pipeline=pipeline)
+    assert again.layouts == plan.layouts and again.check(ours, BATCHES) < 1e-12
+
+
+def test_a_search_has_a_bound_and_names_a_cap_that_it_can_keep_to():
+    def searched(memory):
+        return spmd.plan(step_of(chain), WEIGHTS, BATCHES, mesh="pp=2,x=2", pipeline="pp", auto=True, memory=memory)
+
+    with pytest.raises(spmd.Error, match="fits in 100 B") as refusal:
+        searched(100)
+    plan = searched(leanest := int(re.search(r"\((\d+) bytes", str(refusal.value))[1]))
+    assert plan.peak_bytes <= leanest and 0 < plan.lower_bound_s <= plan.objective_s
 
 
 def test_a_loop_with_no_gradient_is_cut_too():

@@ -153,3 +153,8 @@ def test_under_cp_attention_runs_on_each_ranks_own_queries():
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(spmd.Error, match=message):
         mistake()
+
+
+def test_dropout_draws_the_same_masks_on_any_mesh():
+    plain, split = (trainer_for(TIED, mesh, micro_batches=2, dropout=0.3) for mesh in ("dp=1", "pp=2,cp=2"))
+    assert split.step(batch_of(0)) == pytest.approx(plain.step(batch_of(0)), rel=1e-12)
