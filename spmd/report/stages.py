@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from spmd.planner.memory import memories_of
 from spmd.planner.plan import Plan
+from spmd.ranges import ranges_text
 from spmd.report.text import Heading, size_text, table, time_text
 from spmd.sim.timeline import Timeline
 
@@ -41,9 +42,7 @@ def stages_of(plan: Plan, timeline: Timeline) -> list[Stage]:
 def _layers(names: list[str]) -> str:
     """The numbers in these paths, as ranges."""
     numbers = {int(found[0]) for name in names if (found := re.search(r"(?<=\.)[0-9]{1,9}(?=\.|$)", name))}
-    firsts, lasts = (sorted(n for n in numbers if n + step not in numbers) for step in (-1, 1))
-    runs = [f"{first}" if first == last else f"{first}-{last}" for first, last in zip(firsts, lasts)]
-    return ",".join(runs[:2] + ["..."] * (len(runs) > 2)) or "-"
+    return ranges_text(numbers, 2) or "-"
 
 
 def stage_lines(plan: Plan, timeline: Timeline) -> list[str]:
