@@ -64,7 +64,7 @@ def pose(
         layout = parse_layout(spec, on, graph.types[var].shape, name)
         if layout.has_halo:
             raise Error(f"The layout {layout} of {name} has ranges, which only a plan may use. Split it plainly.")
-        if not {*layout.mesh.ranks} <= {*mesh.ranks} if layout.mesh != mesh else False:
+        if layout.mesh != mesh and not {*layout.mesh.ranks} <= {*mesh.ranks}:
             raise Error(f"{name} is on {layout.mesh!r}, which has ranks outside {mesh!r}. Use only its ranks.")
         return layout
 

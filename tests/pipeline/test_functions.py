@@ -69,6 +69,13 @@ def test_a_loop_with_no_gradient_is_cut_too():
     assert spmd.plan(total, WEIGHTS, BATCHES, mesh="pp=3", pipeline="pp").check(WEIGHTS, BATCHES) < 1e-12
 
 
+def test_a_loop_that_ignores_its_micro_batch_still_adds_up():
+    def total(weights, batches):
+        return spmd.optim.accumulate(lambda _: [2 * w for w in weights], batches)
+
+    assert spmd.plan(total, WEIGHTS, BATCHES, mesh="pp=2", pipeline="pp").check(WEIGHTS, BATCHES) < 1e-12
+
+
 def test_replicas_within_a_node_each_send_a_part(tmp_path):
     (cluster := tmp_path / "pairs.toml").write_text("ranks_per_node = 2\n[between_nodes]\nbandwidth = 1e3")
     plan = spmd.plan(step_of(chain), WEIGHTS, BATCHES, mesh="pp=2,tp=2", pipeline="pp", cluster=cluster)

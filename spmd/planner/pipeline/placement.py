@@ -11,7 +11,7 @@ from spmd.errors import Error
 from spmd.mesh.hops import SEND, Hop, send
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reductions import is_float
-from spmd.planner.pipeline.chain import Chain, Turn
+from spmd.planner.pipeline.body import Body, Turn
 from spmd.planner.pipeline.transfers import relocated, relocated_hop, transfer
 from spmd.planner.plan import Compute, Move, Pass, Plan, Repeat, Schedule, Slot
 
@@ -31,7 +31,7 @@ class _Scope:
 
 
 def placed(
-    chain: Chain,
+    body: Body,
     cuts: Sequence[int],
     mesh: ProcessMesh,
     meshes: Sequence[ProcessMesh],
@@ -39,43 +39,43 @@ def placed(
     ties: Mapping[str, str],
 ) -> Plan:
     """`cuts` are the places at which chunks begin. `ties` names, for a result, the argument whose stage it keeps."""
-    return _Placement(chain, cuts, mesh, meshes, axis).plan(ties)
+    return _Placement(body, cuts, mesh, meshes, axis).plan(ties)
 
 
 class _Placement:
     def __init__(
-        self, chain: Chain, cuts: Sequence[int], mesh: ProcessMesh, meshes: Sequence[ProcessMesh], axis: str
+        self, body: Body, cuts: Sequence[int], mesh: ProcessMesh, meshes: Sequence[ProcessMesh], axis: str
     ) -> None:
-        self.chain, self.old, self.cuts = chain, chain.plan, cuts
+        self.body, self.old, self.cuts = body, body.plan, cuts
         self.mesh, self.meshes, self.axis = mesh, tuple(meshes), axis
         self.slots: list[Slot] = []
         first, last = list[Compute | Move](), list[Compute | Move]()
         self.before, self.after = ({x: _Scope(x, steps) for x in (*meshes, mesh)} for steps in (first, last))
         stages = [meshes[chunk % len(meshes)] for chunk in range(len(cuts) + 1)]
         self.passes = [_Scope(stage, []) for stage in stages + stages[::-1]]
-        self.makers = {slot: step for step in (*chain.before, *chain.body, *chain.after) for slot in step.writes}
-        self.early = {*self.old.inputs.values(), *(slot for step in chain.before for slot in step.writes)}
-        self.following = dict(chain.loop.carried)
+        self.makers = {slot: step for step in (*body.before, *body.steps, *body.after) for slot in step.writes}
+        self.early = {*self.old.inputs.values(), *(slot for step in body.before for slot in step.writes)}
+        self.following = dict(body.loop.carried)
         # The one scope that has made each value which cannot be made again elsewhere.
         self.homes: dict[int, _Scope] = {}
         self.arrived: dict[tuple[int, ProcessMesh], int] = {}
 
     def plan(self, ties: Mapping[str, str]) -> Plan:
-        chain, old = self.chain, self.old
+        body, old = self.body, self.old
         # In this order a gradient is added to its total as soon as it is made.
-        for index in sorted(chain.turns, key=chain.turns.__getitem__):
-            self._settle(chain.body[index], self.passes[self._number(chain.turns[index])])
+        for index in sorted(body.turns, key=body.turns.__getitem__):
+            self._settle(body.steps[index], self.passes[self._number(body.turns[index])])
         for start, following in self.following.items():
             self._obtain(start, home := self.homes.get(following, self.passes[0]))
             self.homes[start] = home
         passes = tuple(map(self._closed, self.passes))
-        for step in chain.after:
+        for step in body.after:
             if mesh := self._stage_after(step):
                 self._settle(step, self.after[mesh])
         tied = {name: old.inputs[argument] for name, argument in ties.items()}
         outputs = {name: self._result(slot, tied.get(name)) for name, slot in old.outputs.items()}
         inputs = {name: self._argument(slot, self.meshes[0]).has[slot] for name, slot in old.inputs.items()}
-        loop = Repeat.of_passes(chain.loop.rounds, Schedule(self.axis, self.meshes, passes))
+        loop = Repeat.of_passes(body.loop.rounds, Schedule(self.axis, self.meshes, passes))
         steps = (*self.before[self.mesh].steps, loop, *self.after[self.mesh].steps)
         return replace(old, mesh=self.mesh, slots=tuple(self.slots), inputs=inputs, outputs=outputs, steps=steps)
 
@@ -97,7 +97,7 @@ class _Placement:
 
     def _stage_after(self, step: Compute | Move) -> ProcessMesh | None:
         """That of its largest operand that has one. None leaves the step to those that read its results."""
-        bases = [base for base in map(self.chain.base, step.reads) if base in self.homes]
+        bases = [base for base in map(self.body.base, step.reads) if base in self.homes]
         if step.is_view or all(base in self.early and base not in self.following for base in bases):
             return None
         largest = max((base for base in reversed(bases) if self.homes[base].mesh in self.meshes), key=self._size)

@@ -25,7 +25,10 @@ def interpreter_for(plan: Plan, transport: Transport) -> Interpreter:
 
 
 class PipelineInterpreter(Interpreter):
-    """All ranks go through one list of passes and sends, and skip those of other stages. So none can deadlock."""
+    """All ranks go through one list of passes and sends, and skip those of other stages. So none can deadlock.
+
+    It stands in for an `Interpreter`, with its `plan`, `transport` and `run`, and leaves all memory to its parts.
+    """
 
     def __init__(self, plan: Plan, transport: Transport) -> None:
         loop = plan.pipeline

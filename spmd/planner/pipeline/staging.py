@@ -9,7 +9,7 @@ from spmd.errors import Error, suggest
 from spmd.graph.ir import Graph
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.planner.pipeline.balance import balanced
-from spmd.planner.pipeline.chain import Chain
+from spmd.planner.pipeline.body import Body
 from spmd.planner.pipeline.placement import placed
 from spmd.planner.pipeline.schedules import Order
 from spmd.planner.pipeline.settings import Pipeline, stage_meshes
@@ -20,17 +20,17 @@ def staged(
     whole: Plan, mesh: ProcessMesh, pipeline: Pipeline, ties: Mapping[str, str], cuts: Sequence[int], cap: int | None
 ) -> Plan:
     """`whole` is lowered for the first stage's mesh. Without `cuts`, they are chosen to fit the memory `cap`."""
-    chain, meshes = Chain(whole), stage_meshes(mesh, pipeline.axis)
-    order = Order(len(meshes), pipeline.interleave, chain.loop.rounds)
+    body, meshes = Body(whole), stage_meshes(mesh, pipeline.axis)
+    order = Order(len(meshes), pipeline.interleave, body.loop.rounds)
     if not cuts:
-        places = chain.cuts(order.passes // 2)
-        loads, temporaries = chain.loads(places)
+        places = body.cuts(order.passes // 2)
+        loads, temporaries = body.loads(places)
         firsts = balanced(loads, order, cap and max(cap - temporaries, 1))
         cuts = [places[first - 1] for first in firsts[1:-1]]
-    return restaged(Staging(whole, pipeline.axis, tuple(cuts), ties), mesh, chain)
+    return restaged(Staging(whole, pipeline.axis, tuple(cuts), ties), mesh, body)
 
 
-def restaged(staging: Staging, mesh: ProcessMesh, chain: Chain | None = None) -> Plan:
+def restaged(staging: Staging, mesh: ProcessMesh, body: Body | None = None) -> Plan:
     """The pipeline that `staging` describes."""
     whole, axis, cuts, ties = staging
     meshes = stage_meshes(mesh, axis)
@@ -39,7 +39,7 @@ def restaged(staging: Staging, mesh: ProcessMesh, chain: Chain | None = None) ->
             f"{len(cuts)} cuts do not fit {len(meshes)} stages. Give them in the model's order, none twice, "
             "and one fewer than the stages times their interleaved chunks."
         )
-    return replace(placed(chain or Chain(whole), cuts, mesh, meshes, axis, ties), staging=staging)
+    return replace(placed(body or Body(whole), cuts, mesh, meshes, axis, ties), staging=staging)
 
 
 def named_cuts(graph: Graph, mesh: ProcessMesh, pipeline: Pipeline) -> list[int]:

@@ -18,7 +18,7 @@ from spmd.mesh.process_mesh import ProcessMesh
 from spmd.planner.fusion import fuse_locally
 from spmd.planner.memory import memory_of, pass_starts
 from spmd.planner.pipeline.balance import Load
-from spmd.planner.pipeline.chain import Chain
+from spmd.planner.pipeline.body import Body
 from spmd.planner.pipeline.parts import finished
 from spmd.planner.pipeline.placement import placed
 from spmd.planner.pipeline.transfers import relocated_plan
@@ -118,7 +118,7 @@ class Samples:
 
     def _plan_loop(
         self, cp: int, tp: int, rows: int, recompute: str, tied: bool
-    ) -> tuple[Plan, Graph, Chain, list[int]]:
+    ) -> tuple[Plan, Graph, Body, list[int]]:
         """One replica's loop over micro-batches, with each block as a chunk of its own."""
         parallel = self._parallel("dp", (1, cp, tp))
         step = self._step(1, ROUNDS * rows, tied, micro_batches=ROUNDS, recompute=recompute).under(parallel)
@@ -141,14 +141,14 @@ class Samples:
         assert made.problem
         marks = made.problem.given.marks.items()
         self._streams[cp, tp, rows] = next(x for var, x in marks if made.graph.labels.get(var) == layer_end(0))
-        chain = Chain(made.program)
-        cuts = chain.cuts(2)
-        cut = placed(chain, cuts, parallel.mesh, [parallel.mesh], "", {})
-        return finished(cut, lambda part: fuse_locally(part, made.graph)), made.graph, chain, cuts
+        body = Body(made.program)
+        cuts = body.cuts(2)
+        cut = placed(body, cuts, parallel.mesh, [parallel.mesh], "", {})
+        return finished(cut, lambda part: fuse_locally(part, made.graph)), made.graph, body, cuts
 
     def _profile(self, mesh: ProcessMesh, rows: int, recompute: str, tied: bool) -> Profile:
-        program, graph, chain, cuts = self._loop(mesh["cp"], mesh["tp"], rows, recompute, tied)
-        memory, starts, (loads, temporaries) = memory_of(program), pass_starts(program), chain.loads(cuts)
+        program, graph, body, cuts = self._loop(mesh["cp"], mesh["tp"], rows, recompute, tied)
+        memory, starts, (loads, temporaries) = memory_of(program), pass_starts(program), body.loads(cuts)
         program = relocated_plan(program, mesh)
         assert program.pipeline and program.pipeline.schedule
         times = [timeline_of_pass(program, part) for part in program.pipeline.schedule.passes]

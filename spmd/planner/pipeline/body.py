@@ -22,7 +22,7 @@ Turn = tuple[bool, int]
 TEMPORARIES = 3
 
 
-class Chain:
+class Body:
     """A step is *anchored* if it works on a micro-batch's activations. It then belongs to one block.
 
     The others take a micro-batch out of the batch, derive seeds, gather weights or make views. They are repeated
@@ -38,13 +38,13 @@ class Chain:
                 "Sum the loss and the gradients with spmd.optim.accumulate."
             )
         self.plan, self.loop = plan, loop
-        self.before, self.body, self.after = (
+        self.before, self.steps, self.after = (
             [step for step in steps if not isinstance(step, Repeat)]
             for steps in (plan.steps[: loops[0]], loop.steps, plan.steps[loops[0] + 1 :])
         )
         # The slot that owns the memory of each view.
         self.bases: dict[int, int] = {}
-        for step in (*self.before, *self.body, *self.after):
+        for step in (*self.before, *self.steps, *self.after):
             if step.is_view:
                 self.bases |= dict.fromkeys(step.writes, self.base(step.reads[0]))
         # The turn of each anchored step, by its index in the body; and of each slot that those write.
@@ -62,19 +62,20 @@ class Chain:
         return math.prod(self.plan.slots[slot].layout.shape) > 1
 
     def _anchor(self) -> None:
-        slots, sources = self.plan.slots, self._sources
+        slots, sources, totals = self.plan.slots, self._sources, {new for _, new in self.loop.carried}
         for step in self.before:
             sources |= dict.fromkeys(step.writes, frozenset().union(*(sources[slot] for slot in step.reads)))
         for start, _ in self.loop.carried:
             del sources[start]
-        for index, step in enumerate(self.body):
+        for index, step in enumerate(self.steps):
             if all(slot in sources for slot in step.reads):
                 sources |= dict.fromkeys(step.writes, frozenset().union(*(sources[slot] for slot in step.reads)))
                 continue
             if step.is_view:
                 continue
             turns = [self.made[base] for base in map(self.base, step.reads) if base in self.made]
-            if isinstance(step, Compute):
+            # A total is handed on where it was added to.
+            if isinstance(step, Compute) and not (turns and step.writes[0] in totals):
                 varies = any(slot not in sources and self._is_array(slot) for slot in step.reads)
                 if turns or (varies and is_float(slots[step.writes[0]].dtype)):
                     turns.append((step.backward, -step.place if step.backward else step.place))
@@ -86,7 +87,7 @@ class Chain:
         """A reduction stays with the op that left the parts. Any other reshard goes with its first reader."""
         first_read: dict[int, Turn] = {}
         for index in reversed(self.turns):
-            step = self.body[index]
+            step = self.steps[index]
             if isinstance(step, Move) and {*step.hop.source.partial} <= {*step.hop.target.partial}:
                 self.turns[index] = self.made[step.writes[0]] = first_read.get(step.writes[0], self.turns[index])
             for base in map(self.base, step.reads):
@@ -101,7 +102,7 @@ class Chain:
         """Between each two ops that read parameters: the fewest activations that a cut would send, and its place."""
         reach: dict[int, int] = {}
         for index, (_, place) in self.turns.items():
-            for base in map(self.base, self.body[index].reads):
+            for base in map(self.base, self.steps[index].reads):
                 if base in self.made and not self.made[base][0]:
                     reach[base] = max(reach.get(base, 0), abs(place))
         forward = {index: place for index, (backward, place) in self.turns.items() if not backward}
@@ -111,7 +112,7 @@ class Chain:
                 changes[bisect.bisect_right(places, first)] += 1
                 changes[bisect.bisect_right(places, last)] -= 1
         crossing = changes.cumsum().tolist()
-        weighted = sorted({place for index, place in forward.items() if self._parameters(self.body[index])})
+        weighted = sorted({place for index, place in forward.items() if self._parameters(self.steps[index])})
         edges = itertools.pairwise(bisect.bisect_right(places, place) for place in weighted)
         narrowest = (min(reversed(range(*gap)), key=crossing.__getitem__) for gap in edges)
         return [(crossing[index], places[index]) for index in narrowest]
@@ -133,7 +134,7 @@ class Chain:
         saved: dict[int, int] = {}
         readers: dict[int, int] = {}
         for index, (backward, place) in self.turns.items():
-            step, block = self.body[index], bisect.bisect_right(cuts, abs(place))
+            step, block = self.steps[index], bisect.bisect_right(cuts, abs(place))
             seconds[block] += step_seconds(self.plan, step)
             held[block] += sum(slots[slot].nbytes for slot in step.writes if slot in totals)
             readers |= {slot: block for slot in self._parameters(step) if slot not in readers}
