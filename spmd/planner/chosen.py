@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from spmd.planner.costs import total_seconds
+from spmd.mesh.block import Shape
+from spmd.planner.buckets import LARGEST_MEMBER
+from spmd.planner.costs import hop_seconds, total_seconds
 from spmd.planner.memory import Memory, memory_of
-from spmd.planner.plan import Plan
+from spmd.planner.plan import Compute, Move, Plan, walk
+from spmd.rules.ops.elementwise import copy
 
 # Makes the plan that runs from the lowered one, as local fusion does.
 Finish = Callable[[Plan], Plan]
@@ -25,8 +29,33 @@ class Chosen:
 
     @cached_property
     def objective(self) -> float:
-        return total_seconds(self.lowered)
+        return total_seconds(self.lowered) - _shared_starts(self.lowered)
 
     @cached_property
     def memory(self) -> Memory:
         return memory_of(self.program)
+
+
+def fits_a_bucket(shape: Shape, itemsize: int) -> bool:
+    return math.prod(shape) * itemsize <= LARGEST_MEMBER
+
+
+def _shared_starts(plan: Plan) -> float:
+    """The latencies that the objective of a gradient's plan leaves out, because buckets share them.
+
+    They are those of small results, and of small tensors that set out in the backward pass and are read only after it.
+    """
+    steps, seconds = list(walk(plan.steps)), 0.0
+    ops = [number for number, (step, _) in enumerate(steps) if isinstance(step, Compute)]
+    if (last := max((number for number in ops if steps[number][0].backward), default=None)) is None:
+        return 0.0
+    end, first_read = min((number for number in ops if number > last), default=len(steps)), dict[int, float]()
+    for number, (step, rounds) in reversed(list(enumerate(steps))):
+        only_moves = isinstance(step, Move) or step.op is copy
+        read = first_read.get(step.writes[0], math.inf) if only_moves else number
+        for slot in step.reads:
+            first_read[slot] = min(first_read.get(slot, math.inf), read)
+        if isinstance(step, Move) and not step.hop.is_local and (read == math.inf or number < end <= read):
+            is_small = fits_a_bucket(step.hop.source.shape, plan.slots[step.reads[0]].dtype.itemsize)
+            seconds += is_small * rounds * hop_seconds(step.hop, 0, plan.cluster)
+    return seconds

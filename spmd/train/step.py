@@ -24,6 +24,7 @@ from spmd.train.accumulation import accumulate, summed
 from spmd.train.loss_scaling import LossScaling
 from spmd.train.model import Model
 from spmd.train.optimizer import Adam, AdamW, State, global_norm
+from spmd.train.rivals import fastest
 from spmd.train.strategies import DATA, GRADIENT, IN_USE, Parallelism
 from spmd.train.style import Style
 
@@ -166,6 +167,10 @@ class TrainStep:
 
     def plan(self, parallel: Parallelism, comm: Any = None, **planning: Any) -> Plan:
         """`planning` goes to `spmd.plan`."""
+        made = self._plan(parallel, comm, **planning)
+        return fastest(made, parallel, lambda x: self._plan(x, comm, **planning | {"auto": False}))
+
+    def _plan(self, parallel: Parallelism, comm: Any, **planning: Any) -> Plan:
         step = self.under(parallel)
         state, weights = self.first_state, self.model.weights()
         per_parameter = {f"state.{key}": state[key] for key in PER_PARAMETER}

@@ -1,6 +1,7 @@
 """The search against brute force, on small random graphs."""
 
 import functools
+import heapq
 import itertools
 import math
 
@@ -11,16 +12,19 @@ import spmd
 from spmd.graph.function import trace
 from spmd.mesh.cluster import Cluster, Device, Link
 from spmd.mesh.process_mesh import parse_mesh
+from spmd.planner.chosen import Chosen
 from spmd.planner.costs import hop_seconds, op_seconds, total_seconds, work
 from spmd.planner.given import pose
 from spmd.planner.lower import lower
 from spmd.planner.memory import memory_of
+from spmd.planner.plan import Compute
 from spmd.planner.propagate import stages_of
 from spmd.planner.search.emit import emit
 from spmd.planner.search.footprint import Footprint
+from spmd.planner.search.messages import Messages
 from spmd.planner.search.model import Model, copied_results
 from spmd.planner.search.reshards import Reshards
-from spmd.planner.search.solve import search, simplified
+from spmd.planner.search.solve import SMALL, _Search, search, simplified
 from spmd.rules.ops.elementwise import copy
 from spmd.rules.strategies import Call, legal_strategies
 
@@ -37,7 +41,7 @@ STEPS = {
 MOST_PLANS = 400
 
 
-def random_problem(seed, meshes, most_ops, gradient=False):
+def random_problem(seed, meshes, most_ops):
     """Returns the problem, and a cluster on which ops and collectives take comparable times."""
     rng = np.random.default_rng(seed)
     mesh = parse_mesh(rng.choice(meshes))
@@ -50,13 +54,31 @@ def random_problem(seed, meshes, most_ops, gradient=False):
             values.append(STEPS[name](values[-1], values[int(other**2 * len(values))]))
         return values[-1]
 
-    traced = spmd.grad(lambda x, w: np.exp(x).sum()) if gradient else function
-    graph = trace(traced, {"x": spmd.ArraySpec((m, k)), "w": spmd.ArraySpec((k, n))}).graph
+    graph = trace(function, {"x": spmd.ArraySpec((m, k)), "w": spmd.ArraySpec((k, n))}).graph
     choices = [None, "_,_", f"{mesh.names[0]},_", f"_,{mesh.names[-1]}"]
     layouts = {"x": choices[rng.integers(4)], "w": choices[rng.integers(1, 4)]}
-    rates = 10 ** rng.uniform(0, 2, 4)
-    cluster = Cluster(Link(rng.random(), rates[0]), Link(2, rates[1]), 2, Device(0.1, 10 * rates[2], *[rates[3]] * 3))
+    cluster = random_cluster(rng)
     return simplified(pose(graph, mesh, layouts, choices[rng.integers(4)])), cluster
+
+
+def random_cluster(rng):
+    rates = 10 ** rng.uniform(0, 2, 4)
+    return Cluster(Link(rng.random(), rates[0]), Link(2, rates[1]), 2, Device(0.1, 10 * rates[2], *[rates[3]] * 3))
+
+
+def random_gradient(seed):
+    """A chain that widens and narrows, so that what it saves is worth dropping. One rank leaves room for more ops."""
+    rng = np.random.default_rng(seed)
+    mesh, wide = parse_mesh(f"x={1 + seed % 2}"), np.linspace(0, 1, rng.integers(3, 9), dtype=np.float32)[:, None]
+    steps = [spmd.nn.gelu, np.exp, spmd.nn.relu, lambda x: x * x, lambda x: spmd.nn.gelu(x * wide).sum(0)]
+    picks = rng.integers(3, size=2) if mesh.size > 1 else rng.integers(len(steps), size=rng.integers(2, 4))
+
+    def loss(x):
+        return functools.reduce(lambda x, pick: steps[pick](x), picks, x).sum()
+
+    graph = trace(spmd.grad(loss), {"x": spmd.ArraySpec((int(rng.choice([5, 8, 12])),))}).graph
+    layouts = [str(rng.choice(["_", "x"])) for _ in range(2)]
+    return simplified(pose(graph, mesh, {"x": layouts[0]}, layouts[1])), random_cluster(rng)
 
 
 def searched(problem, cluster, cap=None):
@@ -133,6 +155,67 @@ def every_plan(problem, cluster):
     return found
 
 
+def fastest_plans(problem, cluster):
+    """The plans in order of time, whatever their memory: the cheapest partial choice of labels is always extended."""
+    model = Model(problem, cluster, ())
+    if len(stations := model.network.stations) > SMALL:
+        return
+    for table in {edge.sockets[0].table for edge in model.edges}:
+        for pair in itertools.permutations(range(table.absent), 2):
+            table.hops(*pair)
+    own, order = [x.seconds() for x in model.variables], Messages(model).order
+    heap = [(sum(x.min() for x in own), 0, ())]
+    while heap:
+        seconds, _, taken = heapq.heappop(heap)
+        labels = dict(zip(order, taken))
+        if len(taken) == len(order):
+            plan = emit(model, np.array([labels[number] for number in model.classes]))
+            assert Chosen(plan, plan).objective == pytest.approx(seconds)
+            yield plan
+            continue
+        new = order[len(taken)]
+        labels[new] = np.arange(len(own[new]))
+        total = seconds - own[new].min() + own[new]
+        for edge in (x for x in model.edges if new in x.ends and labels.keys() >= {*x.ends}):
+            total = total + edge.sockets[0].table.seconds[edge.entry(labels)]
+            # A value that is kept or made again for no reader is no plan of its own.
+            outgoing = [x for x in model.edges if x.ends[0] == edge.ends[0]]
+            if stations[model.folding.members[edge.ends[0]][0]].optional and all(x.ends[1] in labels for x in outgoing):
+                read = sum(x.entry(labels)[1] != x.sockets[1].table.absent for x in outgoing)
+                total = np.where((labels[edge.ends[0]] < len(own[edge.ends[0]]) - 1) & (read == 0), np.inf, total)
+        for label in np.flatnonzero(total < np.inf).tolist():
+            heapq.heappush(heap, (round(total[label], 10), -len(taken), (*taken, label)))
+
+
+def recomputes(plan):
+    made = [
+        plan.slots[x.writes[0]].var for x in plan.steps if isinstance(x, Compute) and x.op is not copy and not x.is_view
+    ]
+    return len(set(made)) < len(made)
+
+
+def relaxed_bound(problem, cluster, cap):
+    """What message passing alone proves, before anything clips it to the plan that was found."""
+    state = _Search(Model(problem, cluster, ()), cap, 30.0, lambda plan: plan)
+    state.relaxation.is_exact = False
+    state._converge(cap)
+    return state.bound
+
+
+def test_with_a_backward_pass_the_search_equals_brute_force():
+    compared = recomputing = 0
+    for seed in range(30):
+        (problem, cluster), least = random_gradient(seed), math.inf
+        for plan in itertools.islice(fastest_plans(problem, cluster), 60):
+            if (cap := memory_of(plan).peak_bytes) < least:
+                chosen, best, least = searched(problem, cluster, cap), Chosen(plan, plan).objective, cap
+                assert chosen.memory.peak_bytes <= cap, seed
+                assert (chosen.objective, chosen.lower_bound) == pytest.approx((best, best), rel=1e-7), seed
+                assert relaxed_bound(problem, cluster, cap) <= best * (1 + 1e-7), seed
+                compared, recomputing = compared + 1, recomputing + recomputes(chosen.lowered)
+    assert compared >= 45 and recomputing >= 15
+
+
 @pytest.mark.parametrize("first", range(0, 300, 100))
 def test_without_a_cap_the_search_equals_brute_force(first):
     compared = 0
@@ -157,6 +240,7 @@ def test_under_a_cap_the_search_equals_brute_force(first):
             chosen, best = searched(problem, cluster, cap), min(time for time, peak in plans if peak <= cap)
             assert chosen.memory.peak_bytes <= cap, seed
             assert (chosen.objective, chosen.lower_bound) == pytest.approx((best, best), rel=1e-7), seed
+            assert relaxed_bound(problem, cluster, cap) <= best * (1 + 1e-7), seed
             binding += best > min(plans)[0]
         compared += 1
     assert compared >= 55 and binding >= 15

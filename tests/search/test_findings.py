@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import spmd
-from spmd.planner.plan import Compute
+from spmd.planner.plan import Compute, Move
 from spmd.planner.search import repeats
 from spmd.train.model import Config
 from spmd.train.presets import PRESETS
@@ -36,10 +36,10 @@ def planned(model, mesh, batch, seq, strategy="auto", **planning):
 
 def assert_no_named_strategy_is_faster(plan, strategies, *setting, cap=80e9):
     named = [planned(*setting, strategy) for strategy in strategies]
-    assert (fitting := [x for x in named if x.peak_bytes <= cap])
-    assert plan.lower_bound_s <= plan.objective_s <= min(x.objective_s for x in fitting)
-    # The objective does not see which collectives can hide behind ops.
-    assert plan.step_s <= 1.02 * min(x.step_s for x in fitting)
+    fitting = [x for x in named if x.peak_bytes <= cap]
+    best = min(fitting, key=lambda x: x.step_s)
+    assert plan.step_s <= best.step_s and plan.objective_s <= best.objective_s
+    assert plan.lower_bound_s <= min(x.objective_s for x in fitting)
 
 
 def test_a_small_model_with_a_large_batch_is_data_parallel():
@@ -47,7 +47,7 @@ def test_a_small_model_with_a_large_batch_is_data_parallel():
     plan = planned(*setting)
     assert str(plan.layouts["batch.ids"]) == "dp,_"
     assert not [c for c in plan.collectives if len(c.shape) > 2]
-    assert_no_named_strategy_is_faster(plan, ("dp", "fsdp"), *setting)
+    assert_no_named_strategy_is_faster(plan, ("dp", "zero", "fsdp"), *setting)
 
 
 def test_a_tight_cap_shards_all_the_state_and_gathers_weights_again():
@@ -66,6 +66,20 @@ def test_a_large_model_gets_megatrons_layout_within_nodes():
     stream = Counter((c.kind, c.axes) for c in plan.collectives if c.shape == (8, 8192, 8192))
     assert stream["all_gather", ("tp",)] >= 16 and stream["reduce_scatter", ("tp",)] >= 16
     assert_no_named_strategy_is_faster(plan, ("dp+tp", "dp+tp+sp", "fsdp+tp+sp"), *setting)
+
+
+def test_weights_are_gathered_where_ops_can_hide_it_and_not_after_the_update():
+    program = planned(llama("llama3-8b", 3), {"dp": 8}, 8, 4096)._shown.program
+    last = max(number for number, step in enumerate(program.steps) if step.backward)
+    moves = [step for step in program.steps[last:] if isinstance(step, Move) and step.hop.kind == "all_gather"]
+    assert sum(program.slots[step.writes[0]].nbytes for step in moves) < 1 << 20 < program.bytes_received
+
+
+def test_products_share_a_gather_while_the_residual_sum_takes_the_gradient_as_it_is():
+    config = Config({"n_layer": 3, "n_embd": 512, "n_head": 8, "vocab_size": 8192}, "config")
+    step, mesh = TrainStep(ARCHITECTURES["gpt2"](config), 4, 256), spmd.ProcessMesh(tp=2)
+    plan, named = step.plan(parallelism("auto", mesh), auto=True, time_limit=1), step.plan(parallelism("tp+sp", mesh))
+    assert plan.objective_s < named.objective_s and plan.step_s < named.step_s
 
 
 def test_a_numpy_mixture_of_experts_is_expert_parallel():

@@ -2,32 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import heapq
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from spmd.mesh.block import Array
+from spmd.mesh.process_mesh import Ints
 from spmd.planner.search.budget import Budget
 from spmd.planner.search.footprint import Footprint
 from spmd.planner.search.messages import Messages
-from spmd.planner.search.model import Labels
+from spmd.planner.search.model import Edge, Labels, Model
 
 SWEEPS = 8
 
 
 @dataclass
 class Limits:
-    """The caller lowers these as it finds better plans."""
+    """The caller lowers these as it finds better plans. All labels below `reached` seconds have been offered."""
 
     seconds: float
     bytes: float
+    reached: float = 0.0
 
 
-def within(limits: Limits, messages: Messages, footprint: Footprint, budget: Budget) -> Iterator[Labels]:
+def within(
+    limits: Limits, messages: Messages, footprint: Footprint, budget: Budget, lean_first: bool = False
+) -> Iterator[Labels]:
     """All labels that may cost less than the limit in seconds and need no more than that in bytes.
 
-    It stops early if the budget is spent. The graph must not be folded.
+    The fastest come first, or the leanest. It stops early if the budget is spent. The graph must not be folded.
     """
     messages.reprice()
     for _ in range(SWEEPS):
@@ -45,25 +51,51 @@ def within(limits: Limits, messages: Messages, footprint: Footprint, budget: Bud
             ahead[first.owner].append((second.owner, costs - least[:, None]))
     holds = footprint.by_label()
     floors = [held.min(0) for held in holds]
-    labels = np.zeros(len(order), np.int64)
-
-    def descend(depth: int, beliefs: list[Array], bound: float, held: Array) -> Iterator[Labels]:
-        if depth == len(order):
-            yield labels.copy()
-            return
-        own = beliefs[number := order[depth]]
+    is_wasteful, numbers = _waste_test(messages.model, rank), itertools.count()
+    root = beliefs, sum(belief.min() for belief in beliefs), np.sum(floors, 0), np.zeros(len(order), np.int64)
+    heap = [(0.0, 0, 0, root)]
+    while heap and not budget.is_spent:
+        _, height, _, (beliefs, bound, held, labels) = heapq.heappop(heap)
+        if not (bound < limits.seconds and held.max() <= limits.bytes):
+            continue
+        if not lean_first:
+            limits.reached = bound
+        if -height == len(order):
+            yield labels
+            continue
+        own = beliefs[number := order[-height]]
         bounds, needs = bound - own.min() + own, held - floors[number] + holds[number]
         peaks = needs.max(1)
-        for label in np.argsort(own if limits.seconds < np.inf else peaks, kind="stable").tolist():
-            if budget.is_spent or not (bounds[label] < limits.seconds and peaks[label] <= limits.bytes):
-                continue
+        for label in np.flatnonzero((bounds < limits.seconds) & (peaks <= limits.bytes)).tolist():
             budget.spend(branches=1)
-            labels[number], total, following = label, bounds[label], list(beliefs)
+            taken, total, following = labels.copy(), bounds[label], list(beliefs)
+            taken[number] = label
             for other, costs in ahead[number]:
                 before, following[other] = following[other].min(), following[other] + costs[label]
                 if (total := total + following[other].min() - before) == np.inf:
                     break
-            if total < limits.seconds:
-                yield from descend(depth + 1, following, total, needs[label])
+            if total < limits.seconds and not is_wasteful(number, taken):
+                # Rounded, so that of equally good branches the deepest is followed to its end.
+                key = peaks[label] if lean_first else float(f"{total:.11e}")
+                heapq.heappush(heap, (key, height - 1, next(numbers), (following, total, needs[label].copy(), taken)))
+    if not (lean_first or budget.is_spent):
+        limits.reached = limits.seconds
 
-    return descend(0, beliefs, sum(belief.min() for belief in beliefs), np.sum(floors, 0))
+
+def _waste_test(model: Model, rank: Ints) -> Callable[[int, Labels], bool]:
+    """Whether a class's label settles that some value is kept, or made again, for no reader."""
+    decided: dict[int, list[tuple[int, list[Edge]]]] = {}
+    for number, (station, *_) in enumerate(model.folding.members):
+        if model.network.stations[station].optional:
+            edges = [edge for edge in model.edges if edge.ends[0] == number]
+            last = max([number, *(edge.ends[1] for edge in edges)], key=rank.__getitem__)
+            decided.setdefault(last, []).append((number, edges))
+
+    def is_wasteful(last: int, labels: Labels) -> bool:
+        return any(
+            labels[number] < len(model.variables[number].sockets[0].layouts) - 1
+            and all(edge.entry(labels)[1] == edge.sockets[1].table.absent for edge in edges)
+            for number, edges in decided.get(last, ())
+        )
+
+    return is_wasteful

@@ -39,7 +39,7 @@ class Elimination:
                 widths[widest] = widths[widest] * 7 // 8
         return widths
 
-    def improve(self, messages: Messages, proposals: Sequence[Labels]) -> Labels:
+    def improve(self, messages: Messages, proposals: Sequence[Labels], excusing: bool) -> Labels:
         """No worse than the first proposal, nor, unless the graph is very dense, than the second."""
         kept = []
         for number, (width, proposed) in enumerate(zip(self.widths, zip(*proposals))):
@@ -54,10 +54,11 @@ class Elimination:
         for pair in messages.pairs:
             first, second = sorted(pair, key=lambda end: self.rank[end.owner])
             rows, columns = (end.spread[kept[end.owner]] for end in (first, second))
+            share = 1 - first.edge.hidden * excusing
             if first.owner == second.owner:
-                buckets[first.owner].append(((first.owner,), second.costs[rows, columns]))
+                buckets[first.owner].append(((first.owner,), share * second.costs[rows, columns]))
             else:
-                buckets[first.owner].append(((first.owner, second.owner), second.costs[rows][:, columns]))
+                buckets[first.owner].append(((first.owner, second.owner), share * second.costs[rows][:, columns]))
         for number, *rest in self.scopes:
             total: Array = np.zeros(())
             for members, table in sorted(buckets[number], key=lambda term: term[1].size):

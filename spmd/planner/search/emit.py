@@ -88,6 +88,6 @@ class _Emitter(Lowering):
         slot = self.own(link.var) if link.var in self.network.carried else self._at(source)
         if self.builder.slots[slot].layout == layout:
             return slot
-        table = self.model.variables[self.model.folding.classes[source[0]]].sockets[source[1]].table
+        table = self.model.table_for(link)
         hops = table.hops(table.index[self.builder.slots[slot].layout], table.index[layout])
         return self.move(slot, hops, link.var, link.reader, backward=self.backward)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +14,11 @@ from spmd.mesh.cluster import Cluster
 from spmd.mesh.dialects import Dialect
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import Ints
+from spmd.planner.chosen import fits_a_bucket
 from spmd.planner.problem import Choice, Problem
 from spmd.planner.search.folding import fold
 from spmd.planner.search.holdings import holdings
-from spmd.planner.search.network import AGAIN, CHOICE, FROM_KEPT, FROM_MAKER, Network
+from spmd.planner.search.network import AGAIN, CHOICE, FROM_KEPT, FROM_MAKER, Link, Network
 from spmd.planner.search.options import Options
 from spmd.planner.search.prices import Strategies
 from spmd.planner.search.reshards import Reshards
@@ -27,6 +28,9 @@ from spmd.rules.value import TensorType
 
 # A label for each class, or for each station.
 Labels = Ints
+# Among plans of nearly equal objective, those are preferred whose collectives can hide behind ops: this share of
+# such a collective's time is excused. The bound knows nothing of it.
+HIDDEN = 0.02
 
 
 class Socket(NamedTuple):
@@ -54,13 +58,14 @@ class Variable:
 
 
 class Edge(NamedTuple):
-    """`copies` links that each run `rounds` times, between two classes."""
+    """`copies` links that each run `rounds` times, between two classes. A `hidden` share of the time is excused."""
 
     ends: tuple[int, int]
     sockets: tuple[Socket, Socket]
     copies: int
     rounds: int
     places: tuple[int, int]
+    hidden: float
 
     def entry(self, labels: Labels) -> tuple[int, int]:
         return self.sockets[0].layouts[labels[self.ends[0]]], self.sockets[1].layouts[labels[self.ends[1]]]
@@ -92,6 +97,7 @@ class Model:
         offered = Options(problem, (problem.choices[twin] for group in twins.values() for twin in group), dialect)
         self._options = {index: offered.of(self._leader(group)) for index, group in twins.items()}
         self.tables = self._tables(offered)
+        self._bucketed: dict[tuple[Shape, int], Reshards] = {}
         self._prices: dict[tuple[Call, int], Strategies] = {}
         self._sockets: dict[tuple[tuple[Strategy, ...], tuple[TensorType, ...], bool], list[Socket]] = {}
         self.variables = [self._variable(group) for group in folding.members]
@@ -99,8 +105,27 @@ class Model:
         for link, copies, places in folding.bundles:
             (a, out), (b, into) = ((folding.classes[station], port) for station, port in (link.source, link.target))
             sockets = self.variables[a].sockets[out], self.variables[b].sockets[into]
-            self.edges.append(Edge((a, b), sockets, copies, link.rounds, places))
+            table = self.table_for(link)
+            sockets = sockets[0]._replace(table=table), sockets[1]._replace(table=table)
+            self.edges.append(
+                Edge(
+                    (a, b), sockets, copies, link.rounds, places, HIDDEN * (cluster.overlap and network.can_hide(link))
+                )
+            )
         self.spans = holdings(network, bool(donated))
+
+    def table_for(self, link: Link) -> Reshards:
+        """What travels in a bucket is priced, in a table of its own, without latency."""
+        tensor = self.problem.graph.types[link.var]
+        table = self.tables[key := (tensor.shape, tensor.dtype.itemsize)]
+        if not (self.network.can_wait(link) and fits_a_bucket(*key)):
+            return table
+        if key not in self._bucketed:
+            links = {
+                name: replace(getattr(self.cluster, name), latency=0.0) for name in ("within_node", "between_nodes")
+            }
+            self._bucketed[key] = Reshards(table.layouts, table.itemsize, replace(self.cluster, **links))
+        return self._bucketed[key]
 
     def _leader(self, twins: tuple[int, ...]) -> Choice:
         members = [self.problem.choices[twin] for twin in twins]
@@ -157,6 +182,10 @@ class Model:
         moves = (x.copies * x.rounds * x.sockets[0].table.seconds[x.entry(labels)] for x in self.edges)
         return math.fsum((*ops, *moves))
 
+    def excused(self, labels: Labels) -> float:
+        edges = (x for x in self.edges if x.hidden)
+        return math.fsum(x.hidden * x.copies * x.rounds * x.sockets[0].table.seconds[x.entry(labels)] for x in edges)
+
     def settle(self, labels: Labels) -> float:
         """Makes exact every price that these labels pay, and returns by how much their objective rose."""
         before = self.seconds(labels)
@@ -174,7 +203,7 @@ class Model:
 
     def forget(self) -> None:
         """Puts the lower bounds back, so that what follows does not depend on what was tried before."""
-        for table in self.tables.values():
+        for table in (*self.tables.values(), *self._bucketed.values()):
             table.forget()
         for prices in self._prices.values():
             prices.forget()

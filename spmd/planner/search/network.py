@@ -76,6 +76,8 @@ class Network:
         self.after: dict[int, list[int]] = {}
         self.spans: list[Span] = []
         self.crossing: set[Var] = set()
+        self._backward = {index for index, choice in enumerate(self.choices) if choice.node and choice.node.backward}
+        self._last_backward = max(self._backward, default=len(self.choices))
         self.roles = roles_of(problem)
         self._recomputable = recomputable(problem, self.roles)
         self._demands: dict[Var, list[Use]] = {}
@@ -84,15 +86,24 @@ class Network:
             self._route_results(index)
         self.feeds = {link.target: link for link in self.links}
 
+    def can_wait(self, link: Link) -> bool:
+        """Whether it can wait for others to share its messages: a new gradient can, and so can a result."""
+        is_last = self.stations[link.target[0]].kind == CHOICE and not self.choices[link.reader].writes
+        return link.reader > self._last_backward and (link.source[0] in self._backward or is_last)
+
+    def can_hide(self, link: Link) -> bool:
+        """An argument can travel while earlier ops run, and a gradient while the backward pass goes on."""
+        maker = self.problem.makers[link.var][0]
+        if link.reader > self._last_backward:
+            return maker in self._backward
+        return self.choices[maker].node is None
+
     def _station(self, kind: str, choice: int, var: Var = -1, optional: bool = False) -> int:
         self.stations.append(Station(kind, choice, var, optional))
         return len(self.stations) - 1
 
     def _loops(self, choice: int) -> tuple[int, ...]:
         return node.loops if (node := self.choices[choice].node) else ()
-
-    def _is_backward(self, choice: int) -> bool:
-        return bool((node := self.choices[choice].node) and node.backward)
 
     def _join(self, source: Port, uses: list[Use], var: Var) -> None:
         self.links += [Link(source, x.port, var, self.choices[x.reader].rounds, x.reader) for x in uses]
@@ -121,10 +132,11 @@ class Network:
         if self.problem.graph.loops and any(self._loops(use.reader) != self._loops(maker) for use in uses):
             self._share(var, made, uses, demands, always=True)
             return None
-        backward = [use for use in uses if self._is_backward(use.reader)] if not self._is_backward(maker) else []
+        is_backward = maker in self._backward
+        across = [use for use in uses if (use.reader in self._backward) != is_backward]
+        backward = [] if is_backward else across
         if not (backward or demands):
-            crosses = any(self._is_backward(use.reader) != self._is_backward(maker) for use in uses)
-            self._share(var, made, uses, always=crosses)
+            self._share(var, made, uses, always=bool(across))
             return None
         self.crossing.add(var)
         turn = min(use.time for use in backward + demands)
@@ -147,12 +159,25 @@ class Network:
             return uses[0].port
         shared = self._station(SHARED, maker, var), 0
         self.links.append(Link(made, shared, var, self.choices[maker].rounds, uses[0].reader))
+        uses = self._without_products(var, shared, uses) if maker in self._backward and not always else uses
         self._join(shared, uses + (demands or []), var)
         # An argument is resharded when it is first needed, unless a loop would then repeat that.
         if always or self.choices[maker].node:
             self.after.setdefault(maker, []).append(shared[0])
         self.spans.append(Span(shared, var, maker + 1, uses[-1].time - 1))
         return shared
+
+    def _without_products(self, var: Var, shared: Port, uses: list[Use]) -> list[Use]:
+        """Gives the products that read a gradient one station of their own, and returns the uses that are left.
+
+        So they can share a gather while a residual sum takes the gradient as it was made.
+        """
+        products = [use for use in uses if self.choices[use.reader].call.op.flops]
+        if not 1 < len(products) < len(uses):
+            return uses
+        theirs = self._station(SHARED, self.problem.makers[var][0], var), 0
+        self._join(theirs, products, var)
+        return [use._replace(port=theirs) if use in products else use for use in uses if use not in products[1:]]
 
     def _serve_late(self, var: Var, made: Port, left: Port, early: list[Use], late: list[Use]) -> Use | None:
         maker, node = made[0], self.choices[made[0]].node

@@ -21,11 +21,12 @@ SWEEPS_PER_ROUND = 5
 
 
 class Candidate(NamedTuple):
-    """Labels by class, their objective, and the peak of their footprint."""
+    """Labels by class, their objective less the seconds that are `excused`, and the peak of their footprint."""
 
     labels: Labels
     seconds: float
     peak: float
+    excused: float
 
 
 class Relaxation:
@@ -33,13 +34,19 @@ class Relaxation:
         self.model, self.footprint, self.elimination, self.budget = model, footprint, elimination, budget
         self.messages, self.moments = Messages(model), list[int]()
         self.bytes = footprint.mean_at([])
+        self.is_exact = elimination.is_exact and all(variable.copies == 1 for variable in model.variables)
+        # An exact minimum is also the bound, so nothing may be excused in it.
+        self.excusing = not self.is_exact
         # Each station's first label has it present and whole, which is always a plan.
         self.candidates = [self._candidate(np.zeros(len(model.variables), np.int64))]
-        self.is_exact = elimination.is_exact and all(variable.copies == 1 for variable in model.variables)
 
     def _candidate(self, labels: Labels) -> Candidate:
         self.model.settle(labels)
-        return Candidate(labels, self.model.seconds(labels), self.footprint.over_time(labels[self.model.classes]).max())
+        peak, excused = (
+            self.footprint.over_time(labels[self.model.classes]).max(),
+            self.model.excused(labels) * self.excusing,
+        )
+        return Candidate(labels, self.model.seconds(labels) - excused, peak, excused)
 
     def held(self, candidate: Candidate) -> float:
         """The bytes that are priced: the mean over the moments that are watched."""
@@ -72,7 +79,7 @@ class Relaxation:
 
     def _improved(self, proposals: list[Labels]) -> Labels:
         self.budget.spend(3 * len(self.messages.pairs), self.elimination.entries + self.messages.entries)
-        return self.elimination.improve(self.messages, proposals)
+        return self.elimination.improve(self.messages, proposals, self.excusing)
 
     def bracket(self, room: float) -> tuple[Candidate, Candidate | None]:
         """The candidates on either side of `room` whose mixture is cheapest. If the fastest fits, it is both."""

@@ -20,8 +20,8 @@ from spmd.planner.search.model import Labels, Model
 from spmd.planner.search.relaxation import Candidate, Relaxation, mixed_seconds
 from spmd.rules.ops.elementwise import identity
 
-# The search ends at this gap, or when so many rounds have narrowed it by less than PROGRESS.
-GAP, PATIENCE, PROGRESS = 0.005, 3, 0.0003
+# The search ends at this gap, or when so many rounds have narrowed it by less than this share of it.
+GAP, PATIENCE, PROGRESS = 0.005, 3, 0.1
 # The first price makes all memory worth this share of the time. It grows until something fits.
 FIRST_SHARE, GROWTH, LAST_SHARE = 0.1, 3.0, 1e3
 # What a plan is first taken to hold beyond its footprint, as a share of the cap.
@@ -62,10 +62,10 @@ class _Search:
         self.bound, self.price = 0.0, 0.0
 
     def run(self) -> Chosen:
-        chosen = self._fitting() or self._leanest()
-        if self.is_small and self._fits(chosen) and self.bound < chosen.objective * (1 - ROUNDING):
+        chosen = self._fitting()
+        if self.is_small and not (chosen and self.bound >= chosen.objective * (1 - ROUNDING)):
             chosen = self._exhaust(chosen)
-        return chosen
+        return chosen or self._leanest()
 
     def _lowered(self, labels: Labels) -> Chosen:
         """`labels` are by station."""
@@ -106,9 +106,9 @@ class _Search:
                     relaxation.watch(latest)
                 self.price = max(self.price * GROWTH, FIRST_SHARE * fast.seconds / fast.peak)
                 continue
-            seconds = mixed_seconds(fast, lean, room)
+            seconds = mixed_seconds(fast, lean, room) + max(fast.excused, lean.excused)
             gaps.append(1 - self.bound / seconds if seconds else 0)
-            is_stuck = len(gaps) > PATIENCE and gaps[-1 - PATIENCE] - gaps[-1] < PROGRESS
+            is_stuck = len(gaps) > PATIENCE and gaps[-1] > gaps[-1 - PATIENCE] * (1 - PROGRESS)
             if gaps[-1] <= (ROUNDING if self.is_small else GAP) or is_stuck or self.budget.is_spent:
                 return fast, lean
             if fast is not lean and relaxation.held(fast) <= relaxation.held(lean):
@@ -137,21 +137,22 @@ class _Search:
         if self.is_small:
             self.budget = Budget(min(self.time_limit, EXHAUSTIVE_SECONDS))
             limits = Limits(math.inf, best.memory.peak_bytes - 1)
-            for labels in () if self._fits(best) else within(limits, relaxation.messages, self.footprint, self.budget):
+            leaner = within(limits, relaxation.messages, self.footprint, self.budget, lean_first=True)
+            for labels in () if self._fits(best) else leaner:
                 if (chosen := self._lowered(labels[self.model.classes])).memory.peak_bytes <= limits.bytes:
                     best, limits.bytes = chosen, chosen.memory.peak_bytes - 1
                     if self._fits(best):
                         break
         return best
 
-    def _exhaust(self, best: Chosen) -> Chosen:
+    def _exhaust(self, best: Chosen | None) -> Chosen | None:
+        """Tries the plans that may beat `best`, the fastest first."""
         self.budget = Budget(min(self.time_limit, EXHAUSTIVE_SECONDS))
-        limits = Limits(best.objective * (1 - ROUNDING), self.cap)
+        limits = Limits(best.objective * (1 - ROUNDING) if best else math.inf, self.cap)
         for labels in within(limits, self.relaxation.messages, self.footprint, self.budget):
             self.model.settle(labels)
             is_faster = self.model.seconds(labels) < limits.seconds
             if is_faster and self._fits(chosen := self._lowered(labels[self.model.classes])):
                 best, limits.seconds = chosen, self.model.seconds(labels) * (1 - ROUNDING)
-        if not self.budget.is_spent:
-            self.bound = limits.seconds
+        self.bound = max(self.bound, min(limits.reached, limits.seconds))
         return best
