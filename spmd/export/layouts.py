@@ -5,20 +5,20 @@ from __future__ import annotations
 from typing import Any
 
 from spmd.errors import Error
-from spmd.export.points import PARAMETERS, Point, points_of
+from spmd.export.points import PARAMETERS, Point, Sections, points_of
 from spmd.export.reading import FORMAT, VERSION
 from spmd.mesh.dialects import dialect_named
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import axes_of
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.planner.plan import Compute, Plan, walk
-from spmd.rules.ops.elementwise import copy
 
 
 def exported(plan: Plan, name: str, framework: str) -> dict[str, Any]:
     """`plan` is as it was lowered. It is refused unless the framework can express every layout as it is."""
     whole = plan.staging.whole if plan.staging else plan
     sections, mesh = points_of(whole), whole.mesh
+    striped = _take_striped(sections)
     objections = [
         f"{tensor} is laid out as [{point.layout}], and {objection}"
         for section in sections.values()
@@ -36,8 +36,22 @@ def exported(plan: Plan, name: str, framework: str) -> dict[str, Any]:
         "name": name,
         "mesh": {"names": list(mesh.names), "shape": list(mesh.shape), "ranks": list(mesh.ranks)},
         **_pipeline(plan),
+        **({"striped": striped} if striped else {}),
         "recomputed_ops": _recomputed(whole),
     } | {title: {n: _entry(point, framework) for n, point in section.items()} for title, section in sections.items()}
+
+
+def _take_striped(sections: Sections) -> dict[str, str]:
+    """Takes out a model's tensors whose sequence is dealt out in stripes, and returns their layouts.
+
+    The frameworks' context parallelism reorders the tokens itself, so it takes no layout for them.
+    """
+    taken = {}
+    for points in (sections[title] for title in ("inputs", "activations") if "parameters" in sections):
+        for name, point in list(points.items()):
+            if not name.endswith(":weight") and len(point.layout.dims[1]) > 1:
+                taken[name] = str(points.pop(name).layout)
+    return taken
 
 
 def _objection(layout: DistAttr, mesh: ProcessMesh, framework: str) -> str:
@@ -63,11 +77,9 @@ def _pipeline(plan: Plan) -> dict[str, Any]:
 
 def _recomputed(plan: Plan) -> int:
     """How many ops of the forward pass the backward pass runs again."""
-    made: dict[bool, set[int | None]] = {False: set(), True: set()}
-    for step, _ in walk(plan.steps):
-        if isinstance(step, Compute) and not step.is_view and step.op is not copy:
-            made[step.backward].add(plan.slots[step.writes[0]].var)
-    return len(made[False] & made[True] - {None})
+    ops = [step for step, _ in walk(plan.steps) if isinstance(step, Compute) and not step.is_view]
+    first, again = ({(x.op, plan.slots[x.writes[0]].name) for x in ops if x.backward == side} for side in (False, True))
+    return len(first & again)
 
 
 def _entry(point: Point, framework: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from spmd.export.reading import SECTIONS
 from spmd.mesh.dialects import DIALECTS
 from spmd.report.names import folded, under_layers
-from spmd.report.text import Aside, Heading, counted, table
+from spmd.report.text import Alarm, Aside, Heading, counted, table
 
 
 def listing(content: dict[str, Any]) -> list[str]:
@@ -21,6 +21,10 @@ def listing(content: dict[str, Any]) -> list[str]:
             title = "optimizer's state, where it differs from the parameters"
         facts = {n: (_spelled(x), f"stage {stages[n]}" if n in stages else "") for n, x in entries.items()}
         lines += ["", Heading(title.capitalize()), *table(under_layers(folded(facts).values()))] if facts else []
+    if striped := content.get("striped"):
+        name, layout = next(iter(striped.items()))
+        note = "No layout there deals a sequence out in stripes: use the framework's own context parallelism."
+        lines += ["", Alarm(f"Left out: {counted(len(striped), 'tensor')}, such as {name} [{layout}]. {note}")]
     if count := content["recomputed_ops"]:
         note = "To save that memory, turn on the framework's own checkpointing."
         lines += ["", Aside(f"The plan also runs {counted(count, 'op')} again in the backward pass. {note}")]

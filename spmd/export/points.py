@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from spmd.mesh.dist_attr import DistAttr
 from spmd.planner.plan import Compute, Move, Plan, walk
-from spmd.rules.ops.shape import transpose
+from spmd.rules.value import TensorType
 from spmd.train.optimizer import PER_PARAMETER
 
 PARAMETERS, WEIGHT = "state.params.", ".weight"
@@ -87,11 +87,18 @@ class _Flow:
         """The ops that combine a weight with an activation: each, the slot it reads, and the weight's layout there."""
         for step, read in self._reads(slot):
             layout = self.plan.slots[read].layout
-            if step.op is transpose and len(layout.dims) == 2:
+            if self._transposes(step):
                 uses = self._uses(step.writes[0])
                 yield from ((op, at, DistAttr(x.mesh, x.dims[::-1], x.partial)) for op, at, x in uses)
             elif len(set(step.reads)) > 1:
                 yield step, read, layout
+
+    def _transposes(self, step: Compute) -> bool:
+        operand = self.plan.slots[step.reads[0]]
+        if not step.op.view or len(operand.layout.dims) != 2:
+            return False
+        signature = step.op.signatures((TensorType(operand.layout.shape, operand.dtype),), step.attrs)[0]
+        return signature.outputs == (signature.inputs[0][::-1],)
 
     def _result(self, step: Compute, bias: int | None) -> Point | None:
         """As the first op after the module reads it."""

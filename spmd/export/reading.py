@@ -39,6 +39,8 @@ class Export:
             raise Error(f"{self.origin} is for {content.get('framework')}. Export the plan with --to {framework}.")
         if "pipeline" in content:
             raise Error(f"{self.origin} has pipeline stages, which this helper cannot cut. Plan without a pp axis.")
+        if "striped" in content:
+            raise Error(f"{self.origin} has striped sequences, which this helper cannot make. Plan without a cp axis.")
         part = "mesh"
         try:
             self._read_mesh(**content["mesh"])

@@ -13,6 +13,8 @@ import spmd
 from spmd.cli.export import export
 from spmd.cli.request import Request
 from spmd.export.layouts import exported
+from spmd.export.listing import listing
+from spmd.export.points import points_of
 from spmd.export.reading import Export
 from spmd.train.model import Config
 from spmd.train.sources import ARCHITECTURES
@@ -60,6 +62,21 @@ def test_stages_are_given_with_the_layouts_within_one():
     assert [content["pipeline"]["stages"][f"model.layers.{n}.mlp.down_proj.weight"] for n in (0, 1)] == [0, 1]
     with pytest.raises(spmd.Error, match="pipeline stages"):
         Export(content, "jax")
+
+
+def test_striped_sequences_are_set_apart_and_never_passed_off_as_chunks():
+    _, content = of_model("torch", "tp+sp", cp=2, tp=2)
+    assert "cp" in content["striped"]["input_ids"] and not content["inputs"]
+    assert content["activations"][f"{LAYER}.mlp.up_proj:weight"]["placements"] == ["Replicate()", "Shard(0)"]
+    assert "Left out" in listing(content)[-1]
+    with pytest.raises(spmd.Error, match="striped"):
+        Export(content, "torch")
+
+
+def test_a_weight_that_is_read_transposed_is_given_as_it_is_stored():
+    model = ARCHITECTURES["gpt2"](Config({"n_layer": 1, "n_embd": 8, "n_head": 2, "vocab_size": 64}, "config"))
+    plan = TrainStep(model, 4, 16).plan(parallelism("tp", spmd.ProcessMesh(tp=2)))
+    assert str(points_of(plan._shown.chosen.lowered)["activations"]["lm_head:weight"].layout) == "tp,_"
 
 
 @pytest.mark.parametrize(
