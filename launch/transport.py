@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import time
 import zlib
 from collections import defaultdict
@@ -57,6 +58,10 @@ class MpiTransport:
         self.hosts: list[int] = hosts.tolist()
         self._groups = {tuple(range(comm.size)): self.comm}
         self._window = Window(self.comm)
+        # MPI spins while it waits, which on a host with more ranks than cores keeps the awaited rank from running.
+        crowded = np.array([len(self._window.trays) > (os.cpu_count() or 1)], np.int64)
+        self.comm.Allreduce(MPI.IN_PLACE, crowded, MPI.MAX)
+        self._is_crowded = bool(crowded[0])
 
     def close(self) -> None:
         """Every rank must call this."""
@@ -124,12 +129,16 @@ class MpiTransport:
     def _swap(self, sends: list[tuple[Any, int]], receives: list[tuple[Any, int]], tag: int) -> None:
         comm, sync = self.comm, self._window.sync
         sync()
-        if len(sends) == len(receives) == 1:
+        if len(sends) == len(receives) == 1 and not self._is_crowded:
             comm.Sendrecv(*sends[0], tag, *receives[0], tag)
         else:
-            requests = [comm.Irecv(*each, tag) for each in receives] + [comm.Isend(*each, tag) for each in sends]
-            MPI.Request.Waitall(requests)
+            self._wait([comm.Irecv(*each, tag) for each in receives] + [comm.Isend(*each, tag) for each in sends])
         sync()
+
+    def _wait(self, requests: list[MPI.Request]) -> None:
+        while self._is_crowded and not MPI.Request.Testall(requests):
+            os.sched_yield()
+        MPI.Request.Waitall(requests)
 
     def all_reduce(
         self, group: tuple[int, ...], parts: Blocks, totals: Blocks, reduction: str, tape: Tape = AT_ONCE
@@ -154,7 +163,10 @@ class MpiTransport:
         )
 
     def _sum(self, group: tuple[int, ...], part: Array, total: Array) -> None:
-        self._communicator(group).Allreduce(part, total)
+        if self._is_crowded:
+            self._wait([self._communicator(group).Iallreduce(part, total)])
+        else:
+            self._communicator(group).Allreduce(part, total)
 
     def _communicator(self, group: tuple[int, ...]) -> MPI.Intracomm:
         """One for each set of mesh axes, made by its members alone when they first need it."""
