@@ -10,7 +10,9 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable
+from typing import Any
 
+from spmd.api.choosing import goal_of
 from spmd.api.planning import Plan
 from spmd.errors import Error
 from spmd.mesh.process_mesh import ProcessMesh
@@ -36,9 +38,11 @@ def named_strategies(mesh: ProcessMesh) -> list[Parallelism]:
     return [parallel for parallel in found.values() if parallel.count("cp") == 1]
 
 
-def fastest(searched: Plan, parallel: Parallelism, planned: Callable[[Parallelism], Plan]) -> Plan:
+def fastest(planned: Callable[..., Plan], parallel: Parallelism, **planning: Any) -> Plan:
     """The searched plan, unless there is time to try the named strategies, and one fits and is predicted faster."""
-    goal, own = searched._goal, searched._shown.chosen
+    searched = planned(parallel, **planning)
+    goal = goal_of(planning.get("auto", False), *map(planning.get, ("memory", "cluster", "time_limit")))
+    own = searched._shown.chosen
     if not (parallel.auto and goal.auto) or goal.dialect or parallel.count("pp") > 1 or parallel.mesh.size == 1:
         return searched
     if math.isclose(searched.step_s, searched.objective_s, rel_tol=FAITHFUL):
@@ -49,7 +53,7 @@ def fastest(searched: Plan, parallel: Parallelism, planned: Callable[[Parallelis
     for rival in rivals:
         # It is refused if it exceeds the memory that was asked for.
         with contextlib.suppress(Error):
-            plan = planned(rival)
+            plan = planned(rival, **planning | {"auto": False})
             if plan.step_s < best.step_s and plan.peak_bytes <= (own.cap or plan.peak_bytes):
                 best = plan
     chosen = best._shown.chosen

@@ -167,8 +167,7 @@ class TrainStep:
 
     def plan(self, parallel: Parallelism, comm: Any = None, **planning: Any) -> Plan:
         """`planning` goes to `spmd.plan`."""
-        made = self._plan(parallel, comm, **planning)
-        return fastest(made, parallel, lambda x: self._plan(x, comm, **planning | {"auto": False}))
+        return fastest(self._plan, parallel, comm=comm, **planning)
 
     def _plan(self, parallel: Parallelism, comm: Any, **planning: Any) -> Plan:
         step = self.under(parallel)
