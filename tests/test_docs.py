@@ -23,9 +23,9 @@ from spmd.cli.mistakes import parse
 from support import ROOT, run_cli, run_ranks
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RUN = ("README", "tutorial", "viewing", "cli", "adding-ops", "saving")
-# These set up the checkout or reach the network, and other tests do the same.
-NOT_RUN = re.compile(r"(make|source|pip) |spmd train \S+/")
+RUN = ("README", "tutorial", "viewing", "cli", "adding-ops", "saving", "pipeline")
+# These set up the checkout, reach the network or train for long, and other tests do the same.
+NOT_RUN = re.compile(r"(make|source|pip) |spmd train (\S+/|demo --mesh [pc]p)")
 
 
 def blocks(page):
