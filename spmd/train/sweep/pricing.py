@@ -9,7 +9,7 @@ import numpy as np
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reductions import dtype_named
 from spmd.planner.costs import hop_seconds
-from spmd.planner.pipeline.balance import Load, balanced
+from spmd.planner.pipeline.balance import Floats, Load, balanced
 from spmd.planner.pipeline.schedules import Order
 from spmd.planner.pipeline.transfers import relocated, transfer
 from spmd.train.sweep.layouts import Layout, Sizes
@@ -44,20 +44,17 @@ class Looped:
         self.sums = np.vstack([np.zeros(5), columns.cumsum(0)])
         self.working, self.saved = self.sums[-1, 2:4].tolist()
         # At most this much of a micro-batch's time is the same whatever its size: starts, and reading the weights.
-        latency = max(asked.cluster.device.latency, asked.cluster.within_node.latency)
-        self.fixed = (
-            sum(x.steps for x in self.blocks) * latency + 2 * self.sums[-1, -1] / asked.cluster.device.bandwidth
-        )
-        self.send = self.sending = 0.0
+        cluster, device = asked.cluster, asked.cluster.device
+        starts = sum(x.steps for x in self.blocks) * max(device.latency, cluster.within_node.latency)
+        self.fixed = starts + 2 * self.sums[-1, -1] / device.bandwidth
+        self.send = self.tying = 0.0
         if self.stages > 1:
             itemsize, stream = dtype_named(asked.dtype).itemsize, relocated(profiles[0].stream, replica)
-            hops = transfer(stream, following, "pp", itemsize, asked.cluster)
-            self.send = sum(hop_seconds(hop, itemsize, asked.cluster) for hop in hops)
+            hops = transfer(stream, following, "pp", itemsize, cluster)
+            self.send = sum(hop_seconds(hop, itemsize, cluster) for hop in hops)
             # A tied table goes to the last stage, and its gradient comes back.
-            link = (
-                asked.cluster.between_nodes if asked.gpus > asked.cluster.ranks_per_node else asked.cluster.within_node
-            )
-            self.sending = asked.model.tied * self.blocks[0].load.resident / link.bandwidth
+            link = cluster.between_nodes if asked.gpus > cluster.ranks_per_node else cluster.within_node
+            self.tying = asked.model.tied * self.blocks[0].load.resident / link.bandwidth
 
     def _order(self, interleave: int) -> Order:
         return Order(self.stages, interleave, self.layout.micro_batches)
@@ -68,11 +65,7 @@ class Looped:
         rounds, once = rounds or self.layout.micro_batches, self.fixed / self.stages
         growth = max(self.layout._replace(micro_batches=rounds).rows(self.batch) / self.layout.rows(self.batch), 1)
         each = once + growth * (forward + backward - once) + 2 * (interleave - 1) * self.send
-        turns = (
-            rounds + (self.stages - 1) / interleave
-            if rounds >= self.stages
-            else self.stages + (rounds - 1) / interleave
-        )
+        turns = max(rounds + (self.stages - 1) / interleave, self.stages + (rounds - 1) / interleave)
         return float(turns * each + resident * self.update.seconds)
 
     def least_memory(self, interleave: int) -> float:
@@ -80,6 +73,7 @@ class Looped:
         *_, saved, resident = self.sums[-1] / self.stages
         in_flight = np.minimum(np.arange(1, self.stages + 1), self.layout.micro_batches).mean()
         if interleave > 1:
+            # Each stage holds about as many as there are stages; uneven chunks may hold a little less.
             in_flight = min(self.stages, self.layout.micro_batches) * (1 - 1 / (4 * interleave))
         return float(resident * (1 + self.update.state) + saved * in_flight)
 
@@ -94,17 +88,19 @@ class Looped:
         forward[:-1] += self.send
         backward[1:] += self.send
         ends, _ = order.finish([*forward.tolist(), *backward[::-1].tolist()], [0.0] * stages, MOST_TASKS)
-        resident, working, busy = (
-            x.reshape(interleave, stages).sum(0) for x in (resident, working, forward + backward)
-        )
-        seconds = float(np.max(ends + resident * self.update.seconds) + self.sending)
-        transient = (
-            np.maximum.reduceat([x.transient for x in self.blocks], cuts[:-1]).reshape(interleave, stages).max(0)
-        )
-        held = [
-            np.dot(x, order.in_flight(stage, x.tolist())) for stage, x in enumerate(saved.reshape(interleave, stages).T)
-        ]
-        peak = np.max(resident * (1 + self.update.state) + held + transient)
+        resident, working, busy = (x.reshape(-1, stages).sum(0) for x in (resident, working, forward + backward))
+        seconds = float(np.max(ends + resident * self.update.seconds) + self.tying)
+        peak = np.max(resident * (1 + self.update.state) + self._passing(order, cuts, saved))
         working = working * order.rounds + resident * self.update.working
         bubble = max(ends) - order.rounds * float(busy[working.argmax()])
         return Costs(seconds, int(peak), max(bubble, 0.0), max(seconds - bubble - float(working.max()), 0.0))
+
+    def _passing(self, order: Order, cuts: list[int], saved: Floats) -> list[float]:
+        """For each stage: what its micro-batches have saved, and the most that one of them needs on top of that."""
+        extra, later = [0] * self.stages, [0] * self.stages
+        for chunk, stage in reversed([(n, n % self.stages) for n in range(len(saved))]):
+            for block in reversed(self.blocks[cuts[chunk] : cuts[chunk + 1]]):
+                extra[stage] = max(extra[stage], block.transient - later[stage])
+                later[stage] += block.saved
+        laps = enumerate(saved.reshape(-1, self.stages).T)
+        return [extra[stage] + np.dot(sizes, order.in_flight(stage, sizes.tolist())) for stage, sizes in laps]

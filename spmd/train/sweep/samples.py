@@ -36,7 +36,10 @@ ROUNDS = 16
 
 
 class Block(NamedTuple):
-    """For one micro-batch: the seconds of its passes and of their ops alone, and the bytes beside the saved ones."""
+    """For one micro-batch: the seconds of its passes and of their ops alone, bytes, and the number of steps.
+
+    `transient` is the most that its passes hold besides what it and the blocks before it have saved.
+    """
 
     load: Load
     forward: float
@@ -77,17 +80,26 @@ def _place(graph: Graph, name: str) -> int:
     return next(x.place for x in graph.nodes if graph.labels.get(x.outputs[0]) == name and not x.backward)
 
 
+def _peaks(lowered: Lowered, layers: int) -> tuple[int, int]:
+    """The most memory until the backward pass has left the last layer, and after it has left the first.
+
+    The two grow with the layers at rates of their own, and what lies between them is less than the larger.
+    """
+    held, steps = np.sum([*lowered.memory.held.values()], 0), [step for step, _ in walk(lowered.program.steps)]
+    backward = [(index, x.place) for index, x in enumerate(steps) if isinstance(x, Compute) and x.backward]
+    top, bottom = (_place(lowered.graph, layer_end(layer)) for layer in (layers - 2, -1))
+    early, late = (next(index for index, place in backward if place <= end) for end in (top, bottom))
+    return held[:early].max(), held[late:].max()
+
+
 class Samples:
     """Each sample is planned once, on a mesh in the usual order, and then priced on the ranks that it is moved to."""
 
     def __init__(self, question: Question) -> None:
         self.question = question
         self._streams: dict[tuple[int, int, int], DistAttr] = {}
-        self._loop, self._update, self._whole = (
-            cache(self._plan_loop),
-            cache(self._plan_update),
-            cache(self._plan_whole),
-        )
+        self._loop, self._whole = cache(self._plan_loop), cache(self._plan_whole)
+        self._update = cache(self._plan_update)
         self._profiles: dict[tuple[Any, ...], Profile] = {}
         self._updates: dict[tuple[Any, ...], Update] = {}
 
@@ -100,10 +112,8 @@ class Samples:
 
     def update(self, mesh: ProcessMesh) -> Update:
         """`mesh` has the ranks of one stage."""
-        groups = ("dp", "cp"), ("tp",)
-        if (
-            key := tuple((mesh.count(x), self.question.cluster.neighbours(mesh, x)) for x in groups)
-        ) not in self._updates:
+        key = tuple((mesh.count(x), self.question.cluster.neighbours(mesh, x)) for x in (("dp", "cp"), ("tp",)))
+        if key not in self._updates:
             self._updates[key] = self._priced_update(mesh)
         return self._updates[key]
 
@@ -153,11 +163,11 @@ class Samples:
         assert program.pipeline and program.pipeline.schedule
         times = [timeline_of_pass(program, part) for part in program.pipeline.schedule.passes]
         saved, changing = [0] * len(loads), np.zeros(starts[-1] + 1, np.int64)
+        # A slot's first buffer is that of one micro-batch. Any other stands for the rest in flight.
         for x in {x.slot: x for x in reversed(memory.buffers)}.values():
-            if x.kind != "gradients" or x.first >= starts[0]:
-                if starts[0] <= x.first and x.last < starts[-1]:
-                    changing[x.first : x.last + 1] += x.nbytes
-                if x.kind == "activations" and starts[0] <= x.first:
+            if starts[0] <= x.first and x.last < starts[-1]:
+                changing[x.first : x.last + 1] += x.nbytes
+                if x.kind == "activations":
                     saved[len(times) - bisect.bisect_right(starts, x.last)] += x.nbytes
         blocks = []
         for number, load in enumerate(loads):
@@ -197,9 +207,8 @@ class Samples:
         timeline = timeline_of(relocated_plan(program, ProcessMesh(mesh.ranks, dp=sharers, cp=1, tp=tp)))
         # The totals start from zero.
         filling = looped / self.question.cluster.device.bandwidth
-        return Update(
-            (timeline.seconds + filling) / looped, (timeline.busy(COMPUTE) + filling) / looped, state / looped
-        )
+        seconds, working = timeline.seconds + filling, timeline.busy(COMPUTE) + filling
+        return Update(seconds / looped, working / looped, state / looped)
 
     def _plan_whole(self, sizes: tuple[int, ...], sharding: str, recompute: str, layers: int) -> Lowered:
         step = self._step(layers, self.question.batch, self.question.model.tied, recompute=recompute)
@@ -212,14 +221,8 @@ class Samples:
         figures = []
         for count in counts:
             lowered = self._whole(mesh.shape, layout.sharding, layout.recompute, count)
-            timeline, held = (
-                timeline_of(relocated_plan(lowered.program, mesh)),
-                np.sum([*lowered.memory.held.values()], 0),
-            )
-            # The peak is where the backward pass starts or where it ends, and the two grow at their own rates.
-            top, steps = _place(lowered.graph, layer_end(count - 2)), (step for step, _ in walk(lowered.program.steps))
-            turn = next((i for i, x in enumerate(steps) if isinstance(x, Compute) and x.backward and x.place <= top), 1)
-            figures.append(np.array([timeline.seconds, timeline.exposed, np.max(held[:turn]), np.max(held[turn:])]))
+            timeline = timeline_of(relocated_plan(lowered.program, mesh))
+            figures.append(np.array([timeline.seconds, timeline.exposed, *_peaks(lowered, count)]))
         seconds, exposed, *peaks = figures[-1] + (figures[-1] - figures[0]) * (layers - counts[-1]) / period
         return Costs(float(seconds), int(max(peaks)), 0.0, max(float(exposed), 0.0))
 
