@@ -1,11 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Where Python may not write bytecode, every command and every rank would compile spmd anew.
+COMPILE := $(BIN)/python -m compileall -q spmd mesh rules sim launch
 
 .PHONY: demo test test-install test-peers lint browser bytecode
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(COMPILE)
 	touch $@
 
 # A second MPI library for the transport's tests. Its files would overwrite MPICH's in the same prefix.
@@ -19,9 +22,8 @@ browser:
 		|| command -v chromium-browser >/dev/null || command -v google-chrome >/dev/null \
 		|| (apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core >/dev/null)
 
-# Tests start hundreds of processes. Where Python may not write bytecode, each would compile spmd anew.
 bytecode: .venv/installed
-	$(BIN)/python -m compileall -q spmd mesh rules sim launch
+	$(COMPILE)
 
 demo: .venv/installed
 	$(BIN)/spmd plan demo --mesh tp=2 --strategy tp+sp

@@ -194,11 +194,16 @@ def completions(
             yield strategy
 
 
+def axis_orders(mesh: ProcessMesh) -> list[tuple[str, ...]]:
+    """Each way in which some of the axes can split one factor."""
+    axes = [axis for axis in mesh.names if mesh[axis] > 1]
+    return [order for count in range(len(axes)) for order in itertools.permutations(axes, count + 1)]
+
+
 @lru_cache(maxsize=1 << 10)
 def legal_strategies(node: Call, mesh: ProcessMesh) -> tuple[Strategy, ...]:
     """Every strategy in which each mesh axis splits one factor, passes a partial, or is replicated."""
-    axes = [axis for axis in mesh.names if mesh[axis] > 1]
-    orders = [order for count in range(len(axes)) for order in itertools.permutations(axes, count + 1)]
+    axes, orders = [axis for axis in mesh.names if mesh[axis] > 1], axis_orders(mesh)
     may_pass = dict.fromkeys(axes, node.linearities)
     found: dict[Strategy, None] = {}
     for signature in node.signatures:

@@ -187,6 +187,10 @@ def same(a: Any, b: Any) -> bool:
     return a == b
 
 
+def same_shape(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
+
+
 def is_symbolic(sizes: Iterable[Any]) -> bool:
     return any(isinstance(size, Symbolic) for size in sizes)
 

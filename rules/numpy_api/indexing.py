@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +12,11 @@ from numpy.lib.array_utils import normalize_axis_index
 from spmd.errors import Error
 from spmd.mesh.block import Shape
 from spmd.rules.numpy_api.promotion import as_dtype, common_dtype
-from spmd.rules.numpy_api.shapes import broadcast, broadcast_shapes, reshaped, same_shape
+from spmd.rules.numpy_api.shapes import broadcast, broadcast_shapes, reshaped
 from spmd.rules.ops import indexing as ops
 from spmd.rules.ops.creation import positions
 from spmd.rules.ops.window import Region, Steps, set_slice, take_slice
-from spmd.rules.symbols import Symbolic, as_size
+from spmd.rules.symbols import Symbolic, as_size, same_shape
 from spmd.rules.value import Tensor, Value, implements, lift, recorder, write_out
 
 
@@ -166,18 +167,21 @@ def _setitem(x: Tensor, index: Any, new: Any) -> None:
     return x.assign(parsed.write(x, _fitted(new, parsed.picked_shape, x.dtype)))
 
 
+def at_on_a_copy(ufunc: np.ufunc) -> Callable[..., Any]:
+    def at(x: Any, *args: Any) -> Any:
+        ufunc.at(x := np.array(x), *args)
+        return x
+
+    at.__name__ = f"{ufunc.__name__}.at"
+    return at
+
+
 @implements(np.ufunc.at)
 def _at(ufunc: np.ufunc, x: Any, index: Any, *operands: Any) -> None:
     if not isinstance(x, Value):
         write_out(x, None)
     if ufunc not in (np.add, np.subtract) or not np.can_cast(common_dtype(x, *operands), x.dtype, "same_kind"):
-
-        def at(x: Any, *args: Any) -> Any:
-            ufunc.at(x := np.array(x), *args)
-            return x
-
-        at.__name__ = f"{ufunc.__name__}.at"
-        return x.assign(recorder().call_without_rule(at, (x, index, *operands), {}))
+        return x.assign(recorder().call_without_rule(at_on_a_copy(ufunc), (x, index, *operands), {}))
     parsed = _parse(x.shape, index)
     sliced, total = parsed.sliced(x), _fitted(operands[0], parsed.picked_shape, x.dtype)
     if parsed.arrays:

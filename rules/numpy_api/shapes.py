@@ -17,7 +17,7 @@ from spmd.rules.ops import shape as ops
 from spmd.rules.ops.creation import arange, positions
 from spmd.rules.ops.indexing import gather
 from spmd.rules.ops.window import Sliding, unfold
-from spmd.rules.symbols import as_size, is_symbolic, same
+from spmd.rules.symbols import as_size, is_symbolic, same, same_shape
 from spmd.rules.value import Tensor, implements, lift, recorder
 
 READ_ONLY = "This view is read-only. Copy it before writing to it."
@@ -25,10 +25,6 @@ READ_ONLY = "This view is read-only. Copy it before writing to it."
 
 def as_shape(shape: Any) -> Shape:
     return tuple(map(as_size, shape if isinstance(shape, Sequence) or getattr(shape, "ndim", 0) > 0 else [shape]))
-
-
-def same_shape(a: Shape, b: Shape) -> bool:
-    return len(a) == len(b) and all(map(same, a, b))
 
 
 def reshaped(x: Tensor, shape: Shape) -> Tensor:

@@ -14,19 +14,19 @@ from spmd.rules.signature import Rule, spell
 from spmd.rules.value import Tensor
 
 
-def _terms(equation: str) -> list[str]:
+def terms_of(equation: str) -> list[str]:
     return equation.replace("->", ",").split(",")
 
 
 def _einsum_rule(x: Shape, y: Shape, *, equation: str) -> Rule:
-    left, right, result = _terms(equation)
+    left, right, result = terms_of(equation)
     return Rule(spell([left, right], result), reduced=sorted({*left} - {*result}))
 
 
 def _einsum_example(d: Draw) -> Example:
     equation = d.choice(("ij,jk->ik", "bij,bkj->kbi", "i,j->ij", "ab,ab->", "sbm,sbn->mn", "ij,ij->i"))
     sizes = {letter: d.size() for letter in sorted({*equation})}
-    return example(*(d.floats(tuple(sizes[c] for c in term)) for term in _terms(equation)[:2]), equation=equation)
+    return example(*(d.floats(tuple(sizes[c] for c in term)) for term in terms_of(equation)[:2]), equation=equation)
 
 
 def _product_into(terms: list[str], site: Site, shapes: tuple[Shape, ...] = ()) -> Writer | None:
@@ -36,7 +36,7 @@ def _product_into(terms: list[str], site: Site, shapes: tuple[Shape, ...] = ()) 
 
 
 def _einsum_into(site: Site, *, equation: str) -> Writer | None:
-    return _product_into(_terms(equation), site)
+    return _product_into(terms_of(equation), site)
 
 
 @op(_einsum_rule, linear="x, y", flops=2, precise=True, tuned=_einsum_into, example=_einsum_example)
@@ -48,7 +48,7 @@ def einsum(x: Array, y: Array, *, equation: str) -> Array:
 
 @einsum.gradient
 def _einsum_gradient(dy: Tensor, x: Tensor, y: Tensor, *, equation: str) -> tuple[Tensor, Tensor]:
-    left, right, result = _terms(equation)
+    left, right, result = terms_of(equation)
     return einsum(dy, y, equation=f"{result},{right}->{left}"), einsum(x, dy, equation=f"{left},{result}->{right}")
 
 

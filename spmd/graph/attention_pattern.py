@@ -12,8 +12,9 @@ from spmd.graph.causal import HIDDEN, is_causal
 from spmd.graph.patterns import pattern
 from spmd.mesh.reductions import accumulator, is_float
 from spmd.rules.ops.attention import attention
+from spmd.rules.ops.contraction import terms_of
 from spmd.rules.ops.elementwise import cast
-from spmd.rules.symbols import same
+from spmd.rules.symbols import same, same_shape
 from spmd.rules.value import Tensor
 
 # How q, k and v were made (sliced from a packed array, transposed, scaled) does not matter: those ops stay.
@@ -39,8 +40,8 @@ SOURCE = """
 def _orders(m: Any) -> list[list[int]]:
     """The transposes that take q, k and v to `[..., seq, dim]`, and such a result back. Empty if there are none."""
     lead = "bh"[: m.product.ndim - 2]
-    q, k, scores = (m.first or f"{lead}sd,{lead}dt->{lead}st").replace("->", ",").split(",")
-    weights, v, out = (m.second or f"{lead}st,{lead}te->{lead}se").replace("->", ",").split(",")
+    q, k, scores = terms_of(m.first or f"{lead}sd,{lead}dt->{lead}st")
+    weights, v, out = terms_of(m.second or f"{lead}st,{lead}te->{lead}se")
     wanted = [
         scores[:-1] + "".join({*q} - {*scores}),
         scores[:-2] + scores[-1] + "".join({*q} - {*scores}),
@@ -51,10 +52,6 @@ def _orders(m: Any) -> list[list[int]]:
     if any(sorted(old) != sorted(new) or len(old) != m.product.ndim for old, new in pairs):
         return []
     return [[old.index(letter) for letter in new] for old, new in pairs]
-
-
-def _equal(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
-    return len(a) == len(b) and all(map(same, a, b))
 
 
 def _is_attention(**found: Any) -> bool:
@@ -68,13 +65,13 @@ def _is_attention(**found: Any) -> bool:
         all(is_float(x.dtype) and x.dtype.itemsize >= m.product.dtype.itemsize for x in floats)
         and (m.product.dtype.itemsize > 2 or m.out.dtype == m.product.dtype)
         and (m.axis == last or m.axes == (last,))
-        and _equal(m.weights.shape, shape)
-        and all(x is None or _equal(x.shape, (*shape[:-1], 1)) for x in (m.top, m.total))
+        and same_shape(m.weights.shape, shape)
+        and all(x is None or same_shape(x.shape, (*shape[:-1], 1)) for x in (m.top, m.total))
         and all(x is None or same(x.size, 1) for x in (m.factor, m.divisor))
         and (m.fill is None or (m.fill.is_constant and m.fill.size == 1))
         # All the heads may share one key head.
-        and (_equal(q[:-1], shape[:-1]) and _equal(k[:-1], v[:-1]))
-        and (_equal(k[:-2], shape[:-2]) or _equal(k[:-2], (*shape[:-3], 1)))
+        and (same_shape(q[:-1], shape[:-1]) and same_shape(k[:-1], v[:-1]))
+        and (same_shape(k[:-2], shape[:-2]) or same_shape(k[:-2], (*shape[:-3], 1)))
         and not any(same(size, 0) for size in (*q, *k, *v))
     )
 
@@ -91,7 +88,7 @@ def _masks(m: Any) -> tuple[list[Tensor], bool, float]:
     for mask, hides in given:
         # Beside another mask, a finite fill could be the highest score of a row.
         is_exact = len(given) == 1 and (mask.dtype != bool or fill <= HIDDEN)
-        if is_exact and _equal(mask.shape[-2:], m.product.shape[-2:]) and is_causal(mask, hides):
+        if is_exact and same_shape(mask.shape[-2:], m.product.shape[-2:]) and is_causal(mask, hides):
             causal = True
         else:
             mask = mask if mask.dtype == bool else cast(mask, accumulator(m.product.dtype))

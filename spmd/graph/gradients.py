@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,10 @@ from spmd.graph.tracer import Tracer, current_tracer
 from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.reductions import is_float
 from spmd.rules.numpy_api.shapes import broadcast
-from spmd.rules.op import call
+from spmd.rules.op import Function, call
 from spmd.rules.ops.elementwise import cast, identity
 from spmd.rules.symbols import same
 from spmd.rules.value import Tensor, TensorType
-
-Function = Callable[..., Any]
 
 
 def value_and_grad(function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:

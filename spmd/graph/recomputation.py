@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from spmd.graph.handles import Traced
 from spmd.graph.ir import Node, Var
 from spmd.graph.tracer import Tracer, current_tracer
 from spmd.graph.tree import map_leaves
+from spmd.rules.op import Function
 from spmd.rules.ops.elementwise import identity
-
-Function = Callable[..., Any]
 
 
 def dropping(function: Function) -> Function:

@@ -15,7 +15,7 @@ from spmd.graph.patterns import Pattern
 from spmd.graph.tracer import Tracer
 from spmd.rules.ops.creation import constant
 from spmd.rules.ops.elementwise import identity
-from spmd.rules.symbols import same
+from spmd.rules.symbols import same_shape
 
 BUILT_IN = (flash_attention, gelu)
 
@@ -70,8 +70,7 @@ def _record_result(tracer: Tracer, match: Match, last: Node) -> None:
         tracer.loops = outer
     before, after = ([tracer.types[var] for var in side] for side in (match.roots, new))
     if len(before) != len(after) or not all(
-        a.dtype == b.dtype and len(a.shape) == len(b.shape) and all(map(same, a.shape, b.shape))
-        for a, b in zip(before, after)
+        a.dtype == b.dtype and same_shape(a.shape, b.shape) for a, b in zip(before, after)
     ):
         raise Error(
             f"The pattern {match.pattern.name} gives {', '.join(map(str, after))} in place of "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from spmd.graph.matcher import Matcher
 from spmd.planner.buckets import fill_buckets
 from spmd.planner.chains import fuse_chains
 from spmd.planner.fusion_patterns import FUSIONS
+from spmd.planner.merging import merged
 from spmd.planner.plan import Compute, Fusion, Plan, Repeat, Step, slots_read
 from spmd.rules.op import Op, freeze
 from spmd.rules.ops.creation import constant
@@ -65,7 +66,7 @@ def _fused(plan: Plan, steps: Sequence[Step], wanted: Collection[int], fused: li
             first._replace(op=op, attrs=freeze(op.with_defaults(attrs)), reads=reads, writes=match.roots)
         )
         fused.append(Fusion(match.pattern.name, first.source))
-    steps = [*_merged(_needed([step for group in placed for step in group], wanted), fused)]
+    steps = [*merged(_needed([step for group in placed for step in group], wanted), fused)]
     return tuple(fill_buckets(plan, fuse_chains(plan, steps, wanted, fused)))
 
 
@@ -77,26 +78,3 @@ def _needed(steps: Sequence[Step], wanted: Collection[int]) -> list[Step]:
             kept.append(step)
             used.update(slots_read(step))
     return kept[::-1]
-
-
-def _merged(steps: Sequence[Step], fused: list[Fusion]) -> Iterator[Step]:
-    """Joins each run of calls of an op that `merges`, if they share its last operands and are independent."""
-    run: list[Compute] = []
-    written: set[int] = set()
-    for step in (*steps, None):
-        if run and not (isinstance(step, Compute) and _joins(step, run[0]) and written.isdisjoint(step.reads)):
-            own = (run[0].op.merges or (0, 0))[0]
-            reads = (*(slot for x in run for slot in x.reads[:own]), *run[0].reads[own:])
-            yield run[0]._replace(reads=reads, writes=tuple(slot for x in run for slot in x.writes))
-            fused += [Fusion(f"merged_{run[0].op}", run[0].source)] * (len(run) > 1)
-            run, written = [], set()
-        if isinstance(step, Compute) and step.op.merges and len(step.writes) == step.op.merges[1]:
-            run.append(step)
-            written.update(step.writes)
-        elif step is not None:
-            yield step
-
-
-def _joins(step: Compute, first: Compute) -> bool:
-    own = (first.op.merges or (0, 0))[0]
-    return (step.op, step.attrs, step.reads[own:]) == (first.op, first.attrs, first.reads[own:])

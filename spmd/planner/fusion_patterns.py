@@ -10,7 +10,7 @@ from typing import Any
 
 from spmd.graph.patterns import pattern
 from spmd.mesh.reductions import accumulator, is_float
-from spmd.rules.ops.contraction import einsum
+from spmd.rules.ops.contraction import einsum, terms_of
 from spmd.rules.ops.gemm import gemm_bias, gemm_bias_activation, linear_grad_add
 from spmd.rules.ops.indexing import scatter_add
 from spmd.rules.ops.window import set_slice
@@ -36,7 +36,7 @@ def _transposes(x_axes: Any, y_axes: Any, equation: str | None) -> tuple[bool, b
             axes is None or axes == (*range(len(axes) - 2), len(axes) - 1, len(axes) - 2) for axes in (x_axes, y_axes)
         )
         return (x_axes is not None, y_axes is not None) if all(swaps) else None
-    x, y, result = equation.replace("->", ",").split(",")
+    x, y, result = terms_of(equation)
     if len(x) < 2 or x[:-1] != result[:-1] or x[-1] in result or sorted(y) != sorted(x[-1] + result[-1]):
         return None
     return False, y[0] != x[-1]
@@ -77,7 +77,7 @@ def _is_transposed(equation: str | None, swapped: str | None, turned: Any) -> bo
     """Whether the weight is `[outputs, inputs]`; None if this is no sum over the rows of `x` and `dy`."""
     if (text := equation or swapped) is None:
         return turned is not None
-    first, second, result = text.replace("->", ",").split(",")
+    first, second, result = terms_of(text)
     if len(first) < 2 or first[:-1] != second[:-1] or len(result) != 2 or {*result} != {first[-1], second[-1]}:
         return None
     return (result[0] == first[-1]) != (swapped is None)

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from spmd.errors import Error, suggest
 from spmd.graph.marks import named
-from spmd.graph.recomputation import Function, dropping, recompute
+from spmd.graph.recomputation import dropping, recompute
 from spmd.rules import layers as nn
+from spmd.rules.op import Function
 from spmd.rules.ops.attention import causal_softmax
 from spmd.rules.ops.contraction import einsum
 from spmd.rules.value import Tensor

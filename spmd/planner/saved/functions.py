@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 
 import spmd.rules.numpy_api  # noqa: F401  (registers NumPy's functions)
 from spmd.graph.fallback import numpy_name
-from spmd.mesh.block import Array
+from spmd.rules.numpy_api.indexing import at_on_a_copy
 from spmd.rules.value import NUMPY
 
 # Besides these: ufuncs, numpy.linalg, numpy.fft, and the functions whose rules cover only some of their arguments.
@@ -32,7 +31,7 @@ def callable_functions() -> dict[str, Any]:
     found = [
         *ufuncs,
         *(getattr(ufunc, method) for ufunc in ufuncs for method in ("reduce", "accumulate", "reduceat", "outer")),
-        *map(_on_a_copy, ufuncs),
+        *map(at_on_a_copy, ufuncs),
         *(function for function in NUMPY if getattr(np, function.__name__, None) is function),
         *(getattr(np, name) for name in _WITHOUT_RULE.split()),
         *(getattr(module, name) for module in (np.linalg, np.fft) for name in module.__all__ if name.islower()),
@@ -44,12 +43,3 @@ def is_callable(function: Any) -> bool:
     """Another library's ufunc may have the name of one of NumPy's."""
     name = numpy_name(function)
     return name in callable_functions() and (name.endswith(".at") or callable_functions()[name] == function)
-
-
-def _on_a_copy(ufunc: np.ufunc) -> Callable[..., Array]:
-    def at(x: Array, *args: Any) -> Array:
-        ufunc.at(x := np.array(x), *args)
-        return x
-
-    at.__name__ = f"{ufunc.__name__}.at"
-    return at

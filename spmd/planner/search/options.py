@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Collection, Iterable
 from functools import lru_cache
@@ -19,7 +18,7 @@ from spmd.mesh.reductions import REDUCTIONS
 from spmd.planner.problem import Choice, Problem
 from spmd.planner.search.repeats import LARGE
 from spmd.rules.ops.elementwise import identity
-from spmd.rules.strategies import Call, Strategy, completions, disjoint_choices
+from spmd.rules.strategies import Call, Strategy, axis_orders, completions, disjoint_choices
 from spmd.rules.value import TensorType
 
 # A dim seen as (outer)(split)(inner).
@@ -96,8 +95,7 @@ def _refuse_too_many_layouts(problem: Problem) -> None:
 
 @lru_cache(maxsize=1 << 10)
 def _grained(grains: tuple[Grain, ...], mesh: ProcessMesh, thorough: bool) -> list[DimLayout]:
-    axes = [axis for axis in mesh.names if mesh[axis] > 1]
-    orders = [order for count in range(len(axes)) for order in itertools.permutations(axes, count + 1)]
+    orders = axis_orders(mesh)
     return [
         canonical((Factor(outer), Factor(count, order), Factor(inner)), mesh)
         for number, (outer, count, inner) in enumerate(grains)
