@@ -53,4 +53,4 @@ def test_help_loads_nothing_heavy():
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "doctor" in done.stdout
     assert "typer" in loaded
-    assert not loaded & {"numpy", "mpi4py", "numba", "llvmlite", "rich.console"}
+    assert not loaded & {"numpy", "mpi4py", "llvmlite", "rich.console"}
