@@ -21,7 +21,7 @@ from spmd.planner.search.relaxation import Candidate, Relaxation, mixed_seconds
 from spmd.rules.ops.elementwise import identity
 
 # The search ends at this gap, or when so many rounds have narrowed it by less than this share of it.
-GAP, PATIENCE, PROGRESS = 0.005, 3, 0.1
+GAP, PATIENCE, PROGRESS = 0.007, 3, 0.1
 # The first price makes all memory worth this share of the time. It grows until something fits.
 FIRST_SHARE, GROWTH, LAST_SHARE = 0.1, 3.0, 1e3
 # What a plan is first taken to hold beyond its footprint, as a share of the cap.
