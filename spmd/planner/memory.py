@@ -82,9 +82,13 @@ def _in_flight(plan: Plan, stage: int, buffers: list[Buffer]) -> list[Buffer]:
     for buffer in buffers:
         if buffer.kind == "activations" and starts[0] <= buffer.first and buffer.last < starts[-1]:
             saved[order.chunk(bisect.bisect_right(starts, buffer.last) - 1) // order.stages].append(buffer)
-    counts = order.in_flight(stage, [sum(x.nbytes for x in lap) for lap in saved])
+    sizes = [sum(x.nbytes for x in lap) for lap in saved]
+    counts = order.in_flight(stage, sizes)
+    # A chunk that holds none when the stage is fullest has one in the steps, which the others make up for.
+    more = [size * (count - 1) for size, count in zip(sizes, counts)]
+    share = sum(more) / max(sum(size for size in more if size > 0), 1)
     return [
-        x._replace(nbytes=x.nbytes * (count - 1), first=starts[0], last=starts[-1] - 1)
+        x._replace(nbytes=round(x.nbytes * (count - 1) * share), first=starts[0], last=starts[-1] - 1)
         for lap, count in zip(saved, counts)
         for x in lap
         if count > 1
