@@ -17,7 +17,7 @@ from spmd.mesh.reductions import REDUCTIONS, DType, accumulator, is_float
 from spmd.rules.draw import Draw, Example
 from spmd.rules.native.numbers import is_native
 from spmd.rules.signature import Rule, Signature, bind
-from spmd.rules.symbols import is_symbolic
+from spmd.rules.symbols import Symbolic
 from spmd.rules.tape import Tape
 from spmd.rules.value import RECORDER, Tensor, TensorType, Value, recorder
 
@@ -133,16 +133,12 @@ class Op:
         return {p.name: p.default for p in _parameters(self.kernel) if p.kind is p.KEYWORD_ONLY and p.name != "at"}
 
     def signatures(self, types: tuple[TensorType, ...], attrs: Attrs) -> tuple[Signature, ...]:
-        symbolic = any(is_symbolic(t.shape) for t in types)
+        kinds: set[type] = {type(size) for t in types for size in t.shape}
         # A cached answer would skip the guards that symbols note.
-        return (_signatures.__wrapped__ if symbolic else _signatures)(self, types, attrs)
+        return (_signatures.__wrapped__ if Symbolic in kinds else _signatures)(self, types, attrs)
 
     def result_types(self, types: tuple[TensorType, ...], attrs: Attrs) -> tuple[TensorType, ...]:
-        signature = self.signatures(types, attrs)[0]
-        given = [t.dtype for t in types]
-        dtypes = call(self.dtypes, given, dict(attrs)) if self.dtypes else given[0]
-        dtypes = dtypes if isinstance(dtypes, tuple) else (dtypes,) * len(signature.outputs)
-        return tuple(TensorType(signature.shape(d), np.dtype(t)) for d, t in zip(signature.outputs, dtypes))
+        return _result_types(self, self.signatures(types, attrs)[0], tuple([t.dtype for t in types]), attrs)
 
     def linearities(self, types: tuple[TensorType, ...], attrs: Attrs) -> tuple[Linearity, ...]:
         results = self.result_types(types, attrs)
@@ -232,6 +228,13 @@ def _signatures(op: Op, types: tuple[TensorType, ...], attrs: Attrs) -> tuple[Si
         return tuple(bind(rule, shapes) for rule in ([rules] if isinstance(rules, Rule) else rules))
     except Error as error:
         raise Error(f"{op}: {error.message}") from None
+
+
+@lru_cache(maxsize=1 << 14)
+def _result_types(op: Op, signature: Signature, given: tuple[DType, ...], attrs: Attrs) -> tuple[TensorType, ...]:
+    dtypes = call(op.dtypes, given, dict(attrs)) if op.dtypes else given[0]
+    dtypes = dtypes if isinstance(dtypes, tuple) else (dtypes,) * len(signature.outputs)
+    return tuple(TensorType(signature.shape(d), np.dtype(t)) for d, t in zip(signature.outputs, dtypes))
 
 
 @cache
