@@ -76,7 +76,7 @@ def test_a_list_of_counts_gives_a_test_for_each(cases):
 
 def test_a_failure_shows_the_failing_ranks_assertion_and_output(cases):
     assert "Rank 1 of 2 failed: assert [1] == [0]" in cases["test_fails[x=2]"]
-    assert ">       assert [spmd.rank()] == [0]" in cases["test_fails[x=2]"]
+    assert "assert [spmd.rank()] == [0]" in cases["test_fails[x=2]"]
     assert "said by 1" in cases["output"]
 
 

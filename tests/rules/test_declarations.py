@@ -10,6 +10,7 @@ from spmd.planner.compare import mismatch
 from spmd.report import ops_page
 from spmd.rules.draw import Example
 from spmd.rules.op import OPS
+from spmd.rules.ops.chain import fused
 from spmd.rules.strategies import legal_strategies
 from spmd.sim import verify
 from support import ROOT
@@ -22,7 +23,8 @@ def test_every_strategy_matches_the_kernel(op):
     cases = list(verify.examples(op, 6))
     ran = sum(verify.verify_strategies(op, case, ProcessMesh(x=3)) for case in cases)
     ran += verify.verify_strategies(op, cases[0], ProcessMesh(x=2, y=2))
-    assert ran > len(cases) + 1
+    # A chain is made after the layouts are chosen, so its rule splits nothing.
+    assert ran > len(cases) + 1 or op is fused
 
 
 @pytest.mark.parametrize("op", [op for op in OPS.values() if op.backward], ids=str)

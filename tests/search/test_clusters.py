@@ -89,4 +89,4 @@ def test_calibrate_writes_a_profile_that_plan_takes(tmp_path):
 
 def test_calibrate_refuses_a_place_that_it_cannot_write_to_before_it_measures(tmp_path):
     done = run_cli("calibrate", "--out", tmp_path / "missing" / "here.toml")
-    assert (done.returncode, done.stdout) == (2, "") and "Cannot write" in done.stderr
+    assert (done.returncode, done.stdout) == (2, "") and "There is no folder" in done.stderr

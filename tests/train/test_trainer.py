@@ -74,7 +74,7 @@ def assert_caught(run, change):
     lowered = run.plan._shown
     steps, slots = list(lowered.program.steps), list(lowered.program.slots)
     name = change(steps, slots, lowered.program.inputs)
-    lowered.program = replace(lowered.program, steps=tuple(steps), slots=tuple(slots))
+    lowered.chosen.program = replace(lowered.program, steps=tuple(steps), slots=tuple(slots))
     with pytest.raises(spmd.CheckError) as caught:
         checked_step(run)
     assert f"The first tensor that differs: {name} " in str(caught.value)

@@ -17,7 +17,7 @@ import numpy as np
 from spmd.mesh.block import Array
 from spmd.mesh.cluster import Cluster, Link
 from spmd.mesh.dist_attr import DistAttr
-from spmd.mesh.factors import DimLayout, axes_of
+from spmd.mesh.factors import DimLayout, axes_of, without
 from spmd.mesh.overlap import common, held
 from spmd.mesh.process_mesh import Axes, ProcessMesh
 
@@ -92,6 +92,8 @@ def _dim_tables(dims: tuple[DimLayout, ...], mesh: ProcessMesh) -> tuple[Array, 
             inside[a, b] = np.all(both == held(alone[b]))
             kept = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(old, new)))
             moved[a, b], crossed[a, b] = _mask(mesh, old[kept:]), len(old) > kept < len(new)
+            if without(dims[a], gathered := {*old} - {*new}, mesh) == dims[b]:
+                moved[a, b], crossed[a, b] = _mask(mesh, gathered), False
     return shared, moved, crossed, inside
 
 
