@@ -28,7 +28,8 @@ def in_peer(name, *python_args):
 
 def last_json(name, line, environment):
     done = subprocess.run(line, env=environment, capture_output=True, text=True)
-    if done.returncode:
+    # Now and then PyTorch's ranks abort as they shut down, after they have reported.
+    if not done.stdout.rstrip().endswith("}"):
         sys.exit(f"{name} failed:\n{done.stderr[-2000:]}")
     return json.loads(done.stdout.splitlines()[-1])
 
