@@ -20,7 +20,7 @@ def export(
     to: Annotated[str | None, typer.Option(metavar="FRAMEWORK", help="torch, jax or paddle.")] = None,
     within: search_options.For = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the JSON here.", readable=False)] = None,
-    mesh: Annotated[str | None, typer.Option(metavar="AXES", help="The process mesh, such as dp=2,tp=4.")] = None,
+    mesh: options.OptionalMesh = None,
     arg: options.Args = None,
     layout: options.Layouts = None,
     out_layout: options.OutLayouts = None,
