@@ -6,7 +6,6 @@ Without that, a rank that makes one call more than the others would take their n
 from __future__ import annotations
 
 import hashlib
-import os
 import time
 from array import array
 from collections.abc import Sequence
@@ -18,12 +17,11 @@ from mpi4py import MPI
 from spmd.errors import Error, user_line
 from spmd.launch import roll_call
 from spmd.launch.failures import fail
+from spmd.launch.waiting import wait
 from spmd.launch.watchdog import whereabouts
 from spmd.launch.wording import who_says_what
 
 SAME_CALLS = "Every rank must make the same calls in the same order, with the same functions, shapes and layouts."
-# A rank that has waited this long stops spinning, and leaves its core to the one that it waits for.
-SPIN_SECONDS = 0.02
 
 
 @lru_cache(maxsize=256)
@@ -48,10 +46,7 @@ class Meetings:
     def meet(self, occasion: str, key: str = "", advice: str = "") -> None:
         """Raises on every rank unless they all give the same occasion and key."""
         request, result = self._vote(ballot := _ballot(occasion + key))
-        if not request.Test():
-            sleepy = time.monotonic() + SPIN_SECONDS
-            while not request.Test():
-                os.sched_yield() if time.monotonic() < sleepy else time.sleep(0.0005)
+        wait([request])
         if result != ballot:
             own = f"{occasion} at {line}" if (line := user_line()) else occasion
             raise Error(f"{self._disagreement(own)} {advice or SAME_CALLS}")

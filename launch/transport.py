@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from mpi4py import MPI
 
+from spmd.launch.waiting import wait
 from spmd.launch.window import Window
 from spmd.mesh.block import Array
 from spmd.mesh.pieces import chunks
 from spmd.planner.moves import in_chunks, reduce_scatter
 from spmd.planner.transport import Blocks, Message
+from spmd.rules.kernels.pieces import copy_each
 from spmd.rules.tape import AT_ONCE, Tape
 
 BYTES_IN_FLIGHT = 4 << 20
@@ -58,7 +60,6 @@ class MpiTransport:
         self.hosts: list[int] = hosts.tolist()
         self._groups = {tuple(range(comm.size)): self.comm}
         self._window = Window(self.comm)
-        # MPI spins while it waits, which on a host with more ranks than cores keeps the awaited rank from running.
         crowded = np.array([len(self._window.trays) > (os.cpu_count() or 1)], np.int64)
         self.comm.Allreduce(MPI.IN_PLACE, crowded, MPI.MAX)
         self._is_crowded = bool(crowded[0])
@@ -112,33 +113,31 @@ class MpiTransport:
             buffers = (NOTICE if self._by_tray(x) else y.reshape(-1).view(np.uint8) for x, y in zip(parcels, homes))
             return [([buffer, MPI.BYTE], x.peer) for buffer, x in zip(buffers, parcels)]
 
+        def packing(parcels: list[Parcel], homes: list[Array]) -> Iterator[tuple[Array, Any, Array]]:
+            for parcel, packed in zip(parcels, homes):
+                if packed is not parcel.arrays[0]:
+                    yield from zip(parcel.arrays, parcel.takes, parcel.places(packed))
+
+        is_light = all(x.nbytes <= SMALL_MESSAGE or self._by_tray(x) for x in sends + receives)
         with tape.scope():
             sources, targets = [home(x, self.rank) for x in sends], [home(x, x.peer) for x in receives]
-            for parcel, packed in zip(sends, sources):
-                for x, place in zip(parcel.arrays, parcel.places(packed)) if packed is not parcel.arrays[0] else ():
-                    tape.copy(x, place)
-            tape.call(self._swap, wire(sends, sources), wire(receives, targets), 0)
-            for parcel, packed in zip(receives, targets):
-                places = parcel.places(packed) if packed is not parcel.arrays[0] else ()
-                for x, take, arrived in zip(parcel.arrays, parcel.takes, places):
-                    take(arrived) if take else tape.copy(arrived, x)
+            copy_each(tape, [(x, place) for x, _, place in packing(sends, sources)])
+            tape.call(self._swap, wire(sends, sources), wire(receives, targets), 0, is_light)
+            arrivals = [*packing(receives, targets)]
+            copy_each(tape, [(arrived, x) for x, take, arrived in arrivals if not take])
+            for _, take, arrived in arrivals:
+                if take:
+                    take(arrived)
         receipts = [[([NOTICE, MPI.BYTE], x.peer) for x in side if self._by_tray(x)] for side in (receives, sends)]
         if any(receipts):
-            tape.call(self._swap, *receipts, 1)
+            tape.call(self._swap, *receipts, 1, True)
 
-    def _swap(self, sends: list[tuple[Any, int]], receives: list[tuple[Any, int]], tag: int) -> None:
+    def _swap(self, sends: list[tuple[Any, int]], receives: list[tuple[Any, int]], tag: int, is_light: bool) -> None:
         comm, sync = self.comm, self._window.sync
         sync()
-        if len(sends) == len(receives) == 1 and not self._is_crowded:
-            comm.Sendrecv(*sends[0], tag, *receives[0], tag)
-        else:
-            self._wait([comm.Irecv(*each, tag) for each in receives] + [comm.Isend(*each, tag) for each in sends])
+        requests = [comm.Irecv(*each, tag) for each in receives] + [comm.Isend(*each, tag) for each in sends]
+        wait(requests, self._is_crowded, may_nap=is_light)
         sync()
-
-    def _wait(self, requests: list[MPI.Request]) -> None:
-        while self._is_crowded and not MPI.Request.Testall(requests):
-            os.sched_yield()
-        MPI.Request.Waitall(requests)
 
     def all_reduce(
         self, group: tuple[int, ...], parts: Blocks, totals: Blocks, reduction: str, tape: Tape = AT_ONCE
@@ -163,8 +162,8 @@ class MpiTransport:
         )
 
     def _sum(self, group: tuple[int, ...], part: Array, total: Array) -> None:
-        if self._is_crowded:
-            self._wait([self._communicator(group).Iallreduce(part, total)])
+        if (is_light := total.nbytes <= SMALL_MESSAGE) or self._is_crowded:
+            wait([self._communicator(group).Iallreduce(part, total)], self._is_crowded, may_nap=is_light)
         else:
             self._communicator(group).Allreduce(part, total)
 

@@ -6,7 +6,7 @@ import ctypes
 import itertools
 import struct
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +35,20 @@ def lanes_of(dtype: DType) -> int:
     return min(VECTOR_BYTES // dtype.itemsize, MOST_LANES)
 
 
+class NativeCall(partial[int]):
+    """Machine code and its table. That holds bare addresses, so the `arguments` are kept alive here."""
+
+    arguments: Any
+
+    @property
+    def nbytes(self) -> int:
+        return _nbytes(self.arguments)
+
+
+def _nbytes(argument: Any) -> int:
+    return sum(map(_nbytes, argument)) if isinstance(argument, list | tuple) else getattr(argument, "nbytes", 0)
+
+
 class Kernel:
     """`kernel(tape, *arguments, **constants)` puts a call on the tape.
 
@@ -52,13 +66,9 @@ class Kernel:
     ) -> None:
         words: list[int] = []
         function = self._compiled(tuple([_describe(x, words) for x in arguments]), tuple(constants.items()))
-        table = (ctypes.c_int64 * len(words))(*words)
-        # The table holds bare addresses, so it keeps their arrays alive.
-        table.arguments = arguments  # type: ignore[attr-defined]
-        if otherwise:
-            tape.call(lambda: function(table) and otherwise())
-        else:
-            tape.call(function, table)
+        call = NativeCall(function, (ctypes.c_int64 * len(words))(*words))
+        call.arguments = arguments
+        tape.call((lambda: call() and otherwise()) if otherwise else call)
 
     def _compile(self, kinds: tuple[Any, ...], constants: tuple[tuple[str, Any], ...]) -> Callable[[Any], int]:
         real = self._widest or next(kind.dtype for kind in kinds if isinstance(kind, _Layout))

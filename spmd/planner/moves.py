@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from spmd.mesh.pieces import chunks, shared_pieces, view
 from spmd.mesh.reductions import REDUCTIONS, accumulator, identity
 from spmd.mesh.routes import routes
 from spmd.planner.transport import CHUNK_BYTES, Blocks, Message, Transport
+from spmd.rules.kernels.pieces import are_many, combine, copy_each
 from spmd.rules.tape import AT_ONCE, Tape
 
 _routes = lru_cache(maxsize=1 << 10)(routes)
@@ -59,34 +60,40 @@ def _local(leg: Leg, tape: Tape) -> None:
 
 
 def _direct(legs: Sequence[Leg], transport: Transport, cluster: Cluster, tape: Tape) -> None:
-    sends, receives = [], []
+    sends, receives, kept = [], [], []
     for hop, sources, targets in legs:
         for a, b, piece in _routes(hop, tuple(transport.ranks), cluster):
             if a == b:
-                tape.copy(view(sources[a], piece.source), view(targets[a], piece.target))
+                kept.append((view(sources[a], piece.source), view(targets[a], piece.target)))
                 continue
             if a in sources:
                 sends.append(Message(a, b, view(sources[a], piece.source)))
             if b in targets:
                 receives.append(Message(a, b, view(targets[b], piece.target)))
+    copy_each(tape, kept)
     transport.exchange(sends, receives, tape)
 
 
 def _all_reduce(legs: Sequence[Leg], group: tuple[int, ...], transport: Transport, tape: Tape) -> None:
-    reduction = legs[0].hop.source.reduction
+    reduction, here = legs[0].hop.source.reduction, [rank for rank in group if rank in legs[0].targets]
+    if len(group) == 2:
+        # Swapping whole parts moves no more bytes than scattering and gathering, in half the meetings.
+        wholes = {rank: {to: [leg.sources[rank] for leg in legs] for to in group} for rank in here}
+        reduce_scatter(transport, wholes, {rank: [leg.targets[rank] for leg in legs] for rank in here}, reduction, tape)
+        return
     if len(legs) == 1:
         transport.all_reduce(group, legs[0].sources, legs[0].targets, reduction, tape)
         return
     parts, totals = {}, {}
-    for rank in (rank for rank in group if rank in legs[0].targets):
+    for rank in here:
         sources = tuple(leg.sources[rank] for leg in legs)
         parts[rank], totals[rank] = tape.scratch((2, sum(x.size for x in sources)), sources[0].dtype)
         tape.call(np.concatenate, sources, None, parts[rank])
     transport.all_reduce(group, parts, totals, reduction, tape)
     for rank, total in totals.items():
         targets = [leg.targets[rank] for leg in legs]
-        for target, end in zip(targets, itertools.accumulate(x.size for x in targets)):
-            tape.copy(total[end - target.size : end], target.reshape(-1))
+        ends = itertools.accumulate(x.size for x in targets)
+        copy_each(tape, [(total[end - x.size : end], x.reshape(-1)) for x, end in zip(targets, ends)])
 
 
 def _reduce_scatter(legs: Sequence[Leg], group: tuple[int, ...], transport: Transport, tape: Tape) -> None:
@@ -103,15 +110,17 @@ def _reduce_scatter(legs: Sequence[Leg], group: tuple[int, ...], transport: Tran
 class _Total:
     """Combines the parts of a chunk as they arrive. Half precision is rounded once, at the end."""
 
-    def __init__(self, own: Array, place: Array, others: int, reduction: str, tape: Tape) -> None:
-        self.so_far, self.place, self.others, self.combine, self.tape = own, place, others, REDUCTIONS[reduction], tape
-        wide = accumulator(place.dtype)
+    def __init__(self, rank: int, own: Array, place: Array, others: list[int], reduction: str, tape: Tape) -> None:
+        self.so_far, self.place, self.combine, self.tape = own, place, REDUCTIONS[reduction], tape
+        self.missing, self.is_last, wide = len(others), rank > max(others, default=rank), accumulator(place.dtype)
         self.total = place if wide == place.dtype else tape.scratch(place.shape, wide)
 
-    def take(self, part: Array) -> None:
-        self.tape.call(self.combine, self.so_far, part, out=self.total, dtype=self.total.dtype)
-        self.so_far, self.others = self.total, self.others - 1
-        if not self.others:
+    def take(self, part: Array, is_one_of_many: bool) -> None:
+        # Two ranks that both make the total must agree in the sign of a zero maximum, and in a NaN's bits.
+        first, second = (part, self.so_far) if self.is_last else (self.so_far, part)
+        combine(self.tape, self.combine, first, second, self.total, is_one_of_many)
+        self.so_far, self.missing = self.total, self.missing - 1
+        if not self.missing:
             self.tape.copy(self.total, self.place)
 
 
@@ -144,7 +153,8 @@ def reduce_scatter(
         with tape.scope():
             for rank in (rank for rank in places if (rank, rank) in due):
                 others = [other for other in parts[rank] if other != rank]
+                many = are_many(tape, places[rank][turn])
                 for own, place in zip(due[rank, rank], places[rank][turn]):
-                    take = _Total(own, place, len(others), reduction, tape).take
+                    take = partial(_Total(rank, own, place, others, reduction, tape).take, is_one_of_many=many)
                     receives += [Message(other, rank, place, take) for other in others]
             transport.exchange(sends, receives, tape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from spmd.mesh.pieces import shared_pieces, view
 from spmd.planner.moves import Leg, carry_out
 from spmd.planner.plan import Compute, Move, Plan, Repeat, Step
 from spmd.planner.transport import Blocks, Transport
+from spmd.rules.native.batches import batch, is_brief
 from spmd.rules.op import Site
 from spmd.rules.tape import AT_ONCE, Action, Tape
 
@@ -21,6 +23,7 @@ Watch = Callable[[Compute | Move, int, Blocks], None]
 Calls = list[tuple[Step, Action]]
 # An array of at most this many bytes is cheaper to copy, or to keep, than to bind again.
 SMALL = 1 << 14
+LONGEST_BATCH = 128
 
 
 def perform(calls: Calls) -> None:
@@ -60,7 +63,7 @@ class Binder:
             calls += [(step, call) for call in self.tape.calls]
             if self.watch and not isinstance(step, Repeat):
                 calls += [(x, partial(self._show, x, slot)) for x in group for slot in x.writes]
-        return calls
+        return [*_batched(calls)]
 
     def blocks(self, slot: int) -> dict[int, Any]:
         mesh = self.plan.slots[slot].layout.mesh
@@ -173,6 +176,16 @@ class Binder:
             for comb, size, same in zip(pieces[0].source, block.shape, whole)
         )
         return lambda x: [view(x, selection)]
+
+
+def _batched(calls: Calls) -> Iterator[tuple[Step, Action]]:
+    for are_brief, group in itertools.groupby(calls, lambda entry: is_brief(entry[1])):
+        run = [*group]
+        if not are_brief:
+            yield from run
+            continue
+        for start in range(0, len(run), LONGEST_BATCH):
+            yield run[start][0], batch([call for _, call in run[start : start + LONGEST_BATCH]])
 
 
 def _together(steps: Sequence[Step]) -> Iterator[list[Any]]:

@@ -11,5 +11,5 @@ def test_the_transport_on_real_ranks(vendor, monkeypatch):
         use_open_mpi(monkeypatch)
     done = run_ranks(4, Path(__file__).with_name("transport_cases.py"))
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("passed") == 8
+    assert done.stdout.count("passed") == 11
     assert done.stdout.splitlines()[-1] == vendor

@@ -1,6 +1,7 @@
 """Runs on four MPI ranks; `test_transport.py` starts it under each MPI library."""
 
 import sys
+import time
 import tracemalloc
 from pathlib import Path
 
@@ -54,6 +55,37 @@ def dtypes():
         assert np.isnan(gathered(np.full(size, np.nan if RANK == 1 else 1.0), "_/max:x")).all()
 
 
+def pairs_agree_bit_for_bit():
+    square, is_odd = spmd.ProcessMesh(x=2, y=2), RANK % 2
+    nan = np.array([0x7FC00001 + is_odd], np.uint32).view(np.float32)[0]
+    for size in (3, 300_000):
+        for reduction, own in (("max", [0.0, -0.0][is_odd]), ("sum", nan)):
+            part = spmd.from_local(np.full(size, own, np.float32), square, f"_/{reduction}:y")
+            assert len({*MPI.COMM_WORLD.allgather(np.asarray(part).tobytes())}) == 1
+
+
+def buckets_of_many_arrays():
+    rng = np.random.default_rng(0)
+    for mesh, axis in (("x=2,y=2", "y"), ("x=4", "x")):
+        for dtype in (np.float32, np.float64, np.int32):
+            xs = [(rng.normal(size=(8, size)) * 9).round().astype(dtype) for size in range(1, 3000, 250)]
+            for layout in ("_", axis):
+                layouts = {"layouts": {"xs": f"{axis},_"}, "out_layouts": [layout] * len(xs)}
+                plan = spmd.plan(lambda xs: [x.sum(0) for x in xs], xs, mesh=mesh, **layouts)
+                for found, x in zip(plan(xs), xs):
+                    np.testing.assert_array_equal(found, x.sum(0))
+
+
+def waiting_leaves_the_core_free():
+    x = np.ones((8, 50_000))
+    plan = spmd.plan(lambda x: x.sum(0), x, mesh="x=4", layouts={"x": "x,_"})
+    plan(x)
+    plan._watch = lambda step, *_: time.sleep(1) if RANK == 0 and step is plan._shown.program.steps[0] else None
+    start, used = time.monotonic(), time.process_time()
+    plan(x)
+    assert time.process_time() - used < (time.monotonic() - start) / 3
+
+
 def bounded_buffers():
     shape = (2048, 4096)
     for source, target in (("x,_", "_,x"), ("_,x", "_,_"), ("_,_/sum:x", "_,x"), ("_,_/sum:x", "_,_")):
@@ -95,6 +127,7 @@ def the_users_communicator():
 
 
 CASES = seeded_reshards, strided_blocks, dtypes, bounded_buffers, the_users_communicator
+CASES += pairs_agree_bit_for_bit, buckets_of_many_arrays, waiting_leaves_the_core_free
 for case in (*CASES, a_message_of_over_two_gibibytes, many_small_chunks, some_ranks_share_no_memory):
     case()
     MPI.COMM_WORLD.Barrier()
