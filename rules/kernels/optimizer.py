@@ -20,13 +20,22 @@ _FACTORS = 11
 
 
 @Kernel
-def _sum_of_squares(x: Grid, out: Grid) -> None:
-    out[0] = summed(x.shape[0], lambda i: x[i] * x[i], DOUBLE)
+def _sum_of_squares(x: Grid, total: Grid | None, out: Grid) -> None:
+    squares = summed(x.shape[0], lambda i: x[i] * x[i], DOUBLE).to(out.dtype)
+    out[0] = total[0] + squares if total else squares
+
+
+def _add_squares(tape: Tape, total: Array | None, x: Array, out: Array) -> None:
+    # In the order of memory, so that a transposed gradient is not copied.
+    _sum_of_squares(tape, tape.flat(x.T if x.flags.f_contiguous else x), total, out)
+
+
+def add_squares(site: Site) -> Writer | None:
+    return _add_squares if site.input_dtypes[0] == site.input_dtypes[1] else None
 
 
 def squared_l2_norm(site: Site) -> Writer:
-    # In the order of memory, so that a transposed gradient is not copied.
-    return lambda tape, x, out: _sum_of_squares(tape, tape.flat(x.T if x.flags.f_contiguous else x), out)
+    return lambda tape, x, out: _add_squares(tape, None, x, out)
 
 
 @Kernel

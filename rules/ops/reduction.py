@@ -86,6 +86,17 @@ def squared_l2_norm(x: Array) -> Array:
 squared_l2_norm.gradient(lambda dy, x: 2 * dy.reshape(()) * x)
 
 
+@op(
+    Rule("1, ... -> 1", whole="..."),
+    precise=True,
+    tuned=tuned_in("optimizer", "add_squares"),
+    example=lambda d: example(d.floats((1,)), d.floats(d.shape())),
+)
+def add_squares(total: Array, x: Array) -> Array:
+    """One term more of a global norm. It is put into a plan after its layouts are chosen."""
+    return total + squared_l2_norm.kernel(x)
+
+
 def _arg_extreme(name: str, find: Any, extreme: Any) -> Op:
     def rule(x: Shape, *, axis: int) -> Rule:
         return Rule(spell([names(len(x))], replaced(names(len(x)), axis)), staged=[names(len(x))[axis]])

@@ -13,6 +13,7 @@ from spmd.mesh.reductions import accumulator, is_float
 from spmd.rules.ops.contraction import einsum, terms_of
 from spmd.rules.ops.gemm import gemm_bias, gemm_bias_activation, linear_grad_add
 from spmd.rules.ops.indexing import scatter_add
+from spmd.rules.ops.reduction import add_squares
 from spmd.rules.ops.window import set_slice
 from spmd.rules.value import TensorType
 
@@ -110,6 +111,10 @@ SCATTERED = """
     rows = scatter_sum(updates, index, axis=0)
     total + rows
 """
+SQUARED = """
+    squares = squared_l2_norm(x)
+    total + squares
+"""
 # What `x[region] += y` leaves: the view's write, and then the assignment.
 OVERWRITTEN = "set_slice(set_slice(x, old, region=region), new, region=region)"
 
@@ -123,6 +128,9 @@ FUSIONS = (
     pattern("transpose(einsum(x, y, equation=equation), axes=axes)", name="turned_product")(_turned_product),
     pattern(SCATTERED, lambda total, rows: total == rows and is_float(rows.dtype), name="scatter_add")(
         lambda: (scatter_add, ["total", "updates", "index"], {})
+    ),
+    pattern(SQUARED, lambda total, squares: total == squares and is_float(total.dtype), name="add_squares")(
+        lambda: (add_squares, ["total", "x"], {})
     ),
     pattern(OVERWRITTEN, name="overwritten")(lambda region: (set_slice, ["x", "new"], {"region": region})),
 )

@@ -10,6 +10,7 @@ import spmd
 from spmd import nn
 from spmd.planner.buffers import assign_buffers
 from spmd.planner.plan import Compute, walk
+from spmd.train.optimizer import global_norm
 from support import kinds
 
 ACTIVATIONS = {"": lambda x: x, "gelu": nn.gelu, "relu": lambda x: np.maximum(x, 0)}
@@ -92,6 +93,15 @@ def test_a_training_step_in_plain_numpy_is_fused_and_agrees_with_the_unfused_one
     assert not fired(plain)
     assert kinds(fused) == kinds(plain)
     assert max(fused.check(*args), plain.check(*args)) < 1e-12
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16])
+@pytest.mark.parametrize("layouts", [{}, {"xs": "x,_"}, {"xs.1": "_,x"}], ids=["whole", "split", "mixed"])
+def test_the_terms_of_a_global_norm_are_added_as_they_are_made(layouts, dtype):
+    xs = [normal(rows, 5).astype(dtype) for rows in (1, 7, 40, 3)]
+    plan = spmd.plan(lambda xs: global_norm(xs), xs, mesh="x=2", layouts=layouts)
+    assert fired(plan)["add_squares"] >= (1 if "xs.1" in layouts else 3)
+    assert float(plan(xs)) == pytest.approx(np.linalg.norm(np.concatenate(xs, dtype=float)), rel=1e-6)
 
 
 def test_a_gradient_written_by_hand_is_added_in_place():
