@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from spmd.errors import Error, suggest
 from spmd.graph.function import TracedFunction, type_of
+from spmd.mesh.block import Shape
 from spmd.mesh.dist_attr import DistAttr
 from spmd.planner.recording import SMALL
 from spmd.planner.sharded import Borrowed, ShardedArray, blocks_of, moved
@@ -16,22 +17,27 @@ from spmd.planner.transport import Blocks, Transport
 from spmd.rules.symbols import Symbolic
 
 
-def sizes_of(traced: TracedFunction, given: Mapping[str, Any], checked: Collection[str] = ()) -> dict[str, int]:
-    """Checks the other arguments against the trace, and returns the size of each symbol."""
-    graph, sizes = traced.graph, dict[str, int]()
-    known = [*graph.inputs, *traced.fixed]
+def refuse_other_names(traced: TracedFunction, given: Mapping[str, Any]) -> None:
+    known = [*traced.graph.inputs, *traced.fixed]
     if odd := given.keys() ^ known:
         name = min(odd)
         problem = f"has no argument {name!r}. {suggest(name, known)}" if name in given else f"needs {name!r} too."
         raise Error(f"The plan {problem} Call it with the structure that it was planned with.")
+
+
+def sizes_of(traced: TracedFunction, given: Mapping[str, Any], names: Iterable[str] | None = None) -> dict[str, int]:
+    """Checks the fixed arguments and these others, by default all, against the trace. Returns each symbol's size."""
+    graph, sizes = traced.graph, dict[str, int]()
     for name, value in traced.fixed.items():
         if given[name] is not value and (type(given[name]) is not type(value) or given[name] != value):
             raise Error(
                 f"{name} was {value!r} when the function was traced, and is part of the plan; now it is "
                 f"{given[name]!r}. Plan again, or plan with a NumPy number such as np.int64(3) to let it vary."
             )
-    for name in [name for name in graph.inputs if name not in checked]:
+    for name in graph.inputs if names is None else names:
         planned, value = graph.types[graph.inputs[name]], given[name]
+        if type(value) is np.ndarray and value.dtype == planned.dtype and _are_equal(value.shape, planned.shape):
+            continue
         kind = type_of(float(value) if type(value) is int and planned.dtype == np.float64 else value)
         if kind and len(kind.shape) == len(planned.shape) and kind.dtype == planned.dtype:
             expected = [
@@ -46,6 +52,10 @@ def sizes_of(traced: TracedFunction, given: Mapping[str, Any], checked: Collecti
             "Plan again, or plan with named sizes such as ArraySpec(('batch', 4)) to let a size vary."
         )
     return sizes
+
+
+def _are_equal(shape: Shape, planned: Shape) -> bool:
+    return Symbolic not in map(type, planned) and shape == planned
 
 
 def blocks_for(name: str, value: Any, layout: DistAttr, dtype: Any, transport: Transport, owned: bool) -> Blocks:
@@ -66,20 +76,24 @@ def blocks_for(name: str, value: Any, layout: DistAttr, dtype: Any, transport: T
     return {rank: block.copy() for rank, block in blocks.items()} if owned else blocks
 
 
-def refuse_aliases(given: Mapping[str, Any], changed: Collection[str]) -> None:
-    """The trace treats arguments as separate arrays, which a write to shared memory would belie."""
-    names = {id(x): name for name, x in given.items()}
-    for name in changed if len(names) < len(given) else ():
+def refuse_aliases(given: Mapping[str, Any], changed: Collection[str], others: Iterable[str]) -> None:
+    """The trace treats arguments as separate arrays, which a write to shared memory would belie.
+
+    All arrays but the `others` are results of plans.
+    """
+    for name in changed if len({*map(id, given.values())}) < len(given) else ():
         if isinstance(given[name], ShardedArray):
             _refuse(name, [other for other, x in given.items() if x is given[name] and other != name])
     # A plan's results share no memory with each other, so only the user's own arrays can.
-    own = {name: _arrays(x) for name, x in given.items() if type(x) is not ShardedArray}
+    own = {name: _arrays(given[name]) for name in others if type(given[name]) is not ShardedArray}
     for name, arrays in own.items():
         if name in changed and isinstance(given[name], np.ndarray):
             rivals: Collection[str] = given
+        elif any(x.nbytes > SMALL for x in arrays):
+            rivals = [x for x in changed if x not in own]
         else:
             # A small array is copied before the plan writes to what was donated.
-            rivals = [x for x in changed if x not in own] if any(x.nbytes > SMALL for x in arrays) else ()
+            continue
         _refuse(name, [x for x in rivals if x != name and _overlap(arrays, _arrays(given[x]))])
 
 

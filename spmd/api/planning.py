@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from spmd.api.arguments import blocks_for, refuse_aliases, sizes_of
+from spmd.api.arguments import blocks_for, refuse_aliases, refuse_other_names, sizes_of
 from spmd.api.arrays import as_mesh
 from spmd.api.checking import Referee
 from spmd.api.choosing import goal_of, no_collection
 from spmd.api.lowered import Lowered
 from spmd.api.nans import is_debugging_nans, run_refusing_nans
+from spmd.api.nesting import Nesting, TreeShape
 from spmd.api.origin import FromFunction, Origin, Wishes
 from spmd.api.pipelines import pipeline_of
-from spmd.api.ports import Nesting
 from spmd.api.showing import Shown
 from spmd.errors import Error
 from spmd.graph.function import WRITTEN, name_of
@@ -85,8 +85,8 @@ class Plan(Shown):
         # All calls share one arena.
         self._lock = threading.RLock()
         self._result_nesting = Nesting([origin.traced.results])
-        # That of the last call, which the next one most likely has too.
-        self._argument_nesting: Nesting | None = None
+        # That of the last call's arguments, which the next one most likely has too.
+        self._last_shape: TreeShape | None = None
 
     @property
     def collectives(self) -> list[data.Collective]:
@@ -182,32 +182,33 @@ class Plan(Shown):
     def _leaves(self, args: tuple[Any, ...]) -> dict[str, Any]:
         if len(args) != len(names := self._origin.names):
             raise Error(f"The plan takes {len(names)} arguments ({', '.join(names)}), not {len(args)}.")
-        found: dict[str, Any] = {}
-        if self._argument_nesting and self._argument_nesting.collect(args, found):
+        if self._last_shape and (found := self._last_shape.leaves(args)) is not None:
             return found
-        tree = dict(zip(names, args))
-        found, paths = leaves(tree), map_leaves(lambda path, _: path, tree)
-        self._argument_nesting = Nesting(tuple(paths.values()))
+        found = leaves(dict(zip(names, args)))
+        refuse_other_names(self._origin.traced, found)
+        self._last_shape = TreeShape.of(args, [*found])
         return found
 
     def _at(self, sizes: Mapping[str, int]) -> Lowered:
         return self._origin.at(sizes) if sizes else self._shown
 
     def _run(self, given: Mapping[str, Any], consume: bool) -> dict[str, ShardedArray]:
-        inputs = {} if self._origin.nominal else self._shown.ports.ready(given)
-        lowered, transport = self._at(sizes_of(self._origin.traced, given, inputs)), self._transport
+        traced, transport = self._origin.traced, self._transport
+        is_symbolic = bool(self._origin.nominal)
+        inputs, spent, others = ({}, [], [*traced.graph.inputs]) if is_symbolic else self._shown.ports.ready(given)
+        lowered = self._at(sizes_of(traced, given, others))
         program = lowered.program
-        spent = [name for name in program.donated if isinstance(given[name], ShardedArray)] if consume else []
-        refuse_aliases(given, {*spent, *self._written})
+        spent += [name for name in others if name in program.donated and isinstance(given[name], ShardedArray)]
+        spent = spent if consume else []
+        refuse_aliases(given, spent + self._written, others)
         lowered.agreement.require(given)
-        for name in [name for name in program.inputs if name not in inputs]:
+        for name in others:
             slot, owned = program.slots[program.inputs[name]], name in program.donated
             inputs[name] = blocks_for(name, given[name], slot.layout, slot.dtype, transport, owned)
         for name in () if consume else program.donated:
             inputs[name] = {rank: block.copy() for rank, block in inputs[name].items()}
         interpreter = lowered.interpreter
-        for name in spent:
-            give_up(given[name])
+        give_up(map(given.__getitem__, spent))
         refuses_nans = not self._watch and is_debugging_nans()
         with self._lock:
             run = run_refusing_nans(interpreter, inputs) if refuses_nans else interpreter.run(inputs, self._watch)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Mapping
+from operator import getitem, is_
 from typing import Any, NamedTuple
 
 from spmd.mesh.block import Array
@@ -67,7 +68,10 @@ class Interpreter:
         self._passages = self._find_passages({x: y for x, y in buffers.owners.items() if y not in buffers.offsets})
         # The results that leave in a donated argument's memory.
         self._heirs = {x.result: x.name for x in self._passages if x.name and x.result}
-        self._pinnable = [(n, x.name, x.rank) for n, x in enumerate(self._passages) if x.name and x.result and keeps]
+        self._fresh = [name for name in plan.outputs if name not in self._heirs]
+        self._pinnable = {n: x for n, x in enumerate(self._passages) if x.name and x.result and keeps}
+        self._pinnable_names = [x.name for x in self._pinnable.values()]
+        self._pinnable_ranks = [x.rank for x in self._pinnable.values()]
         self._last_given: list[weakref.ref[Array]] = []
         self._recording: _Recording | None = None
         self._scratch_bytes = 0
@@ -88,8 +92,8 @@ class Interpreter:
 
     def run(self, inputs: Mapping[str, Blocks], watch: Watch | None = None) -> dict[str, dict[int, Array]]:
         """Donated inputs must be writable and in C order."""
-        heirs = self._heirs
-        results: dict[str, Any] = {name: inputs[heirs[name]] if name in heirs else {} for name in self.plan.outputs}
+        results: dict[str, Any] = dict(zip(self._heirs, map(inputs.__getitem__, self._heirs.values())))
+        results |= {name: {} for name in self._fresh}
         token, recording = RECORDER.set(None), None
         try:
             recording = self._recorded(inputs, watch)
@@ -116,13 +120,14 @@ class Interpreter:
 
     def _recorded(self, inputs: Mapping[str, Any], watch: Watch | None) -> _Recording:
         """A donated array that comes back for the next run, as a model's state does, is bound for good."""
-        given, recording = [inputs[name][rank] for _, name, rank in self._pinnable], self._recording
+        given = [*map(getitem, map(inputs.__getitem__, self._pinnable_names), self._pinnable_ranks)]
+        recording = self._recording
         if recording and recording.watch != watch:
             recording = None
-        if recording and [*map(id, given)] == [*map(id, recording.pinned.values())]:
+        if recording and len(given) == len(recording.pinned) and all(map(is_, given, recording.pinned.values())):
             return recording
         pairs = zip(self._pinnable, given, self._last_given)
-        steady: dict[int, Any] = {number: x for (number, _, _), x, last in pairs if last() is x}
+        steady: dict[int, Any] = {number: x for number, x, last in pairs if last() is x}
         self._last_given = [*map(weakref.ref, given)]
         if not recording or recording.pinned.keys() != steady.keys():
             self._recording = recording = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ class ShardedArray(NDArrayOperatorsMixin):
 
     `np.asarray`, `float` and any arithmetic outside a plan gather it, so every rank must do them.
     """
+
+    __slots__ = ("__weakref__", "_held", "_mesh", "_transport", "dtype", "layout")
 
     def __init__(self, layout: DistAttr, dtype: DType, blocks: Blocks, transport: Transport, mesh: ProcessMesh) -> None:
         self.layout, self.dtype = layout, dtype
@@ -131,5 +134,6 @@ def blocks_of(whole: Array, layout: DistAttr, transport: Transport) -> Blocks:
     return reshard_blocks(blocks, plain, layout, whole.dtype, transport)
 
 
-def give_up(x: ShardedArray) -> None:
-    x._held = None
+def give_up(arrays: Iterable[ShardedArray]) -> None:
+    for x in arrays:
+        x._held = None

@@ -69,6 +69,41 @@ def test_arguments_nested_otherwise_are_still_refused_after_a_good_call():
             plan(wrong)
 
 
+def test_leaves_keep_their_names_at_any_depth():
+    def digits(a, d, e):
+        return a[0] * 10_000 + a[1][0] * 1000 + d["z"]["y"] * 100 + d["b"] * 10 + e
+
+    def arguments(*numbers):
+        a, b, c, d, e = (np.array([x]) for x in numbers)
+        return [a, (b, None)], {"z": {"y": c}, "gap": None, "b": d}, e
+
+    plan = spmd.plan(digits, *arguments(0, 0, 0, 0, 0), mesh="x=1")
+    assert [int(plan(*arguments(*range(n, n + 5)))) for n in (1, 2, 3)] == [12345, 23456, 34567]
+
+
+def test_a_donated_result_is_refused_the_second_time_and_a_read_only_one_is_left_alone():
+    plan = spmd.plan(lambda x: x + 1, np.zeros(4), mesh="x=1", donate="x")
+    old = plan(plan(plan(np.zeros(4))))
+    new = plan(old)
+    with pytest.raises(spmd.Error, match="donated"):
+        plan(old)
+    (block := new.local).flags.writeable = False
+    assert (np.asarray(plan(new)).tolist(), block.tolist()) == ([5] * 4, [4] * 4)
+
+
+def test_brief_kernels_share_a_call_from_python():
+    model = GPT2(2, 32, 4, 64, 64, 16)
+    parallel, read = parallelism("dp", spmd.ProcessMesh(dp=1)), random_reader(model, 0, np.dtype("float32"))
+    batch = dict.fromkeys(("ids", "labels"), RNG.integers(64, size=(4, 16), dtype=np.int32))
+    trainer = Trainer(TrainStep(model, 4, 16, keep_grads=True), parallel, read)
+    for _ in range(3):
+        before = trainer.snapshot()
+        trainer.step(batch)
+    assert trainer.check(before, batch) < 1e-4
+    ops = [step for step, _ in walk(trainer.plan._shown.program.steps) if not step.is_view]
+    assert len(trainer.plan._shown.interpreter._recording.calls) < len(ops) / 2
+
+
 def trainer_of(strategy, mesh, **planning):
     model = GPT2(2, 128, 4, 512, 1024, 128)
     parallel, read = parallelism(strategy, spmd.ProcessMesh(**mesh)), random_reader(model, 0, np.dtype("float32"))
