@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from spmd.api.stopwatch import Timing
 from spmd.cli.train_profile import WARM_UP_STEPS, Profiler
 from spmd.mesh.block import Array, Block
 from spmd.mesh.process_mesh import ProcessMesh
@@ -47,6 +48,13 @@ def samples(nodes: int, ranks_per_node: int, runs: int) -> Iterator[Sample]:
             yield from _timed(model, strategy, ProcessMesh(**axes), runs, fuse=number < 2)
 
 
+def typical_seconds(timings: Sequence[Timing], are_ops: Sequence[bool]) -> Array:
+    """Each step's median time. Ranks wait because some op was slower elsewhere, so the ops bear that, not the link."""
+    own = np.median([timing.seconds - timing.waiting for timing in timings], 0)
+    rest = np.median([timing.seconds.sum() for timing in timings]) - own.sum()
+    return own * np.where(are_ops, 1 + max(rest, 0) / own[are_ops].sum(), 1)
+
+
 def _timed(model: Model, strategy: str, mesh: ProcessMesh, runs: int, fuse: bool) -> Iterator[Sample]:
     rng, rows = np.random.default_rng(0), max(min(ROWS_PER_RANK * mesh.size, MOST_ROWS), mesh.size)
 
@@ -61,11 +69,9 @@ def _timed(model: Model, strategy: str, mesh: ProcessMesh, runs: int, fuse: bool
     for _ in range(WARM_UP_STEPS + runs):
         with profiler.step():
             trainer.step(batch)
-    # Whole runs are picked, not single steps, so that ordinary waiting between ranks is kept.
-    timings = sorted([*profiler.stopwatch.runs][-runs:], key=lambda timing: timing.total)
-    typical = np.mean([timing.seconds for timing in timings[len(timings) // 4 :][: runs - runs // 4 * 2]], 0)
-    # The first step of a run has no start, and a bucket's time all shows in its first move.
     steps = profiler.stopwatch.steps
+    typical = typical_seconds([*profiler.stopwatch.runs][-runs:], [not isinstance(step, Move) for step in steps])
+    # The first step of a run has no start, and a bucket's time all shows in its first move.
     for before, step, taken in zip(steps, steps[1:], typical[1:].tolist()):
         if not (isinstance(before, Move) and before.bucketed):
             yield Sample(trainer.plan._shown.program, step, taken)

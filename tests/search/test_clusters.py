@@ -3,9 +3,12 @@
 import dataclasses
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import spmd
+from spmd.api.stopwatch import Timing
+from spmd.cli.probes import typical_seconds
 from spmd.mesh.cluster import Cluster, Device, Link
 from spmd.mesh.presets import PRESETS
 from spmd.mesh.profiles import find_cluster, parse_bytes, write_profile
@@ -78,6 +81,12 @@ def test_a_fit_recovers_the_times_that_it_was_given():
         sum(x.seconds for x in samples), rel=0.01
     )
     assert fitted.cluster.within_node.bandwidth == pytest.approx(1e9, rel=0.1)
+
+
+def test_waiting_for_a_slower_rank_is_charged_to_the_ops_and_a_stall_to_nothing():
+    usual = Timing(np.array([6.0, 3.0, 2.0]), np.array([0, 2.0, 0]), 11)
+    stalled = Timing(np.array([6.0, 50.0, 40.0]), np.array([0, 49.0, 0]), 96)
+    assert typical_seconds([usual, stalled, usual], [True, False, True]).tolist() == [7.5, 1, 2.5]
 
 
 def test_calibrate_writes_a_profile_that_plan_takes(tmp_path):
