@@ -20,8 +20,8 @@ from spmd.train.strategies import DATA, Parallelism, parallelism
 
 # What planning a strategy takes for each op, and the share of the search's time limit that all of them may take.
 SECONDS_PER_OP, SHARE = 4e-4, 1 / 6
-# Where the simulated time is this close to the sum, the proven gap already tells how little there is to gain.
-FAITHFUL = 0.015
+# Where the simulated time is this close to the sum, a proven gap this narrow tells that there is little to gain.
+FAITHFUL, NARROW = 0.015, 0.002
 
 
 def named_strategies(mesh: ProcessMesh) -> list[Parallelism]:
@@ -45,7 +45,8 @@ def fastest(planned: Callable[..., Plan], parallel: Parallelism, **planning: Any
     own = searched._shown.chosen
     if not (parallel.auto and goal.auto) or goal.dialect or parallel.count("pp") > 1 or parallel.mesh.size == 1:
         return searched
-    if math.isclose(searched.step_s, searched.objective_s, rel_tol=FAITHFUL):
+    is_proven = math.isclose(own.lower_bound or 0.0, own.objective, rel_tol=NARROW)
+    if is_proven and math.isclose(searched.step_s, own.objective, rel_tol=FAITHFUL):
         return searched
     rivals, best = named_strategies(parallel.mesh), searched
     if len(rivals) * len(searched._shown.graph.nodes) * SECONDS_PER_OP > SHARE * goal.time_limit:

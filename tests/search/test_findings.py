@@ -75,6 +75,14 @@ def test_weights_are_gathered_where_ops_can_hide_it_and_not_after_the_update():
     assert sum(program.slots[step.writes[0]].nbytes for step in moves) < 1 << 20 < program.bytes_received
 
 
+@pytest.mark.parametrize("batch", [4, 64])
+def test_named_strategies_that_lie_within_the_usual_gap_are_not_faster(batch):
+    config = Config({"n_layer": 4, "n_embd": 512, "n_head": 8, "vocab_size": 8192}, "config")
+    step, mesh = TrainStep(ARCHITECTURES["gpt2"](config), batch, 256), spmd.ProcessMesh(x=2)
+    plan = step.plan(parallelism("auto", mesh), auto=True)
+    assert plan.step_s <= min(step.plan(parallelism(name, mesh)).step_s for name in ("dp", "zero", "fsdp", "tp+sp"))
+
+
 def test_products_share_a_gather_while_the_residual_sum_takes_the_gradient_as_it_is():
     config = Config({"n_layer": 3, "n_embd": 512, "n_head": 8, "vocab_size": 8192}, "config")
     step, mesh = TrainStep(ARCHITECTURES["gpt2"](config), 4, 256), spmd.ProcessMesh(tp=2)

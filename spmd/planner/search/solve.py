@@ -22,6 +22,8 @@ from spmd.rules.ops.elementwise import identity
 
 # The search ends at this gap, or when so many rounds have narrowed it by less than this share of it.
 GAP, PATIENCE, PROGRESS = 0.007, 3, 0.1
+# While rounds have taken less than so many seconds, it goes on to this gap, as named strategies often lie within GAP.
+CHEAP_SECONDS, FINE_GAP = 0.25, 2e-4
 # The first price makes all memory worth this share of the time. It grows until something fits.
 FIRST_SHARE, GROWTH, LAST_SHARE = 0.1, 3.0, 1e3
 # What a plan is first taken to hold beyond its footprint, as a share of the cap.
@@ -109,7 +111,9 @@ class _Search:
             seconds = mixed_seconds(fast, lean, room) + max(fast.excused, lean.excused)
             gaps.append(1 - self.bound / seconds if seconds else 0)
             is_stuck = len(gaps) > PATIENCE and gaps[-1] > gaps[-1 - PATIENCE] * (1 - PROGRESS)
-            if gaps[-1] <= (ROUNDING if self.is_small else GAP) or is_stuck or self.budget.is_spent:
+            is_cheap = self.time_limit - self.budget.seconds < CHEAP_SECONDS
+            goal = ROUNDING if self.is_small else FINE_GAP if is_cheap else GAP
+            if gaps[-1] <= goal or is_stuck or self.budget.is_spent:
                 return fast, lean
             if fast is not lean and relaxation.held(fast) <= relaxation.held(lean):
                 relaxation.watch(fast)
