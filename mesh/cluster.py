@@ -29,9 +29,9 @@ class Device:
 
     latency: float = 2e-6
     bandwidth: float = 2e10
-    flops_16bit: float = 8e10
-    flops_32bit: float = 8e10
-    flops_64bit: float = 4e10
+    flops_16bit: float = 9e10
+    flops_32bit: float = 9e10
+    flops_64bit: float = 4.5e10
     serial: float = 1.0
 
     @property
@@ -56,7 +56,7 @@ class Cluster:
     peak_flops: the maker's 16-bit FLOP/s, against which utilisation is reckoned, if it is known.
     """
 
-    within_node: Link = Link(8e-6, 8e9)
+    within_node: Link = Link(1.2e-5, 3e9)
     between_nodes: Link = Link(2e-5, 1e9)
     ranks_per_node: int = MAX_RANKS
     device: Device = field(default_factory=Device)
