@@ -109,14 +109,15 @@ class TrainStep:
 
     def cut(self, batch: Mapping[str, Array]) -> dict[str, Array]:
         """In `batch_shape`. What is added to fill it has no labels, and follows the text, so it adds no loss."""
-        extra = ((0, math.prod(self.batch_shape[:-1]) - self.batch), (0, self.padding))
+        shape = self.batch_shape
+        extra = ((0, math.prod(shape[:-1]) - self.batch), (0, self.padding))
+        if extra == ((0, 0), (0, 0)):
+            return {name: x.reshape(shape) for name, x in batch.items()}
 
         def filled(name: str, x: Array) -> Array:
-            if not any(after for _, after in extra):
-                return x
             return np.pad(x.reshape(self.batch, self.seq), extra, constant_values=nn.IGNORED * (name == "labels"))
 
-        return {name: filled(name, x).reshape(self.batch_shape) for name, x in batch.items()}
+        return {name: filled(name, x).reshape(shape) for name, x in batch.items()}
 
     @cached_property
     def first_state(self) -> State:

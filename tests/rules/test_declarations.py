@@ -11,6 +11,7 @@ from spmd.report import ops_page
 from spmd.rules.draw import Example
 from spmd.rules.op import OPS
 from spmd.rules.ops.chain import fused
+from spmd.rules.ops.reduction import add_squares
 from spmd.rules.strategies import legal_strategies
 from spmd.sim import verify
 from support import ROOT
@@ -23,8 +24,8 @@ def test_every_strategy_matches_the_kernel(op):
     cases = list(verify.examples(op, 6))
     ran = sum(verify.verify_strategies(op, case, ProcessMesh(x=3)) for case in cases)
     ran += verify.verify_strategies(op, cases[0], ProcessMesh(x=2, y=2))
-    # A chain is made after the layouts are chosen, so its rule splits nothing.
-    assert ran > len(cases) + 1 or op is fused
+    # These are made after the layouts are chosen, so their rules split nothing.
+    assert ran > len(cases) + 1 or op in (fused, add_squares)
 
 
 @pytest.mark.parametrize("op", [op for op in OPS.values() if op.backward], ids=str)
