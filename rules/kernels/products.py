@@ -13,8 +13,9 @@ from spmd.rules.native.kernel import Kernel, lanes_of
 from spmd.rules.native.numbers import Number, number, smaller
 from spmd.rules.tape import Tape
 
-# Rows whose sums stay in registers. Eight independent sums keep two multiply-add units of AVX2 busy.
-ROWS = 4
+# Rows whose sums stay in registers. Eight independent sums just keep the two multiply-add units of AVX2 busy;
+# twelve fill its registers, and need fewer loads.
+ROWS, TALL = 4, 6
 # Multiply-adds of one product. Below the least, the call is all that costs.
 LEAST_WORK, MOST_WORK = 1 << 14, 1 << 22
 
@@ -26,10 +27,12 @@ def times_panel(
     panel: Callable[[Number], Number],
     put: Callable[[Number, Number], None],
     dtype: np.dtype[np.generic],
+    start: Number | int = 0,
+    step: int = ROWS,
 ) -> None:
     """Calls `put(row, vector)` with the sum over k of the scalar `left(row, k)` times the vector `panel(k)`."""
-    for top in count(height, step=ROWS):
-        rows = [smaller(top + offset, height - 1) for offset in range(ROWS)]
+    for top in count(height, start, step):
+        rows = [smaller(top + offset, height - 1) for offset in range(step)]
         sums = [Variable(number(0, dtype).spread()) for _ in rows]
         for k in count(depth):
             right = panel(k)
@@ -41,7 +44,7 @@ def times_panel(
 
 
 @Kernel
-def _product(xs: Grid, ys: Grid, outs: Grid, panel: Grid) -> None:
+def _product(xs: Grid, ys: Grid, outs: Grid, panel: Grid, tall_rows: Number) -> None:
     whole = Lanes(number(0))
 
     def columns(x: Grid, y: Grid, out: Grid, at: Lanes) -> None:
@@ -55,7 +58,10 @@ def _product(xs: Grid, ys: Grid, outs: Grid, panel: Grid) -> None:
             with when(~is_whole):
                 out[row, at] = total
 
-        times_panel(x.shape[0], x.shape[1], lambda row, k: x[row, k], lambda k: panel[k, whole], put, x.dtype)
+        for start, stop, step in ((0, tall_rows, TALL), (tall_rows, x.shape[0], ROWS)):
+            times_panel(
+                stop, x.shape[1], lambda row, k: x[row, k], lambda k: panel[k, whole], put, x.dtype, start, step
+            )
 
     for matrix in count(outs.shape[0]):
         for at in ragged_lanes(ys.shape[2]):
@@ -70,4 +76,8 @@ def multiply(tape: Tape, x: Array, y: Array, out: Array) -> None:
         tape.call(np.matmul, x, y, out)
         return
     with tape.scope():
-        _product(tape, *(z if z.ndim == 3 else z[None] for z in (x, y, out)), tape.scratch((depth, lanes), out.dtype))
+        stacks, height = [z if z.ndim == 3 else z[None] for z in (x, y, out)], x.shape[-2]
+        tall_rows = height - height % TALL
+        # An even number of rows can be covered with none to spare.
+        tall_rows -= TALL * (height % TALL == 2)
+        _product(tape, *stacks, tape.scratch((depth, lanes), out.dtype), tall_rows)

@@ -69,8 +69,9 @@ def test_the_first_nan_or_else_the_first_extreme_is_found(find):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("equation", ["mk,kn->mn", "km,kn->mn", "mk,nk->mn", "bmk,bnk->bmn"])
-def test_small_products_with_ragged_edges(equation, dtype):
-    sizes = {"b": 3, "m": 37, "k": 29, "n": 43}
+@pytest.mark.parametrize("rows", range(36, 42))
+def test_small_products_with_ragged_edges(rows, equation, dtype):
+    sizes = {"b": 3, "m": rows, "k": 29, "n": 43}
     x, y = (RNG.normal(size=[sizes[c] for c in term]).astype(dtype) for term in equation.split("->")[0].split(","))
     spmd.plan(lambda x, y: np.einsum(equation, x, y), x, y, mesh="x=1").check(x, y)
 
