@@ -79,7 +79,10 @@ class Block:
 
     def take(self, whole: Array) -> Array:
         """This block of a whole array; a view where NumPy can make one."""
+        sizes, where = self._factored
+        return whole.reshape(sizes)[where].reshape(self.shape)
+
+    @cached_property
+    def _factored(self) -> tuple[Shape, tuple[Any, ...]]:
         ranges = [r for dim in self.dims for r in dim]
-        factored = whole.reshape([r.size for r in ranges])
-        where: tuple[Any, ...] = (*(slice(r.start, r.stop) for r in ranges), ...)
-        return factored[where].reshape(self.shape)
+        return tuple(r.size for r in ranges), (*(slice(r.start, r.stop) for r in ranges), ...)

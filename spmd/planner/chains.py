@@ -82,13 +82,10 @@ class _Run:
         return _space(self.slots, one) == _space(self.slots, other)
 
     def _is_elementwise(self, step: Compute) -> bool:
-        result, dtypes = self.slots[step.writes[0]], [self.slots[slot].dtype for slot in step.reads]
-        if result.layout.largest_block <= SMALL_BLOCK or not all(map(is_native, [result.dtype, *dtypes])):
+        result = self.slots[step.writes[0]]
+        if result.layout.largest_block <= SMALL_BLOCK or (step.is_view and step.reads[0] not in self.elements):
             return False
-        if step.is_view and step.reads[0] not in self.elements:
-            return False
-        element = call(step.op.element, dtypes, dict(step.attrs))  # type: ignore[arg-type]
-        if not isinstance(element, np.ufunc):
+        if not isinstance(element := _element(self.slots, step), np.ufunc):
             return element is not None
         rows = result.layout.block(result.layout.mesh.ranks[0]).shape[-1:]
         return rows >= (LEAST_ROW,)
@@ -112,6 +109,20 @@ class _Run:
             groups.append(dict([last.popitem()]))
         self.members, self.elements, self.made, self.has_landed = {}, set(), set(), False
         return groups
+
+
+def as_own_loop(plan: Plan, step: Compute) -> Compute | None:
+    """A small elementwise step as a chain of one link, if that needs none of NumPy's loops."""
+    if not step.op.element or plan.slots[step.writes[0]].layout.largest_block > SMALL_BLOCK:
+        return None
+    return None if isinstance(_element(plan.slots, step), np.ufunc | None) else _as_step(plan, [step], ())
+
+
+def _element(slots: Sequence[Slot], step: Compute) -> object:
+    dtypes = [slots[slot].dtype for slot in step.reads]
+    if not step.op.element or not all(map(is_native, [slots[step.writes[0]].dtype, *dtypes])):
+        return None
+    return call(step.op.element, dtypes, dict(step.attrs))
 
 
 def _space(slots: Sequence[Slot], slot: int) -> object:

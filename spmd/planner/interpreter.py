@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from operator import getitem, is_
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from spmd.mesh.block import Array
 from spmd.planner.buffers import assign_buffers
 from spmd.planner.plan import Plan
@@ -75,6 +77,8 @@ class Interpreter:
         self._last_given: list[weakref.ref[Array]] = []
         self._recording: _Recording | None = None
         self._scratch_bytes = 0
+        # Whether the plan is fused, and all its calls so far have had NumPy's floating-point warnings off.
+        self._is_quiet = bool(plan.fused)
 
     def _find_passages(self, owners: Mapping[int, int]) -> list[_Passage]:
         sharers: dict[int, list[int]] = {}
@@ -121,6 +125,8 @@ class Interpreter:
     def _recorded(self, inputs: Mapping[str, Any], watch: Watch | None) -> _Recording:
         """A donated array that comes back for the next run, as a model's state does, is bound for good."""
         given = [*map(getitem, map(inputs.__getitem__, self._pinnable_names), self._pinnable_ranks)]
+        if self._is_quiet and {*np.geterr().values()} != {"ignore"}:
+            self._is_quiet, self._recording = False, None
         recording = self._recording
         if recording and recording.watch != watch:
             recording = None
@@ -146,7 +152,7 @@ class Interpreter:
             for slot in passage.slots:
                 arrays[passage.rank][slot] = array
         loose_slots = {slot for passage in loose for slot in passage.slots}
-        binder = Binder(self.plan, self.transport, arrays, loose_slots, tape, watch)
+        binder = Binder(self.plan, self.transport, arrays, loose_slots, tape, watch, self._is_quiet)
         calls = binder.record(self.plan.steps)
         if tape.scratch_bytes > self._scratch_bytes:
             # Now that the need is known, all the steps can share one piece of scratch memory.

@@ -11,6 +11,7 @@ import numpy as np
 
 from spmd.errors import Error
 from spmd.mesh.pieces import shared_pieces, view
+from spmd.planner.chains import as_own_loop
 from spmd.planner.moves import Leg, carry_out
 from spmd.planner.plan import Compute, Move, Plan, Repeat, Step
 from spmd.planner.transport import Blocks, Transport
@@ -39,6 +40,7 @@ class Binder:
     """`arrays` has each rank's array by slot. Those of the `loose` slots change between runs.
 
     A step that touches a loose slot is bound anew each time that it runs. Small constants are computed here.
+    If no one heeds NumPy's warnings (`is_quiet`), a small elementwise op after a brief kernel joins its batch.
     """
 
     def __init__(
@@ -49,9 +51,11 @@ class Binder:
         loose: Collection[int],
         tape: Tape,
         watch: Watch | None,
+        is_quiet: bool,
     ) -> None:
         self.plan, self.transport, self.arrays, self.tape, self.watch = plan, transport, arrays, tape, watch
         self.loose, self.constants = {*loose}, set[int]()
+        self._is_quiet, self._extends_batch = is_quiet, False
         self._changing = {*plan.outputs.values(), *_carried(plan.steps)}
 
     def record(self, steps: Sequence[Step]) -> Calls:
@@ -61,6 +65,8 @@ class Binder:
             with self.tape.scope():
                 perform([(step, partial(self._record, group))])
             calls += [(step, call) for call in self.tape.calls]
+            if self._is_quiet and self.tape.calls:
+                self._extends_batch = is_brief(self.tape.calls[-1])
             if self.watch and not isinstance(step, Repeat):
                 calls += [(x, partial(self._show, x, slot)) for x in group for slot in x.writes]
         return [*_batched(calls)]
@@ -81,13 +87,12 @@ class Binder:
             self._view(step)
         elif isinstance(step, Move):
             self._bind([slot for move in group for slot in move.reads + move.writes], partial(self._move, group))
+        elif self._is_constant(step):
+            self._keep(step.writes)
+            self._writer(step)(AT_ONCE)
         else:
-            write = self._writer(step)
-            if self._is_constant(step):
-                self._keep(step.writes)
-                write(AT_ONCE)
-            else:
-                self._bind(step.reads + step.writes, write)
+            joins = self._extends_batch and self.loose.isdisjoint(step.reads + step.writes)
+            self._bind(step.reads + step.writes, self._writer((joins and as_own_loop(self.plan, step)) or step))
 
     def _bind(self, slots: Sequence[int], write: Callable[[Tape], None]) -> None:
         if self.loose.isdisjoint(slots):

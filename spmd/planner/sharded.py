@@ -71,7 +71,9 @@ class ShardedArray(NDArrayOperatorsMixin):
         return getattr(ufunc, method)(*(np.asarray(x) if isinstance(x, ShardedArray) else x for x in inputs), **options)
 
     def item(self) -> Any:
-        return np.asarray(self).item()
+        layout = self.layout
+        is_everywhere = layout.mesh is self._mesh and not (layout.partial or layout.split_axes or layout.has_halo)
+        return (self.local if is_everywhere else np.asarray(self)).item()
 
     def __float__(self) -> float:
         return float(self.item())
@@ -131,7 +133,7 @@ def blocks_of(whole: Array, layout: DistAttr, transport: Transport) -> Blocks:
     """Each rank's block of an array that every rank has, as a view where possible."""
     plain = layout.reduced
     blocks = {rank: plain.block(rank).take(whole) for rank in transport.ranks if rank in layout.mesh}
-    return reshard_blocks(blocks, plain, layout, whole.dtype, transport)
+    return blocks if plain is layout else reshard_blocks(blocks, plain, layout, whole.dtype, transport)
 
 
 def give_up(arrays: Iterable[ShardedArray]) -> None:

@@ -104,6 +104,21 @@ def test_brief_kernels_share_a_call_from_python():
     assert len(trainer.plan._shown.interpreter._recording.calls) < len(ops) / 2
 
 
+@pytest.mark.parametrize("fuse", [True, False])
+def test_small_ops_join_a_batch_with_the_same_bits_and_only_while_warnings_are_off(fuse):
+    def function(x, w, b, y):
+        return np.maximum((x @ w + b) / y, y).astype(np.float64) * 3
+
+    x, w, b, y = (RNG.normal(size=shape).astype(np.float32) for shape in ((32, 32), (32, 32), 32, (32, 32)))
+    y[0, :4] = 0, np.nan, np.inf, -np.inf
+    plan = spmd.plan(function, x, w, b, y, mesh="x=1", fuse=fuse)
+    with np.errstate(all="ignore"):
+        quiet, calls = np.asarray(plan(x, w, b, y)), len(plan._shown.interpreter._recording.calls)
+    with pytest.warns(RuntimeWarning, match="divide by zero"):
+        np.testing.assert_array_equal(plan(x, w, b, y), quiet)
+    assert (calls < len(plan._shown.interpreter._recording.calls)) == fuse
+
+
 def trainer_of(strategy, mesh, **planning):
     model = GPT2(2, 128, 4, 512, 1024, 128)
     parallel, read = parallelism(strategy, spmd.ProcessMesh(**mesh)), random_reader(model, 0, np.dtype("float32"))
