@@ -28,10 +28,11 @@ from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.planner import plan as data
+from spmd.planner.interpreter import Interpreter
 from spmd.planner.pipeline.settings import Pipeline
 from spmd.planner.recording import Watch
 from spmd.planner.sharded import ShardedArray, give_up, moved
-from spmd.planner.transport import Transport
+from spmd.planner.transport import Blocks, Transport
 from spmd.report.view import View
 
 
@@ -209,7 +210,9 @@ class Plan(Shown):
             inputs[name] = {rank: block.copy() for rank, block in inputs[name].items()}
         interpreter = lowered.interpreter
         give_up(map(given.__getitem__, spent))
+        return lowered.ports.results(self._perform(interpreter, inputs), program.outputs)
+
+    def _perform(self, interpreter: Interpreter, inputs: Mapping[str, Blocks]) -> Mapping[str, Blocks]:
         refuses_nans = not self._watch and is_debugging_nans()
         with self._lock:
-            run = run_refusing_nans(interpreter, inputs) if refuses_nans else interpreter.run(inputs, self._watch)
-        return lowered.ports.results(run)
+            return run_refusing_nans(interpreter, inputs) if refuses_nans else interpreter.run(inputs, self._watch)

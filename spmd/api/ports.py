@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from spmd.planner.plan import Plan
@@ -18,7 +18,7 @@ class Ports:
         layouts = {slot.layout: slot.layout for slot in inputs.values()}
         self._inputs = [(name, layouts[x.layout], x.dtype, name in program.donated) for name, x in inputs.items()]
         outputs = ((name, program.slots[index]) for name, index in program.outputs.items())
-        self._outputs = [(name, layouts.get(x.layout, x.layout), x.dtype) for name, x in outputs]
+        self._outputs = {name: (layouts.get(x.layout, x.layout), x.dtype) for name, x in outputs}
 
     def ready(self, given: Mapping[str, Any]) -> tuple[dict[str, Blocks], list[str], list[str]]:
         """The blocks of the arguments that need no check and no change, those of them donated, and the others."""
@@ -39,8 +39,9 @@ class Ports:
                     donated.append(name)
         return found, donated, others
 
-    def results(self, blocks: Mapping[str, Blocks]) -> dict[str, ShardedArray]:
-        transport, mesh = self.transport, self.mesh
-        return {
-            name: ShardedArray(layout, dtype, blocks[name], transport, mesh) for name, layout, dtype in self._outputs
-        }
+    def results(self, blocks: Mapping[str, Blocks], names: Iterable[str]) -> dict[str, ShardedArray]:
+        transport, mesh, found = self.transport, self.mesh, {}
+        for name in names:
+            layout, dtype = self._outputs[name]
+            found[name] = ShardedArray(layout, dtype, blocks[name], transport, mesh)
+        return found

@@ -40,7 +40,8 @@ class Binder:
     """`arrays` has each rank's array by slot. Those of the `loose` slots change between runs.
 
     A step that touches a loose slot is bound anew each time that it runs. Small constants are computed here.
-    If no one heeds NumPy's warnings (`is_quiet`), a small elementwise op after a brief kernel joins its batch.
+    If no one heeds NumPy's warnings (`is_quiet`), small elementwise ops become kernels once the compiler is
+    loaded for another, so that they all join in batches.
     """
 
     def __init__(
@@ -55,7 +56,7 @@ class Binder:
     ) -> None:
         self.plan, self.transport, self.arrays, self.tape, self.watch = plan, transport, arrays, tape, watch
         self.loose, self.constants = {*loose}, set[int]()
-        self._is_quiet, self._extends_batch = is_quiet, False
+        self._is_quiet, self._compiles_small_ops = is_quiet, False
         self._changing = {*plan.outputs.values(), *_carried(plan.steps)}
 
     def record(self, steps: Sequence[Step]) -> Calls:
@@ -65,8 +66,7 @@ class Binder:
             with self.tape.scope():
                 perform([(step, partial(self._record, group))])
             calls += [(step, call) for call in self.tape.calls]
-            if self._is_quiet and self.tape.calls:
-                self._extends_batch = is_brief(self.tape.calls[-1])
+            self._compiles_small_ops |= self._is_quiet and any(map(is_brief, self.tape.calls))
             if self.watch and not isinstance(step, Repeat):
                 calls += [(x, partial(self._show, x, slot)) for x in group for slot in x.writes]
         return [*_batched(calls)]
@@ -91,7 +91,7 @@ class Binder:
             self._keep(step.writes)
             self._writer(step)(AT_ONCE)
         else:
-            joins = self._extends_batch and self.loose.isdisjoint(step.reads + step.writes)
+            joins = self._compiles_small_ops and self.loose.isdisjoint(step.reads + step.writes)
             self._bind(step.reads + step.writes, self._writer((joins and as_own_loop(self.plan, step)) or step))
 
     def _bind(self, slots: Sequence[int], write: Callable[[Tape], None]) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from spmd.api.host_memory import require_room_for
+from spmd.api.resident import Resident
 from spmd.graph.function import ArraySpec
 from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.block import Array, Block
@@ -53,12 +54,17 @@ class Trainer:
 
         self.state: State = map_leaves(initial, step.first_state)
         self.results: dict[str, Any] = {}
+        self._resident: Resident | None = None
 
     def step(self, batch: Mapping[str, Array]) -> Metrics:
-        self.results = {}
+        self.results, resident, batch = {}, self._resident, self.definition.cut(batch)
         # An overflow of half precision is expected now and then, and shows in the gradient norm.
         with np.errstate(all="ignore"):
-            self.results = self.plan(self.state, self.definition.cut(batch))
+            if resident and resident.state is self.state:
+                self.results = resident(batch)
+            else:
+                self.results = self.plan(self.state, batch)
+                self._resident = Resident(self.plan, self.results["state"])
         self.state = self.results["state"]
         return Metrics(float(self.results["loss"]), float(self.results["grad_norm"]))
 

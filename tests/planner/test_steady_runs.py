@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import spmd
+from spmd.graph.tree import leaves
 from spmd.planner.plan import Move, walk
 from spmd.train.models.gpt2 import GPT2
 from spmd.train.step import TrainStep
@@ -136,6 +137,32 @@ def test_a_steady_training_step_allocates_no_array():
     tracemalloc.stop()
     # Python's own objects and NumPy's buffers are less than one activation of a rank.
     assert peak < 2 * 128 * 128 * 4
+
+
+@pytest.mark.parametrize(("strategy", "mesh"), [("zero", {"dp": 2}), ("tp+sp", {"tp": 2}), ("pp", {"pp": 2})])
+def test_a_resident_state_is_that_of_ordinary_calls(strategy, mesh):
+    (trainer, batch), (other, _) = (trainer_of(strategy, mesh) for _ in range(2))
+    state = other.state
+    for _ in range(4):
+        loss, results = trainer.step(batch).loss, other.plan(state, other.definition.cut(batch))
+        state = results["state"]
+        assert loss == float(results["loss"])
+    for (name, found), wanted in zip(leaves(trainer.state).items(), leaves(state).values(), strict=True):
+        np.testing.assert_array_equal(found, wanted, name)
+
+
+def test_a_resident_state_outlives_a_refused_batch_but_not_a_step_that_failed_half_way():
+    trainer, batch = trainer_of("dp", {"dp": 2})
+    trainer.step(batch), trainer.step(batch)
+    for wrong, message in (({"ids": batch["ids"]}, "needs"), (batch | {"ids": batch["ids"] * 1.0}, "was made for")):
+        with pytest.raises(spmd.Error, match=message):
+            trainer.step(wrong)
+    assert int(trainer.state["step"]) == 2
+    with pytest.raises(spmd.Error, match="5000"):
+        trainer.step(batch | {"labels": np.full_like(batch["labels"], 5000)})
+    for use in (lambda: int(trainer.state["step"]), lambda: trainer.step(batch)):
+        with pytest.raises(spmd.Error, match="donated"):
+            use()
 
 
 def test_small_gradients_are_reduced_together():

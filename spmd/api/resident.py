@@ -1,0 +1,61 @@
+"""Calls a plan over and over on a state that stays in place, without checking and wrapping all its arrays each time."""
+
+from __future__ import annotations
+
+from itertools import compress
+from operator import attrgetter, is_, is_not
+from typing import Any
+
+from spmd.api.arguments import blocks_for, sizes_of
+from spmd.api.nesting import Nesting
+from spmd.api.planning import Plan
+from spmd.graph.tree import leaves
+from spmd.planner.sharded import ShardedArray, give_up
+
+_HELD = attrgetter("_held")
+
+
+class Resident:
+    """For a plan of `function(state, batch)` that returns a dict, with the donated state's successor in it.
+
+    `state` is such a successor, and a call gives its very `ShardedArray`s the new values. The batch is a dict of
+    arrays that share no memory with them.
+    """
+
+    def __init__(self, plan: Plan, state: Any) -> None:
+        self.plan, self.state = plan, state
+        self._state_name, self._batch_name = plan._origin.names
+        results = dict(plan._origin.traced.results)
+        arrays, successors = leaves(state, self._state_name), leaves(results.pop(self._state_name), self._state_name)
+        self._arrays: dict[str, ShardedArray] = {name: arrays[name] for name in successors}
+        self._blocks = {name: x.blocks for name, x in self._arrays.items()}
+        self._successors = [*successors.values()]
+        self._batch_names = plan._shown.program.inputs.keys() - arrays.keys()
+        _, ready, _ = plan._shown.ports.ready(arrays | dict.fromkeys(self._batch_names))
+        self._stays = {*ready} == arrays.keys()
+        self._other_results, self._nesting = [*leaves(results).values()], Nesting(results)
+
+    def __call__(self, batch: Any) -> dict[str, Any]:
+        plan, lowered, blocks = self.plan, self.plan._shown, self._blocks
+        given, program = {f"{self._batch_name}.{key}": x for key, x in batch.items()}, lowered.program
+        is_untouched = all(map(is_, map(_HELD, self._arrays.values()), blocks.values()))
+        if not (self._stays and is_untouched and given.keys() == self._batch_names):
+            # An ordinary call moves what lies elsewhere, or says what is wrong.
+            return plan(self.state, batch)
+        sizes_of(plan._origin.traced, given, given)
+        lowered.agreement.require(given)
+        inputs = dict(blocks)
+        for name, x in given.items():
+            slot = program.slots[program.inputs[name]]
+            inputs[name] = blocks_for(name, x, slot.layout, slot.dtype, plan._transport, owned=False)
+        try:
+            run = plan._perform(lowered.interpreter, inputs)
+        except BaseException:
+            # Some of them may hold their next values already.
+            give_up(self._arrays.values())
+            raise
+        new = [*map(run.__getitem__, self._successors)]
+        for name, held in compress(zip(self._arrays, new), [*map(is_not, new, blocks.values())]):
+            blocks[name] = self._arrays[name]._held = held
+        results = self._nesting.filled(lowered.ports.results(run, self._other_results))
+        return results | {self._state_name: self.state}
