@@ -1,7 +1,7 @@
 """Waits for other ranks without keeping a core busy.
 
-MPI itself spins. That keeps the awaited rank from running if it needs the same core, and uses up a container's
-CPU quota, for which a rank is then stopped for a tenth of a second.
+MPI itself spins. That keeps the awaited rank from running if it needs the same core, and uses up a CPU quota,
+for which a rank can be stopped for a tenth of a second.
 """
 
 from __future__ import annotations
