@@ -15,7 +15,7 @@ from spmd.rules.native.source import CURRENT
 from spmd.rules.tape import Action, Tape
 
 # Other threads, and Ctrl-C, get their turn only between calls from Python.
-MOST_BYTES = 1 << 20
+MOST_BYTES, LONGEST_BATCH = 1 << 20, 128
 
 
 def is_brief(call: Action) -> bool:

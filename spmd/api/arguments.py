@@ -9,12 +9,11 @@ import numpy as np
 
 from spmd.errors import Error, suggest
 from spmd.graph.function import TracedFunction, type_of
-from spmd.mesh.block import Shape
 from spmd.mesh.dist_attr import DistAttr
 from spmd.planner.recording import SMALL
 from spmd.planner.sharded import Borrowed, ShardedArray, blocks_of, moved
 from spmd.planner.transport import Blocks, Transport
-from spmd.rules.symbols import Symbolic
+from spmd.rules.symbols import Symbolic, is_symbolic
 
 
 def refuse_other_names(traced: TracedFunction, given: Mapping[str, Any]) -> None:
@@ -36,7 +35,8 @@ def sizes_of(traced: TracedFunction, given: Mapping[str, Any], names: Iterable[s
             )
     for name in graph.inputs if names is None else names:
         planned, value = graph.types[graph.inputs[name]], given[name]
-        if type(value) is np.ndarray and value.dtype == planned.dtype and _are_equal(value.shape, planned.shape):
+        is_plain = type(value) is np.ndarray and not is_symbolic(planned.shape)
+        if is_plain and (value.shape, value.dtype) == (planned.shape, planned.dtype):
             continue
         kind = type_of(float(value) if type(value) is int and planned.dtype == np.float64 else value)
         if kind and len(kind.shape) == len(planned.shape) and kind.dtype == planned.dtype:
@@ -52,10 +52,6 @@ def sizes_of(traced: TracedFunction, given: Mapping[str, Any], names: Iterable[s
             "Plan again, or plan with named sizes such as ArraySpec(('batch', 4)) to let a size vary."
         )
     return sizes
-
-
-def _are_equal(shape: Shape, planned: Shape) -> bool:
-    return Symbolic not in map(type, planned) and shape == planned
 
 
 def blocks_for(name: str, value: Any, layout: DistAttr, dtype: Any, transport: Transport, owned: bool) -> Blocks:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from spmd.api.arguments import blocks_for, refuse_aliases, refuse_other_names, sizes_of
+from spmd.api.arguments import refuse_aliases, refuse_other_names, sizes_of
 from spmd.api.arrays import as_mesh
 from spmd.api.checking import Referee
 from spmd.api.choosing import goal_of, no_collection
@@ -194,8 +194,7 @@ class Plan(Shown):
         return self._origin.at(sizes) if sizes else self._shown
 
     def _run(self, given: Mapping[str, Any], consume: bool) -> dict[str, ShardedArray]:
-        traced, transport = self._origin.traced, self._transport
-        is_symbolic = bool(self._origin.nominal)
+        traced, is_symbolic = self._origin.traced, bool(self._origin.nominal)
         inputs, spent, others = ({}, [], [*traced.graph.inputs]) if is_symbolic else self._shown.ports.ready(given)
         lowered = self._at(sizes_of(traced, given, others))
         program = lowered.program
@@ -203,9 +202,7 @@ class Plan(Shown):
         spent = spent if consume else []
         refuse_aliases(given, spent + self._written, others)
         lowered.agreement.require(given)
-        for name in others:
-            slot, owned = program.slots[program.inputs[name]], name in program.donated
-            inputs[name] = blocks_for(name, given[name], slot.layout, slot.dtype, transport, owned)
+        inputs |= lowered.ports.fitted(given, others)
         for name in () if consume else program.donated:
             inputs[name] = {rank: block.copy() for rank, block in inputs[name].items()}
         interpreter = lowered.interpreter

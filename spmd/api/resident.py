@@ -6,7 +6,7 @@ from itertools import compress
 from operator import attrgetter, is_, is_not
 from typing import Any
 
-from spmd.api.arguments import blocks_for, sizes_of
+from spmd.api.arguments import sizes_of
 from spmd.api.nesting import Nesting
 from spmd.api.planning import Plan
 from spmd.graph.tree import leaves
@@ -37,17 +37,14 @@ class Resident:
 
     def __call__(self, batch: Any) -> dict[str, Any]:
         plan, lowered, blocks = self.plan, self.plan._shown, self._blocks
-        given, program = {f"{self._batch_name}.{key}": x for key, x in batch.items()}, lowered.program
+        given = {f"{self._batch_name}.{key}": x for key, x in batch.items()}
         is_untouched = all(map(is_, map(_HELD, self._arrays.values()), blocks.values()))
         if not (self._stays and is_untouched and given.keys() == self._batch_names):
             # An ordinary call moves what lies elsewhere, or says what is wrong.
             return plan(self.state, batch)
         sizes_of(plan._origin.traced, given, given)
         lowered.agreement.require(given)
-        inputs = dict(blocks)
-        for name, x in given.items():
-            slot = program.slots[program.inputs[name]]
-            inputs[name] = blocks_for(name, x, slot.layout, slot.dtype, plan._transport, owned=False)
+        inputs = blocks | lowered.ports.fitted(given, given)
         try:
             run = plan._perform(lowered.interpreter, inputs)
         except BaseException:

@@ -15,7 +15,7 @@ from spmd.planner.chains import as_own_loop
 from spmd.planner.moves import Leg, carry_out
 from spmd.planner.plan import Compute, Move, Plan, Repeat, Step
 from spmd.planner.transport import Blocks, Transport
-from spmd.rules.native.batches import batch, is_brief
+from spmd.rules.native.batches import LONGEST_BATCH, batch, is_brief
 from spmd.rules.op import Site
 from spmd.rules.tape import AT_ONCE, Action, Tape
 
@@ -24,7 +24,6 @@ Watch = Callable[[Compute | Move, int, Blocks], None]
 Calls = list[tuple[Step, Action]]
 # An array of at most this many bytes is cheaper to copy, or to keep, than to bind again.
 SMALL = 1 << 14
-LONGEST_BATCH = 128
 
 
 def perform(calls: Calls) -> None:
@@ -66,7 +65,8 @@ class Binder:
             with self.tape.scope():
                 perform([(step, partial(self._record, group))])
             calls += [(step, call) for call in self.tape.calls]
-            self._compiles_small_ops |= self._is_quiet and any(map(is_brief, self.tape.calls))
+            if self._is_quiet and not self._compiles_small_ops:
+                self._compiles_small_ops = any(map(is_brief, self.tape.calls))
             if self.watch and not isinstance(step, Repeat):
                 calls += [(x, partial(self._show, x, slot)) for x in group for slot in x.writes]
         return [*_batched(calls)]

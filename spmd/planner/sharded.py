@@ -71,6 +71,7 @@ class ShardedArray(NDArrayOperatorsMixin):
         return getattr(ufunc, method)(*(np.asarray(x) if isinstance(x, ShardedArray) else x for x in inputs), **options)
 
     def item(self) -> Any:
+        # A loss is read at every step, and the way through a gather shows in the time of a tiny model's.
         layout = self.layout
         is_everywhere = layout.mesh is self._mesh and not (layout.partial or layout.split_axes or layout.has_halo)
         return (self.local if is_everywhere else np.asarray(self)).item()
