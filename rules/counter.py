@@ -1,7 +1,12 @@
-"""Random bits as a function of seed, step, op key and global index, so that no layout changes them."""
+"""Random bits as a function of seed, step, op key and global index, so that no layout changes them.
+
+A seed holds the run's seed, its step, and perhaps the number of a micro-batch. The tensors of successive
+micro-batches take successive positions, as if they were joined along their first dim.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,11 +31,15 @@ def mix(stream: Any, index: Any) -> Any:
 
 
 def stream_of(seed: Array, key: int) -> np.uint64:
-    """`seed` holds the run's seed and its step."""
     state = np.zeros(1, np.uint64)
-    for word in (*seed.tolist(), key):
+    for word in (*seed[:2].tolist(), key):
         state = mix(state, np.array([word], np.uint64))
     return state[0]
+
+
+def micro_batch_size(seed: Array, shape: Shape) -> int:
+    """Times the seed's last word, this is the position at which a tensor of `shape` starts."""
+    return math.prod(shape) if len(seed) > 2 else 0
 
 
 def flat_indices(indices: Sequence[Array], shape: Shape) -> Array:
@@ -47,7 +56,8 @@ def block_indices(block: Block) -> list[Array]:
 
 def bits(seed: Array, key: int, indices: Sequence[Array], shape: Shape) -> Array:
     flat = flat_indices(indices, shape)
-    return mix(stream_of(seed, key), flat.reshape(-1)).reshape(flat.shape)
+    start = seed[-1:].astype(np.uint64) * np.uint64(micro_batch_size(seed, shape))
+    return mix(stream_of(seed, key), start + flat.reshape(-1)).reshape(flat.shape)
 
 
 def drop_below(rate: float) -> np.uint64:

@@ -55,7 +55,7 @@ class Draw:
         return np.asarray(self.rng.integers(low, high + 1, shape))
 
     def seed(self) -> Array:
-        return self.ints((2,), 0, 99).astype(np.uint64)
+        return self.ints((self.integer(2, 3),), 0, 99).astype(np.uint64)
 
     def along_an_axis(self, **attrs: Any) -> Example:
         x = self.floats(self.shape())

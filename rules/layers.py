@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from spmd.errors import Error
+from spmd.mesh.reductions import dtype_named, is_float
 from spmd.rules import ops
 from spmd.rules.numpy_api.reductions import logsumexp
 from spmd.rules.numpy_api.shapes import as_shape
+from spmd.rules.op import Op
 from spmd.rules.ops.creation import arange
 from spmd.rules.ops.elementwise import cast
 from spmd.rules.ops.window import Sliding, unfold
@@ -39,43 +43,75 @@ def _integers(x: Any, what: str) -> Tensor:
     return x
 
 
-def _loop_depth() -> int:
-    return len(current.loops) if (current := RECORDER.get()) else 0
+class MicroBatches:
+    """A loop in whose rounds a `Random` from outside it draws each round's share of the whole batch's numbers."""
+
+    def __init__(self, count: int) -> None:
+        self.count, self.index = count, np.zeros(1, np.uint64)
+        # How often each `Random` had been called before the loop. Every round goes on from there.
+        self.calls_before: dict[Random, int] = {}
+
+    @contextmanager
+    def round(self, index: Tensor) -> Iterator[None]:
+        self.index = cast(index, np.uint64).reshape(1)
+        for random, calls in self.calls_before.items():
+            random._calls = calls
+        token = _OPEN_LOOPS.set((*_OPEN_LOOPS.get(), self))
+        try:
+            yield
+        finally:
+            _OPEN_LOOPS.reset(token)
+
+
+_OPEN_LOOPS: ContextVar[tuple[MicroBatches, ...]] = ContextVar("open loops", default=())
 
 
 class Random:
     """Random numbers that depend on the seed, the step and the order of the calls, and never on a layout.
 
     Inside a planned function, pass `step` as an argument (a NumPy integer) to get new numbers on each call.
+    Made outside the function of `accumulate`, it gives each micro-batch its rows of the whole batch's numbers.
     """
 
     def __init__(self, seed: Any, step: Any = 0) -> None:
         self._seed = np.stack([cast(_integers(x, "A seed and a step").reshape(()), np.uint64) for x in (seed, step)])
-        self._calls, self._depth = 0, _loop_depth()
+        self._calls, self._loops = 0, _OPEN_LOOPS.get()
 
-    def _key(self) -> int:
-        if _loop_depth() > self._depth:
-            raise Error(
-                "The function of accumulate is traced once, so a Random from outside it would give every micro-batch "
-                "the same numbers. Make one inside it, with a step that comes with the micro-batch: "
-                "accumulate(f, (x, step * count + np.arange(count)))."
-            )
+    def _next(self) -> tuple[Tensor, int]:
+        """The seed operand and the key of one draw."""
+        index = None
+        for loop in _OPEN_LOOPS.get():
+            if loop not in self._loops:
+                loop.calls_before.setdefault(self, self._calls)
+                index = loop.index if index is None else index * loop.count + loop.index
         self._calls += 1
-        return self._calls
+        return self._seed if index is None else np.concatenate([self._seed, index]), self._calls
+
+    def _draw(self, op: Op, shape: Any, dtype: Any) -> Tensor:
+        if not is_float(dtype := dtype_named(dtype)):
+            raise Error(f"Random numbers are floats, not {dtype}. Draw floats, then scale and convert them.")
+        seed, key = self._next()
+        return op(seed, shape=as_shape(shape), key=key, dtype=dtype)
 
     def uniform(self, shape: Any, dtype: Any = np.float32) -> Tensor:
-        return ops.random.random_uniform(self._seed, shape=as_shape(shape), key=self._key(), dtype=np.dtype(dtype))
+        return self._draw(ops.random.random_uniform, shape, dtype)
 
     def normal(self, shape: Any, dtype: Any = np.float32) -> Tensor:
-        return ops.random.random_normal(self._seed, shape=as_shape(shape), key=self._key(), dtype=np.dtype(dtype))
+        return self._draw(ops.random.random_normal, shape, dtype)
 
     def dropout(self, x: Tensor, rate: float) -> Tensor:
-        return ops.random.dropout(*_floats(x), self._seed, rate=rate, key=self._key()) if _is_on(rate) else x
+        if not _is_on(rate):
+            return x
+        seed, key = self._next()
+        return ops.random.dropout(*_floats(x), seed, rate=rate, key=key)
 
 
 def dropout_with_mask(x: Tensor, rate: float, random: Random) -> Tensor:
     """What `random.dropout` gives, with a mask of bytes kept for the gradient."""
-    return ops.random.dropout_with_mask(x, random._seed, rate=rate, key=random._key())[0] if _is_on(rate) else x
+    if not _is_on(rate):
+        return x
+    seed, key = random._next()
+    return ops.random.dropout_with_mask(x, seed, rate=rate, key=key)[0]
 
 
 def _is_on(rate: float) -> bool:
@@ -219,7 +255,7 @@ def attention(
     if _is_on(dropout):
         if random is None:
             raise Error("Dropout needs random numbers. Pass random=spmd.nn.Random(seed, step).")
-        seed, key = random._seed, random._key()
+        seed, key = random._next()
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else float(scale)
     return ops.attention.attention(q, k, v, seed, *masks, causal=causal, scale=scale, rate=dropout, key=key)[0]
 

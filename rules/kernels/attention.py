@@ -190,7 +190,8 @@ class _Setting:
         query, (_, self.keys, heads, _) = site.inputs[first], site.inputs[first + 1].shape
         self.visible, self.dtype = visible_keys(query, self.keys, causal).astype(np.int32), site.output_dtypes[0]
         self.numbers = [query.shape[2] // heads, float(scale), float(fill)]
-        self.dropout = (row_starts(*score_grid(query, self.keys)), key, rate) if rate else None
+        indices, shape = score_grid(query, self.keys)
+        self.dropout = (row_starts(indices, shape), shape, key, rate) if rate else None
         self.lanes = lanes_of(self.dtype)
         self.dims = [site.inputs[first + offset].shape[3] for offset in (1, 2)]
 

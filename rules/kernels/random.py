@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,11 +28,12 @@ def _positions(block: Block) -> list[Array]:
     return [row_starts(indices, block.global_shape).reshape(-1), indices[-1].astype(np.uint64)]
 
 
-def _stream(seed: Grid, key: Number) -> Number:
+def _stream(seed: Grid, key: Number, micro_batch_size: Number) -> Number:
+    """Advanced to where this micro-batch starts, which saves an addition for each element."""
     stream = number(0, np.uint64)
     for word in (seed[0], seed[1], key):
         stream = counter.mix(stream, word.to(np.uint64))
-    return stream
+    return stream + seed[seed.shape[0] - 1].to(np.uint64) * micro_batch_size.to(np.uint64) * counter.GOLDEN
 
 
 class Dropping(NamedTuple):
@@ -40,20 +42,21 @@ class Dropping(NamedTuple):
     gain: Number
 
     @staticmethod
-    def arguments(seed: Array, key: int, rate: float) -> list[object]:
-        return [seed, key, int(counter.drop_below(rate).view(np.int64)), 1 / (1 - rate)]
+    def arguments(seed: Array, shape: Shape, key: int, rate: float) -> list[object]:
+        below = int(counter.drop_below(rate).view(np.int64))
+        return [seed, key, counter.micro_batch_size(seed, shape), below, 1 / (1 - rate)]
 
     @staticmethod
-    def of(seed: Grid, key: Number, below: Number, gain: Number) -> Dropping:
+    def of(seed: Grid, key: Number, size: Number, below: Number, gain: Number) -> Dropping:
         """Takes the `arguments`, inside a kernel."""
-        return Dropping(_stream(seed, key), below.to(np.uint64), gain)
+        return Dropping(_stream(seed, key, size), below.to(np.uint64), gain)
 
     def keeps(self, position: Number) -> Number:
         return counter.mix(self.stream, position) >= self.below
 
 
 @Kernel
-def _drop(x: Grid, starts: Grid, columns: Grid, out: Grid, arguments: tuple[Grid, Number, Number, Number]) -> None:
+def _drop(x: Grid, starts: Grid, columns: Grid, out: Grid, arguments: Sequence[Any]) -> None:
     dropping = Dropping.of(*arguments)
     for row in count(x.shape[0]):
         for i in lanes(x.shape[1]):
@@ -66,14 +69,15 @@ def dropout(site: Site, *, rate: float, key: int) -> Writer | None:
     positions = _positions(site.inputs[0])
 
     def write(tape: Tape, x: Array, seed: Array, out: Array) -> None:
-        _drop(tape, tape.rows(x), *positions, tape.rows(out), Dropping.arguments(seed, key, rate))
+        arguments = Dropping.arguments(seed, site.inputs[0].global_shape, key, rate)
+        _drop(tape, tape.rows(x), *positions, tape.rows(out), arguments)
 
     return write
 
 
 @Kernel
-def _normal(out: Grid, starts: Grid, columns: Grid, seed: Grid, key: Number) -> None:
-    stream = _stream(seed, key)
+def _normal(out: Grid, starts: Grid, columns: Grid, seed: Grid, key: Number, size: Number) -> None:
+    stream = _stream(seed, key, size)
     for row in count(out.shape[0]):
         for i in lanes(out.shape[1]):
             drawn = counter.mix(stream, starts[row] + columns[i])
@@ -84,5 +88,9 @@ def _normal(out: Grid, starts: Grid, columns: Grid, seed: Grid, key: Number) -> 
 def random_normal(site: Site, *, key: int) -> Writer | None:
     if site.output_dtypes[0] != np.float32 or not site.outputs[0].shape:
         return None
-    positions = _positions(site.outputs[0])
-    return lambda tape, seed, out: _normal(tape, tape.rows(out), *positions, seed, key)
+    positions, shape = _positions(site.outputs[0]), site.outputs[0].global_shape
+
+    def write(tape: Tape, seed: Array, out: Array) -> None:
+        _normal(tape, tape.rows(out), *positions, seed, key, counter.micro_batch_size(seed, shape))
+
+    return write

@@ -20,23 +20,23 @@ from spmd.rules.value import Tensor
 QUERY, KEY, VALUE, OUT, LOG_TOTAL = "b s (h g) d", "b t h d", "b t h e", "b s (h g) e", "b (h g) s"
 
 
-def _extras(masks: tuple[Shape, ...]) -> str:
+def _extras(seed: Shape, *masks: Shape) -> str:
     """The seed, and masks that may be broadcast along any dim."""
     dims = ([("1" if same(n, 1) else d) for d, n in zip(("b", "(h g)", "s", "t"), mask)] for mask in masks)
-    return ", ".join(["2", *map(" ".join, dims)])
+    return ", ".join([str(seed[0]), *map(" ".join, dims)])
 
 
 def _rule(q: Shape, k: Shape, v: Shape, seed: Shape, *mask: Shape) -> Rule:
-    return Rule(f"{QUERY}, {KEY}, {VALUE}, {_extras(mask)} -> {OUT}, {LOG_TOTAL}", whole="e")
+    return Rule(f"{QUERY}, {KEY}, {VALUE}, {_extras(seed, *mask)} -> {OUT}, {LOG_TOTAL}", whole="e")
 
 
 def _flops(over_d: int, over_e: int) -> Any:
-    """Each product spans only one of the factors d and e, while the grid has both, and the seed's dim of 2."""
+    """Each product spans only one of the factors d and e, while the grid has both, and the seed's dim."""
 
     def per_point(*, causal: bool, sizes: Mapping[str, int], splits: Mapping[str, DimLayout], mesh: Any) -> float:
         # Under a causal mask the rank with the latest queries sees the most keys.
         seen = 1 if not causal else latest_centre(splits["s"], mesh) if "s" in splits else 0.5
-        return 2 * seen * (over_d / max(sizes["e"], 1) + over_e / max(sizes["d"], 1)) / sizes["2"]
+        return 2 * seen * (over_d / max(sizes["e"], 1) + over_e / max(sizes["d"], 1)) / (sizes.get("2") or sizes["3"])
 
     return per_point
 
@@ -113,8 +113,8 @@ def _(dy: Tensor, q: Tensor, k: Tensor, v: Tensor, seed: Tensor, *mask: Tensor, 
     return *attention_grad(*operands, **attrs), None, *d_mask
 
 
-def _grad_operands(masks: tuple[Shape, ...]) -> str:
-    return f"{OUT}, {OUT}, {LOG_TOTAL}, {QUERY}, {KEY}, {VALUE}, {_extras(masks)}"
+def _grad_operands(shapes: tuple[Shape, ...]) -> str:
+    return f"{OUT}, {OUT}, {LOG_TOTAL}, {QUERY}, {KEY}, {VALUE}, {_extras(*shapes[6:])}"
 
 
 def _grad_example(d: Draw) -> Example:
@@ -139,7 +139,7 @@ def _weights_and_score_grad(
 
 
 @op(
-    lambda *shapes: Rule(f"{_grad_operands(shapes[7:])} -> {QUERY}, {KEY}, {VALUE}", reduced="s g"),
+    lambda *shapes: Rule(f"{_grad_operands(shapes)} -> {QUERY}, {KEY}, {VALUE}", reduced="s g"),
     flops=_flops(over_d=3, over_e=2),
     precise=True,
     tuned=tuned_in("attention", "attention_grad"),
@@ -167,7 +167,7 @@ def attention_grad(
 
 
 @op(
-    lambda *shapes: Rule(f"{_grad_operands(shapes[7:])} -> b (h g) s t", whole="t"),
+    lambda *shapes: Rule(f"{_grad_operands(shapes)} -> b (h g) s t", whole="t"),
     precise=True,
     example=_grad_example,
 )

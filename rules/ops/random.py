@@ -16,7 +16,7 @@ from spmd.rules.signature import Rule
 
 
 def _rule(seed: Shape, *, shape: Shape) -> Rule:
-    return of_shape(shape, "2")
+    return of_shape(shape, str(seed[0]))
 
 
 def _example(d: Draw) -> Example:
@@ -40,7 +40,7 @@ def random_normal(seed: Array, *, shape: Shape, key: int, dtype: DType, at: Site
 
 
 @op(
-    "..., 2 -> ...",
+    lambda x, seed: Rule(f"..., {seed[0]} -> ..."),
     linear="x",
     precise=True,
     tuned=tuned_in("random", "dropout"),
@@ -57,7 +57,7 @@ dropout.gradient(lambda dy, x, seed, *, rate, key: (dropout(dy, seed, rate=rate,
 
 
 @op(
-    "..., 2 -> ..., ...",
+    lambda x, seed: Rule(f"..., {seed[0]} -> ..., ..."),
     dtypes=lambda x, seed: (x, np.dtype(bool)),
     saved=1,
     example=lambda d: example(d.floats(d.shape()), d.seed(), rate=0.4, key=d.size()),

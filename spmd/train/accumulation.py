@@ -11,6 +11,7 @@ from spmd.errors import Error
 from spmd.graph.loops import repeat
 from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.reductions import accumulator
+from spmd.rules.layers import MicroBatches
 from spmd.rules.ops.elementwise import cast
 from spmd.rules.ops.indexing import gather
 from spmd.rules.value import Tensor
@@ -30,9 +31,11 @@ def summed(function: Callable[[Any], Any], batches: Any) -> Any:
     if len(counts) != 1 or counts & {(), (0,)}:
         raise Error("accumulate needs arrays whose first dims are equal: the number of micro-batches. Stack them so.")
     ((rounds,),) = counts
+    loop = MicroBatches(rounds)
 
     def one(index: Tensor) -> Any:
-        return function(map_leaves(lambda _, x: gather(x, index), batches))
+        with loop.round(index):
+            return function(map_leaves(lambda _, x: gather(x, index), batches))
 
     def add(index: Tensor, totals: Any) -> Any:
         parts = leaves(one(index))

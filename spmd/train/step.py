@@ -133,9 +133,9 @@ class TrainStep:
         trained = {name: state["params"][name] for name in state["first"]}
         # Counted over all the micro-batches, so that each token weighs the same.
         tokens = np.maximum((batch["labels"] != nn.IGNORED).sum(), 1)
+        random = nn.Random(self.seed, state["step"])
 
         def scaled_loss(trained: Batch, params: Batch, part: Batch, tokens: Tensor, scale: Tensor) -> Any:
-            random = nn.Random(self.seed, part["counter"])
             style = Style(self.recompute, self.flash)
             logits = self.model.logits(InUse({**params, **trained}), part["ids"], random, self.dropout, style)
             total = nn.cross_entropy(logits, part["labels"], reduction="sum")
@@ -148,9 +148,9 @@ class TrainStep:
             return loss, {name: named(x, f"{GRADIENT}.{name}") for name, x in grads.items()} if count else grads
 
         if not (count := self.micro_batches * self.is_looped):
-            return of_part({**batch, "counter": state["step"]})
+            return of_part(batch)
         add_up = accumulate if self.wide_sums else summed
-        return add_up(of_part, {**batch, "counter": state["step"] * count + np.arange(count)})
+        return add_up(of_part, batch)
 
     @property
     def master_dtype(self) -> DType:

@@ -31,9 +31,8 @@ def test_micro_batches_do_not_share_a_dropout_mask():
         return spmd.optim.accumulate(lambda part: nn.Random(0, part[1]).dropout(part[0], 0.5), (x, np.arange(3)))
 
     x = np.ones((3, 40), np.float32)
-    with pytest.raises(spmd.Error, match="the same numbers"):
-        spmd.plan(outside, x, mesh="x=2")
-    assert {*np.asarray(spmd.plan(inside, x, mesh="x=2")(x)).tolist()} == {0, 2, 4, 6}
+    for function in (outside, inside):
+        assert {*np.asarray(spmd.plan(function, x, mesh="x=2")(x)).tolist()} == {0, 2, 4, 6}
 
 
 @pytest.mark.parametrize("dtype", ["<f4", ">f4", ">i8"])
