@@ -13,14 +13,17 @@ from spmd.launch.transport import MpiTransport
 
 
 class Member(MpiTransport):
+    meetings: Meetings
+
     def __init__(self, comm: MPI.Intracomm) -> None:
         self.meetings = Meetings(comm)
-        self.meetings.meet(_versions(), advice="Install the same versions on every host.")
+        self.meetings.introduce(_versions(), "Install the same versions on every host.")
         super().__init__(comm)
 
     def announce(self, sender: int, text: str) -> str:
-        self.meetings.meet(f"word from rank {sender}")
-        return super().announce(sender, text)
+        with self.lock:
+            self.meetings.meet(f"word from rank {sender}")
+            return super().announce(sender, text)
 
     def close(self) -> None:
         self.meetings.close()

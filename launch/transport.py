@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import threading
 import time
 import zlib
 from collections import defaultdict
@@ -18,7 +19,7 @@ from spmd.launch.window import Window
 from spmd.mesh.block import Array
 from spmd.mesh.pieces import chunks
 from spmd.planner.moves import in_chunks, reduce_scatter
-from spmd.planner.transport import Blocks, Message
+from spmd.planner.transport import Blocks, Meetings, Message
 from spmd.rules.kernels.pieces import copy_each
 from spmd.rules.tape import AT_ONCE, Tape
 
@@ -51,9 +52,11 @@ class Parcel(NamedTuple):
 
 
 class MpiTransport:
+    meetings: Meetings | None = None
+
     def __init__(self, comm: MPI.Intracomm) -> None:
         # A duplicate keeps our messages apart from the user's.
-        self.comm = comm.Dup()
+        self.comm, self.lock = comm.Dup(), threading.RLock()
         self.rank, self.ranks = comm.rank, (comm.rank,)
         hosts = np.zeros(comm.size, np.int64)
         self.comm.Allgather(np.array([zlib.crc32(MPI.Get_processor_name().encode())], np.int64), hosts)

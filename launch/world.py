@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
+import threading
+import time
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -19,10 +21,15 @@ if TYPE_CHECKING:
     from spmd.launch.member import Member
 
 _members: list[Member] = []
+_starting = threading.RLock()
+# By handle, for the communicators that a thread is joining. One lock for all could be taken in another order elsewhere.
+_joining: dict[int, threading.Lock] = {}
 
 
 def transport_for(mesh: ProcessMesh, comm: Any = None) -> Member:
     """The transport on `comm`, or on the whole job. Every rank of it must call this."""
+    with _starting:
+        key = _member_key()
     comm = _mpi().COMM_WORLD if comm is None else comm
     if not isinstance(comm, _mpi().Intracomm) or comm == _mpi().COMM_NULL:
         raise Error(f"comm={comm!r} is no communicator of this rank. Pass an mpi4py one, such as MPI.COMM_WORLD.")
@@ -31,7 +38,10 @@ def transport_for(mesh: ProcessMesh, comm: Any = None) -> Member:
             f"{mesh!r} has {mesh.size} ranks, but the job has {comm.size}. "
             f"Start it with mpirun -n {mesh.size}, or give a mesh whose sizes multiply to {comm.size}."
         )
-    return comm.Get_attr(_member_key()) or _join(comm)
+    with _joining.setdefault(comm.handle, threading.Lock()):
+        member = comm.Get_attr(key) or _join(comm)
+    _joining.pop(comm.handle, None)
+    return member
 
 
 def _join(comm: Any) -> Member:
@@ -64,6 +74,11 @@ def _member_key() -> int:
 def _part(how: str, status: int, deadline: float) -> bool:
     from spmd.launch.meetings import part
 
+    # A daemon thread may be in a call. It gets to finish that, and never starts another.
+    for member in _members:
+        while not member.lock.acquire(timeout=0.1):
+            if time.monotonic() > deadline:
+                return False
     groups = [member.meetings for member in _members]
     _members.clear()
     return bool(running_mpi()) and part(groups, how, status, deadline)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 
@@ -15,13 +16,15 @@ MAX_VIRTUAL_RANKS = 1024
 
 
 class VirtualTransport:
+    meetings = None
+
     def __init__(self, ranks: Sequence[int]) -> None:
         if len(ranks) > MAX_VIRTUAL_RANKS:
             raise Error(
                 f"{len(ranks)} ranks are past the limit of {MAX_VIRTUAL_RANKS} in one process. "
                 "The plan can be printed; to run it, use mpirun or a smaller mesh."
             )
-        self.ranks = ranks
+        self.ranks, self.lock = ranks, threading.RLock()
         self.bytes_received: Counter[int] = Counter()
         self.bytes_sent: Counter[int] = Counter()
 

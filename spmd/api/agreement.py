@@ -4,45 +4,114 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import math
 import zlib
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Set
+from enum import Enum
+from functools import lru_cache, partial
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
 from spmd.errors import Error, Source
 from spmd.mesh.block import Array
-from spmd.mesh.pieces import chunks
+from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh
-from spmd.planner.meeting import meet, shared_rows
+from spmd.planner.meeting import shared_rows
 from spmd.planner.plan import Plan
-from spmd.planner.sharded import ShardedArray
+from spmd.planner.sharded import SAME_ARRAYS, Borrowed, ShardedArray, copy_axes, own_blocks
 from spmd.planner.transport import Transport
+from spmd.rules.kernels.checksum import checksum
 from spmd.rules.op import Op
 from spmd.rules.ops.creation import Literal
 
 # Explanations may quote a path, which can differ between hosts.
 _REMARKS = ("source", "why")
-_PLAIN = (np.ndarray, np.generic, int, float)
+_SHOWN_WHOLE = (int, float, complex, str, bytes, slice, range, Enum, PurePath, np.generic, np.dtype, ProcessMesh)
+# Of a split argument larger than this, a rank reads its block and a sample of a few runs of elements.
+LARGE_BYTES, RUNS, RUN_LENGTH = 1 << 18, 64, 32
+SAME_DATA = "Give every rank the same, or use spmd.from_local for data that each loads for itself."
 
 
 class Agreement:
-    """What the ranks make sure of before each call of one plan."""
+    """What the ranks make sure of before each call of one plan: that it is this plan, with the same arguments."""
 
     def __init__(self, plan: Plan, transport: Transport) -> None:
         self.plan, self.transport = plan, transport
-        self._occasion = _named(plan) if len(transport.ranks) < plan.mesh.size else ""
-        self._is_first_call = True
+        self._meetings = transport.meetings if len(transport.ranks) < plan.mesh.size else None
+        self._occasion = _named(plan) if self._meetings else ""
+        slots = {name: plan.slots[index] for name, index in sorted(plan.inputs.items())}
+        self._dtypes = {name: slot.dtype for name, slot in slots.items()}
+        split = {name: slot for name, slot in slots.items() if not _is_whole(slot.layout)}
+        self._large = {name for name, x in split.items() if math.prod(x.layout.shape) * x.dtype.itemsize > LARGE_BYTES}
 
-    def require(self, arguments: Mapping[str, Any]) -> None:
-        if not self._occasion or not (self._is_first_call or self.plan.collectives):
+    def require(self, arguments: Mapping[str, Any], names: Iterable[str] | None = None) -> None:
+        """Compares the arguments with these `names`, by default all. They must have their planned shapes."""
+        if not (meetings := self._meetings):
             return
-        meet(self.transport, self._occasion)
-        if self._is_first_call:
-            plain = {name: x for name in self.plan.inputs if isinstance(x := arguments[name], _PLAIN)}
-            advice = "Give every rank the same array, or use spmd.from_local for data that each loads for itself."
-            refuse_unequal_copies(plain, self.plan.mesh, self.transport, advice)
-            self._is_first_call = False
+        if names is None:
+            fixed = sorted(arguments.keys() - self._dtypes.keys()) if len(arguments) > len(self._dtypes) else ()
+            names = [*self._dtypes, *fixed]
+        borrowed: dict[str, Any] = {}
+        marks = self._marks(arguments, names, self._large, borrowed)
+        whole = partial(self._whole, arguments, names) if self._large else None
+        # Python's hash of integers is the same in every process.
+        if not meetings.compare(self._occasion, hash(tuple(marks)), whole):
+            self._refuse(arguments, names, marks)
+        if borrowed:
+            refuse_unequal_copies(borrowed, self.plan.mesh, self.transport, "It has changed since spmd.from_local.")
+
+    def _marks(
+        self, arguments: Mapping[str, Any], names: Iterable[str], sampled: Set[str], borrowed: dict[str, Any]
+    ) -> list[int]:
+        return [
+            x._serial if type(x := arguments[name]) is ShardedArray else self._mark(name, x, sampled, borrowed)
+            for name in names
+        ]
+
+    def _mark(self, name: str, x: Any, sampled: Set[str], borrowed: dict[str, Any]) -> int:
+        if (dtype := self._dtypes.get(name)) is None:
+            return zlib.crc32(_digest(x, {}))
+        if not isinstance(x, np.ndarray):
+            if isinstance(x, Borrowed):
+                borrowed[name] = x
+                return x._serial
+            if not hasattr(x, "__array__") and not isinstance(x, int | float | complex):
+                raise Error(f"{name} has a shape but no data. Call the plan with arrays.")
+            x = np.asarray(x, dtype)
+        return checksum(_sample(x) if name in sampled else x)
+
+    def _whole(self, arguments: Mapping[str, Any], names: Iterable[str]) -> int:
+        return hash(tuple(self._marks(arguments, names, frozenset(), {})))
+
+    def _refuse(self, arguments: Mapping[str, Any], names: Iterable[str], marks: list[int]) -> None:
+        (own,), mesh = self.transport.ranks, self.plan.mesh
+        rows, first = shared_rows({own: marks}, mesh, self.transport, "a comparison of arguments"), mesh.ranks[0]
+        for column, name in enumerate(names):
+            for rank in (rank for rank in mesh.ranks if rows[rank][column] != rows[first][column]):
+                advice = SAME_ARRAYS if isinstance(arguments[name], ShardedArray) else SAME_DATA
+                raise Error(f"{name} differs between ranks {first} and {rank}, which should hold the same. {advice}")
+        raise Error(f"An argument differs between the ranks. {SAME_DATA}")
+
+
+def _is_whole(layout: DistAttr) -> bool:
+    return all(layout.mesh[axis] == 1 for axis in layout.split_axes)
+
+
+def _sample(x: Array) -> Array:
+    places = _places(x.size)
+    # Unlike indexing, take is fast, but it would copy all of an array that is not as C lays it out.
+    return np.asarray(x).take(places) if x.flags.c_contiguous and x.flags.aligned else x.flat[places]
+
+
+@lru_cache(maxsize=16)
+def _places(size: int) -> Array:
+    """Both ends, and runs between them at uneven distances, which no length of a row can fall in step with."""
+    numbers = np.arange(RUNS - 2)
+    between = (numbers + numbers**2 * 0.6180339887498949 % 1) / (RUNS - 2)
+    starts = (np.concatenate([[0], between, [1]]) * (size - RUN_LENGTH)).astype(np.intp)
+    return (starts[:, None] + np.arange(RUN_LENGTH)).ravel()
 
 
 def _named(plan: Plan) -> str:
@@ -55,39 +124,34 @@ def _named(plan: Plan) -> str:
 
 def fingerprint(plan: Plan) -> str:
     """The same in every process that has the same steps, layouts and constants."""
-    known: dict[int, tuple[Any, bytes]] = {}
-
-    def digest(x: Any) -> bytes:
-        if x is None or isinstance(x, int | float | complex | str | slice | np.generic | np.dtype | ProcessMesh):
-            return repr(x).encode()
-        if id(x) not in known:
-            known[id(x)] = x, hashlib.blake2b(b",".join(parts(x)), digest_size=16).digest()
-        return known[id(x)][1]
-
-    def parts(x: Any) -> list[bytes]:
-        if isinstance(x, Op | Source):
-            return [x.name.encode()] if isinstance(x, Op) else []
-        if isinstance(x, np.ndarray):
-            return [digest((x.shape, x.dtype, checksum(x)))]
-        if dataclasses.is_dataclass(x) or hasattr(x, "_fields"):
-            names = getattr(x, "_fields", None) or [field.name for field in dataclasses.fields(x)]
-            return [digest(getattr(x, name)) for name in names if name not in _REMARKS]
-        if isinstance(x, Mapping | Set):
-            return sorted(map(digest, x.items() if isinstance(x, Mapping) else x))
-        if isinstance(x, tuple | list):
-            return [*map(digest, x)]
-        if isinstance(x, Literal):
-            return [digest(x.array)]
-        return [getattr(x, "__qualname__", type(x).__name__).encode()]
-
-    return digest((plan.mesh, plan.slots, plan.inputs, plan.outputs, plan.steps)).hex()[:8]
+    return _digest((plan.mesh, plan.slots, plan.inputs, plan.outputs, plan.steps), {}).hex()[:16]
 
 
-def checksum(array: Array) -> int:
-    crc = 0
-    for chunk in chunks(array, 1 << 18) if not array.dtype.hasobject else ():
-        crc = zlib.crc32(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data, crc)
-    return crc
+def _digest(x: Any, known: dict[int, tuple[Any, bytes]]) -> bytes:
+    if x is None or isinstance(x, _SHOWN_WHOLE):
+        return repr(x).encode(errors="backslashreplace")
+    if id(x) not in known:
+        # An object may lead back to itself.
+        known[id(x)] = x, b""
+        known[id(x)] = x, hashlib.blake2b(b",".join(_parts(x, known)), digest_size=16).digest()
+    return known[id(x)][1]
+
+
+def _parts(x: Any, known: dict[int, tuple[Any, bytes]]) -> list[bytes]:
+    if isinstance(x, Op | Source):
+        return [x.name.encode()] if isinstance(x, Op) else []
+    if isinstance(x, np.ndarray):
+        return [_digest((x.shape, x.dtype, checksum(x)), known)]
+    if not isinstance(x, type) and (dataclasses.is_dataclass(x) or hasattr(x, "_fields")):
+        names = getattr(x, "_fields", None) or [field.name for field in dataclasses.fields(x)]
+        return [_digest(getattr(x, name), known) for name in names if name not in _REMARKS]
+    if isinstance(x, Mapping | Set):
+        return sorted(_digest(item, known) for item in (x.items() if isinstance(x, Mapping) else x))
+    if isinstance(x, tuple | list):
+        return [_digest(item, known) for item in x]
+    if isinstance(x, Literal):
+        return [_digest(x.array, known)]
+    return [getattr(x, "__qualname__", type(x).__name__).encode()]
 
 
 def refuse_unequal_copies(arrays: Mapping[str, Any], mesh: ProcessMesh, transport: Transport, advice: str) -> None:
@@ -97,7 +161,7 @@ def refuse_unequal_copies(arrays: Mapping[str, Any], mesh: ProcessMesh, transpor
         return
 
     def own_checksum(x: Any, rank: int) -> int:
-        block = x.blocks.get(rank) if isinstance(x, ShardedArray) else np.asarray(x)
+        block = own_blocks(x).get(rank) if isinstance(x, ShardedArray) else np.asarray(x)
         return 0 if block is None else checksum(block)
 
     own = {rank: [own_checksum(arrays[name], rank) for name in groups] for rank in transport.ranks}
@@ -111,6 +175,4 @@ def refuse_unequal_copies(arrays: Mapping[str, Any], mesh: ProcessMesh, transpor
 
 
 def _copy_axes(x: Any, mesh: ProcessMesh) -> list[str]:
-    """The axes along which ranks hold equal data."""
-    mesh, used = (x.layout.mesh, x.layout.split_axes + x.layout.partial) if isinstance(x, ShardedArray) else (mesh, ())
-    return [axis for axis in mesh.names if axis not in used and mesh[axis] > 1]
+    return copy_axes(x.layout) if isinstance(x, ShardedArray) else [axis for axis in mesh.names if mesh[axis] > 1]

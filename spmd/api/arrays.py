@@ -17,7 +17,7 @@ from spmd.launch.world import transport_for
 from spmd.mesh.block import Array, Shape
 from spmd.mesh.notation import LayoutSpec, parse_layout, split_axes
 from spmd.mesh.process_mesh import ProcessMesh, parse_mesh
-from spmd.planner.meeting import shared_rows
+from spmd.planner.meeting import Turn, meet, shared_rows
 from spmd.planner.sharded import Borrowed, ShardedArray
 from spmd.planner.transport import Transport
 from spmd.sim.virtual import VirtualTransport
@@ -59,6 +59,13 @@ def from_local(
     """
     mesh = as_mesh(mesh)
     transport = pick_transport(mesh, comm)
+    with Turn(transport):
+        return _from_blocks(local, mesh, layout, shape, transport)
+
+
+def _from_blocks(
+    local: Any, mesh: ProcessMesh, layout: LayoutSpec, shape: Sequence[int] | None, transport: Transport
+) -> ShardedArray:
     if callable(local):
         blocks = {rank: np.asarray(local(rank)) for rank in transport.ranks}
     elif isinstance(local, list | tuple) and len(local) == mesh.size:
@@ -84,6 +91,7 @@ def from_local(
             )
     array = Borrowed(parsed, dtype, blocks, transport, mesh)
     advice = f"Give them equal blocks, or a layout in place of {str(parsed)!r} that splits the array between them."
+    meet(transport, f"from_local of {dtype}{list(whole)} as '{parsed}' on {mesh!r}")
     refuse_unequal_copies({"The block": array}, mesh, transport, advice)
     return array
 

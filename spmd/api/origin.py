@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from spmd.api.arrays import pick_transport
@@ -45,15 +45,17 @@ class Origin(ABC):
     ) -> None:
         self.function, self.names, self.traced = function, names, traced
         self.mesh, self._comm, self.fuses = mesh, comm, fuses
+        self._connected: dict[int, Transport] = {}
         sizes = (size for var in traced.graph.inputs.values() for size in traced.graph.types[var].shape)
         self.nominal = {str(size): NOMINAL_SIZE * mesh.size for size in sizes if isinstance(size, Symbolic)}
 
     @abstractmethod
     def at(self, sizes: Mapping[str, int]) -> Lowered: ...
 
-    @cached_property
+    @property
     def transport(self) -> Transport:
-        return pick_transport(self.mesh, self._comm)
+        # Not a cached_property: Python 3.11's has one lock for all plans, and joining waits for the other ranks.
+        return self._connected.get(0) or self._connected.setdefault(0, pick_transport(self.mesh, self._comm))
 
     def holds(self, sizes: Mapping[str, int]) -> bool:
         """Whether the function takes the traced path at these sizes."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any
@@ -29,9 +28,10 @@ from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.planner import plan as data
 from spmd.planner.interpreter import Interpreter
+from spmd.planner.meeting import Turn
 from spmd.planner.pipeline.settings import Pipeline
 from spmd.planner.recording import Watch
-from spmd.planner.sharded import ShardedArray, give_up, moved
+from spmd.planner.sharded import ShardedArray, give_up, overwrite, own_blocks
 from spmd.planner.transport import Blocks, Transport
 from spmd.report.view import View
 
@@ -83,8 +83,6 @@ class Plan(Shown):
         self.mesh, self._origin, self._shown = origin.mesh, origin, origin.at(origin.nominal)
         self._written = [name.removeprefix(WRITTEN) for name in origin.traced.graph.outputs if name.startswith(WRITTEN)]
         self._watch: Watch | None = None
-        # All calls share one arena.
-        self._lock = threading.RLock()
         self._result_nesting = Nesting([origin.traced.results])
         # That of the last call's arguments, which the next one most likely has too.
         self._last_shape: TreeShape | None = None
@@ -147,14 +145,15 @@ class Plan(Shown):
 
     def __call__(self, *args: Any) -> Any:
         """Runs on MPI ranks under mpirun, else on virtual ranks. The results are `ShardedArray`s."""
-        given = self._leaves(args)
-        results = self._run(given, consume=True)
-        for name in self._written:
-            target, new = given[name], results[WRITTEN + name]
-            if isinstance(target, ShardedArray):
-                target._held = moved(new, target.layout)
-            else:
-                target[...] = np.asarray(new)
+        with Turn(self._transport):
+            given = self._leaves(args)
+            results = self._run(given, consume=True)
+            for name in self._written:
+                target, new = given[name], results[WRITTEN + name]
+                if isinstance(target, ShardedArray):
+                    overwrite(target, new)
+                else:
+                    target[...] = np.asarray(new)
         return self._result_nesting.filled(results)[0]
 
     def check(self, *args: Any) -> float:
@@ -162,10 +161,11 @@ class Plan(Shown):
 
         It returns the largest relative difference, and leaves the arguments as they are.
         """
-        given = self._leaves(args)
-        results = self._run(given, consume=False)
-        referee = self._referee(sizes_of(self._origin.traced, given))
-        return referee.check_call(self._origin.function, dict(zip(self._origin.names, args)), results)
+        with Turn(self._transport):
+            given = self._leaves(args)
+            results = self._run(given, consume=False)
+            referee = self._referee(sizes_of(self._origin.traced, given))
+            return referee.check_call(self._origin.function, dict(zip(self._origin.names, args)), results)
 
     def save(self, path: str | os.PathLike[str], sizes: Mapping[str, int] | None = None) -> None:
         """Writes it as JSON for `spmd.load_plan`. A plan with symbolic sizes is saved for the `sizes` given."""
@@ -198,18 +198,26 @@ class Plan(Shown):
         inputs, spent, others = ({}, [], [*traced.graph.inputs]) if is_symbolic else self._shown.ports.ready(given)
         lowered = self._at(sizes_of(traced, given, others))
         program = lowered.program
-        spent += [name for name in others if name in program.donated and isinstance(given[name], ShardedArray)]
-        spent = spent if consume else []
-        refuse_aliases(given, spent + self._written, others)
+        sharded = [name for name in others if isinstance(given[name], ShardedArray)]
+        for name in sharded:
+            own_blocks(given[name])
+        unready = [name for name in sharded if name in program.donated]
+        spent = spent + unready if consume else []
+        # No view of a ready argument is in the user's hands, so it can share memory only with itself.
+        if self._written or unready or len({*map(id, given.values())}) < len(given):
+            refuse_aliases(given, spent + self._written, others)
         lowered.agreement.require(given)
         inputs |= lowered.ports.fitted(given, others)
         for name in () if consume else program.donated:
             inputs[name] = {rank: block.copy() for rank, block in inputs[name].items()}
         interpreter = lowered.interpreter
         give_up(map(given.__getitem__, spent))
-        return lowered.ports.results(self._perform(interpreter, inputs), program.outputs)
+        results = lowered.ports.results(self._perform(interpreter, inputs), program.outputs)
+        # Another plan on virtual ranks has a lock of its own, and a thread may have donated these to it meanwhile.
+        for name in {*sharded}.difference(unready):
+            own_blocks(given[name])
+        return results
 
     def _perform(self, interpreter: Interpreter, inputs: Mapping[str, Blocks]) -> Mapping[str, Blocks]:
         refuses_nans = not self._watch and is_debugging_nans()
-        with self._lock:
-            return run_refusing_nans(interpreter, inputs) if refuses_nans else interpreter.run(inputs, self._watch)
+        return run_refusing_nans(interpreter, inputs) if refuses_nans else interpreter.run(inputs, self._watch)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 from spmd.api.arguments import blocks_for
 from spmd.planner.plan import Plan
-from spmd.planner.sharded import ShardedArray
+from spmd.planner.sharded import ShardedArray, is_lent, moved, new_serials, own_blocks
 from spmd.planner.transport import Blocks, Transport
 
 
@@ -20,37 +22,60 @@ class Ports:
         self._inputs = [(name, layouts[x.layout], x.dtype, name in program.donated) for name, x in inputs.items()]
         outputs = ((name, program.slots[index]) for name, index in program.outputs.items())
         self._outputs = {name: (layouts.get(x.layout, x.layout), x.dtype) for name, x in outputs}
+        self._cuts = {
+            name: [(rank, x.layout.block(rank).take) for rank in transport.ranks if rank in x.layout.mesh]
+            for name, x in inputs.items()
+            if not x.layout.partial
+        }
 
     def ready(self, given: Mapping[str, Any]) -> tuple[dict[str, Blocks], list[str], list[str]]:
         """The blocks of the arguments that need no check and no change, those of them donated, and the others."""
         found, donated, others, transport = {}, [], [], self.transport
         for name, layout, dtype, is_donated in self._inputs:
             x: Any = given[name]
-            is_placed = type(x) is ShardedArray and x._transport is transport and x.layout is layout
-            if not is_placed or x.dtype != dtype or (blocks := x._held) is None:
+            is_placed = type(x) is ShardedArray and x._transport is transport and x._layout is layout
+            if not is_placed or (x._dtype is not dtype and x._dtype != dtype) or (blocks := x._held) is None:
                 others.append(name)
-                continue
-            for block in blocks.values() if is_donated else ():
-                if not block.flags.carray:
-                    others.append(name)
-                    break
-            else:
+            elif not is_donated:
                 found[name] = blocks
-                if is_donated:
+            elif x._loans and is_lent(x):
+                others.append(name)
+            else:
+                for block in blocks.values():
+                    if not block.flags.carray:
+                        others.append(name)
+                        break
+                else:
+                    found[name] = blocks
                     donated.append(name)
         return found, donated, others
 
     def fitted(self, given: Mapping[str, Any], names: Iterable[str]) -> dict[str, Blocks]:
         """The blocks of arguments that are not `ready`: cut, moved or copied."""
-        program, found = self.program, {}
+        program, transport, found = self.program, self.transport, dict[str, Blocks]()
         for name in names:
-            slot, owned = program.slots[program.inputs[name]], name in program.donated
-            found[name] = blocks_for(name, given[name], slot.layout, slot.dtype, self.transport, owned)
+            x, slot, owned = given[name], program.slots[program.inputs[name]], name in program.donated
+            if isinstance(x, np.ndarray) and (cuts := self._cuts.get(name)) is not None:
+                # Cutting comes first, so that no more of a mapped file is read than the blocks.
+                whole, dtype, blocks = np.asarray(x), slot.dtype, {}
+                for rank, take in cuts:
+                    block = take(whole)
+                    is_fit = not owned and block.dtype == dtype and block.flags.aligned
+                    blocks[rank] = block if is_fit else np.array(block, dtype, order="C")
+                found[name] = blocks
+            elif isinstance(x, ShardedArray) and x._transport.ranks == transport.ranks:
+                held = moved(x, slot.layout)
+                is_shared = owned and held is own_blocks(x) and (type(x) is not ShardedArray or is_lent(x))
+                found[name] = {
+                    r: y.copy() if is_shared or (owned and not y.flags.carray) else y for r, y in held.items()
+                }
+            else:
+                found[name] = blocks_for(name, x, slot.layout, slot.dtype, transport, owned)
         return found
 
-    def results(self, blocks: Mapping[str, Blocks], names: Iterable[str]) -> dict[str, ShardedArray]:
+    def results(self, blocks: Mapping[str, Blocks], names: Collection[str]) -> dict[str, ShardedArray]:
         transport, mesh, found = self.transport, self.program.mesh, {}
-        for name in names:
+        for serial, name in enumerate(names, new_serials(transport, len(names))):
             layout, dtype = self._outputs[name]
-            found[name] = ShardedArray(layout, dtype, blocks[name], transport, mesh)
+            found[name] = ShardedArray(layout, dtype, blocks[name], transport, mesh, serial)
         return found

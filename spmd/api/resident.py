@@ -10,9 +10,10 @@ from spmd.api.arguments import sizes_of
 from spmd.api.nesting import Nesting
 from spmd.api.planning import Plan
 from spmd.graph.tree import leaves
-from spmd.planner.sharded import ShardedArray, give_up
+from spmd.planner.meeting import Turn
+from spmd.planner.sharded import ShardedArray, give_up, is_lent, own_blocks
 
-_HELD = attrgetter("_held")
+_HELD, _LOANS = attrgetter("_held"), attrgetter("_loans")
 
 
 class Resident:
@@ -28,14 +29,19 @@ class Resident:
         results = dict(plan._origin.traced.results)
         arrays, successors = leaves(state, self._state_name), leaves(results.pop(self._state_name), self._state_name)
         self._arrays: dict[str, ShardedArray] = {name: arrays[name] for name in successors}
-        self._blocks = {name: x.blocks for name, x in self._arrays.items()}
+        self._blocks = {name: own_blocks(x) for name, x in self._arrays.items()}
         self._successors = [*successors.values()]
         self._batch_names = plan._shown.program.inputs.keys() - arrays.keys()
+        self._compared = sorted(self._batch_names)
         _, ready, _ = plan._shown.ports.ready(arrays | dict.fromkeys(self._batch_names))
         self._stays = {*ready} == arrays.keys()
         self._other_results, self._nesting = [*leaves(results).values()], Nesting(results)
 
     def __call__(self, batch: Any) -> dict[str, Any]:
+        with Turn(self.plan._transport):
+            return self._run(batch)
+
+    def _run(self, batch: Any) -> dict[str, Any]:
         plan, lowered, blocks = self.plan, self.plan._shown, self._blocks
         given = {f"{self._batch_name}.{key}": x for key, x in batch.items()}
         is_untouched = all(map(is_, map(_HELD, self._arrays.values()), blocks.values()))
@@ -43,7 +49,12 @@ class Resident:
             # An ordinary call moves what lies elsewhere, or says what is wrong.
             return plan(self.state, batch)
         sizes_of(plan._origin.traced, given, given)
-        lowered.agreement.require(given)
+        lowered.agreement.require(given, self._compared)
+        if any(map(_LOANS, self._arrays.values())):
+            for name, x in self._arrays.items():
+                if is_lent(x):
+                    x._held, x._loans = {rank: block.copy() for rank, block in blocks[name].items()}, ()
+                    blocks[name] = x._held
         inputs = blocks | lowered.ports.fitted(given, given)
         try:
             run = plan._perform(lowered.interpreter, inputs)

@@ -80,6 +80,7 @@ class Stopwatch:
 
     def _combined(self, own: Array, reduction: str) -> Array:
         (rank,), total = self.transport.ranks, np.empty_like(own)
-        meet(self.transport, "the sum of a profile")
-        self.transport.all_reduce(tuple(self.plan.mesh.ranks), {rank: own}, {rank: total}, reduction)
+        with self.transport.lock:
+            meet(self.transport, "the sum of a profile")
+            self.transport.all_reduce(tuple(self.plan.mesh.ranks), {rank: own}, {rank: total}, reduction)
         return total

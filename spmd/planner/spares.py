@@ -16,8 +16,8 @@ from spmd.mesh.reductions import DType
 LEAST_BYTES = 1 << 20
 
 
-class _Loan:
-    """The base of a result, and so of all its views. It ends with the last of them."""
+class Loan:
+    """The base of an array that is handed out, and so of all its views. It ends with the last of them."""
 
     def __init__(self, memory: Array) -> None:
         self.memory, self.__array_interface__ = memory, memory.__array_interface__
@@ -34,7 +34,7 @@ class Spare:
     def take(self) -> Array:
         if self._size < LEAST_BYTES:
             return np.empty(self._shape, self._dtype)
-        loan: Any = _Loan(self._kept.pop() if self._kept else np.empty(self._size, np.uint8))
+        loan: Any = Loan(self._kept.pop() if self._kept else np.empty(self._size, np.uint8))
         weakref.finalize(loan, _give_back, weakref.ref(self), loan.memory).atexit = False
         return np.asarray(loan).view(self._dtype).reshape(self._shape)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -27,7 +28,32 @@ class Message(NamedTuple):
     take: Callable[[Array], None] | None = None
 
 
+class Meetings(Protocol):
+    """The checks, among ranks in several processes, that all have come for the same thing. `held` counts them."""
+
+    held: int
+
+    def meet(self, occasion: str, key: str = "", advice: str = "") -> None:
+        """Raises on every rank unless they all give the same occasion and key."""
+
+    def compare(self, occasion: str, checksum: int, whole: Callable[[], int] | None = None) -> bool:
+        """A meeting whose checksum stands for all the data that will move. Returns whether the ranks' are equal.
+
+        If it is only of a sample, `whole` gives that of everything.
+        """
+
+    def serials(self, count: int) -> int:
+        """The first of `count` new numbers, which are the same on all ranks."""
+
+
 class Transport(Protocol):
+    # One thread at a time moves data, or runs a plan in its arena.
+    lock: threading.RLock
+
+    @property
+    def meetings(self) -> Meetings | None:
+        """None if all the ranks are in this process, and so cannot disagree."""
+
     @property
     def ranks(self) -> Sequence[int]:
         """The ranks that run in this process: one under MPI, all of them when simulated."""

@@ -23,8 +23,8 @@ def test_a_result_in_another_layout_is_resharded_on_the_way_in():
 def test_a_donated_array_carries_its_successor_and_cannot_be_used_again():
     plan = spmd.plan(lambda x, y: x - 2 * y, X, X, mesh="dp=2", layouts={"y": "dp,_"}, donate="x")
     first = plan(X, X)
-    memory = first.local
-    assert plan(first, X).local is memory
+    address = first.local.ctypes.data
+    assert plan(first, X).local.ctypes.data == address
     with pytest.raises(spmd.Error, match="was donated"):
         np.asarray(first)
 

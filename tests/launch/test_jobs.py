@@ -39,7 +39,7 @@ def test_ranks_share_the_cores_under_the_users_own_launcher(tmp_path, monkeypatc
 def test_the_check_catches_arguments_that_come_to_differ_between_ranks(tmp_path):
     done = job(tmp_path, "plan(x)\nplan.check(x + spmd.rank())")
     assert done.returncode != 0
-    assert "out is 8.0, but 6.0 in one process" in done.stderr
+    assert "x differs between ranks 0 and 1" in done.stderr
 
 
 def test_the_users_own_training_loop():
