@@ -28,10 +28,18 @@ def accumulator(dtype: DType) -> DType:
 
 
 def identity(reduction: str, dtype: DType) -> Any:
-    """The part that changes nothing."""
+    """The reduction of no elements."""
     if reduction in ("sum", "prod"):
         return dtype.type(reduction == "prod")
     if dtype.kind == "b":
         return np.bool_(reduction == "min")
     low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-np.inf, np.inf)
-    return dtype.type(low if reduction == "max" else high)
+    end = low if reduction == "max" else high
+    return dtype.type(complex(end, end) if dtype.kind == "c" else end)
+
+
+def neutral(reduction: str, dtype: DType) -> Any:
+    """The part that changes no bit of another. Adding +0 would turn -0 into +0."""
+    if reduction == "sum" and dtype.kind not in "biu":
+        return dtype.type(complex(-0.0, -0.0) if dtype.kind == "c" else -0.0)
+    return identity(reduction, dtype)

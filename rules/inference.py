@@ -38,7 +38,7 @@ def suggested_strategies(
 
 def _may_pass(node: Call, clues: tuple[Clue, ...]) -> dict[str, list[Linearity]]:
     options: dict[str, list[Linearity]] = {}
-    for (index, layout), linear in itertools.product(clues, node.linearities):
+    for (index, layout), linear in itertools.product(clues, node.passing):
         if linear.reduction == layout.reduction and (index in linear.operands or index >= len(node.types)):
             for axis in layout.partial:
                 if linear not in options.setdefault(axis, []):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache
@@ -25,6 +26,10 @@ Attrs = tuple[tuple[str, Any], ...]
 Function = Callable[..., Any]
 # Takes a `Tape` to put its calls on, the operands, and then C-ordered arrays to write the results into.
 Writer = Callable[..., object]
+
+# The least and the greatest value of something.
+Interval = tuple[float, float]
+ANY: Interval = (-sys.float_info.max, sys.float_info.max)
 
 OPS: dict[str, Op] = {}
 
@@ -52,6 +57,10 @@ class Op:
 
     rule: a `Rule`, or a function of the shapes that returns one, or several that the kernel all serves.
     linear: `"x, y"` is linear in one operand at a time, `"x + y"` jointly; a dict gives this per reduction.
+    gain: the `Interval` of what it multiplies a part by (of a joint pair, the second's), from those of its other
+        float operands. Parts of floats pass only if they cannot grow. By default a float operand or attribute may
+        have any gain.
+    monotone: it is elementwise, and no element falls when an operand's rises.
     dtypes: the results' dtypes from the operands'. By default all have the first operand's.
     flops: arithmetic per point of the factors' grid, for ops that are not bound by memory.
         As a function it may ask for the factors' `sizes`, and for the `splits` of some over a `mesh`.
@@ -89,6 +98,8 @@ class Op:
     lands: Function | None = None
     commutative: bool = False
     saved: int = 0
+    gain: Callable[..., Interval] | None = None
+    monotone: bool = False
     example: Callable[[Draw], Example] | None = None
     backward: Function | None = field(default=None, init=False)
     stages: Function | None = field(default=None, init=False)

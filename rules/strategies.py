@@ -11,6 +11,7 @@ from functools import cached_property, lru_cache
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import DimLayout, Factor, Span, axes_of, canonical, chunk_spans, cut, is_whole, longest
 from spmd.mesh.process_mesh import ProcessMesh
+from spmd.mesh.reductions import REDUCTIONS
 from spmd.rules.op import Attrs, Linearity, Op, call
 from spmd.rules.signature import Dims, Signature, factors_in
 from spmd.rules.value import TensorType
@@ -23,18 +24,22 @@ _layout = lru_cache(maxsize=1 << 15)(DistAttr)
 
 @dataclass(frozen=True)
 class Call:
-    """An op with its attributes and operand types: all that its strategies depend on."""
+    """An op with its attributes and operand types: all that its strategies depend on.
+
+    `barred` are the linearities through which, at its place in a graph, parts would not add up to the same floats.
+    """
 
     op: Op
     types: tuple[TensorType, ...]
     attrs: Attrs = ()
+    barred: frozenset[Linearity] = frozenset()
 
     def __hash__(self) -> int:
         return self._hash
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.op, self.types, self.attrs))
+        return hash((self.op, self.types, self.attrs, self.barred))
 
     @cached_property
     def signatures(self) -> tuple[Signature, ...]:
@@ -47,6 +52,15 @@ class Call:
     @cached_property
     def linearities(self) -> tuple[Linearity, ...]:
         return self.op.linearities(self.types, self.attrs)
+
+    @cached_property
+    def passing(self) -> tuple[Linearity, ...]:
+        """The ways in which a partial operand may stay partial."""
+        return tuple(linear for linear in self.linearities if linear not in self.barred)
+
+    @cached_property
+    def only_moves(self) -> bool:
+        return {linear.reduction for linear in self.linearities} == REDUCTIONS.keys()
 
     @cached_property
     def flops_per_point(self) -> float:
@@ -204,7 +218,7 @@ def axis_orders(mesh: ProcessMesh) -> list[tuple[str, ...]]:
 def legal_strategies(node: Call, mesh: ProcessMesh) -> tuple[Strategy, ...]:
     """Every strategy in which each mesh axis splits one factor, passes a partial, or is replicated."""
     axes, orders = [axis for axis in mesh.names if mesh[axis] > 1], axis_orders(mesh)
-    may_pass = dict.fromkeys(axes, node.linearities)
+    may_pass = dict.fromkeys(axes, node.passing)
     found: dict[Strategy, None] = {}
     for signature in node.signatures:
         options = {

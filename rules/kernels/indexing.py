@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 
 from spmd.mesh.block import Array, Block
+from spmd.mesh.reductions import neutral
 from spmd.rules.native.flow import count, lanes, require, when
 from spmd.rules.native.grids import Grid
 from spmd.rules.native.kernel import Kernel
-from spmd.rules.native.numbers import INDEX, Number, select
+from spmd.rules.native.numbers import INDEX, Number, number, select
 from spmd.rules.op import Site, Writer
 from spmd.rules.ops.indexing import locate
 from spmd.rules.tape import Tape
@@ -30,14 +31,15 @@ def _place(index: Number, table: Grid, start: Number, size: Number) -> tuple[Num
 
 @Kernel
 def _take_rows(table: Grid, index: Grid, start: Number, size: Number, out: Grid) -> None:
+    nothing = number(neutral("sum", out.dtype), out.dtype)
     for row in count(index.shape[0]):
         place, held = _place(index[row], table, start, size)
         source = table.at(select(held, place, 0))
         if len(table.shape) == 1:
-            out[row] = select(held, source[()], 0)
+            out[row] = select(held, source[()], nothing)
         else:
             for i in lanes(table.shape[1]):
-                out[row, i] = select(held, source[i], 0)
+                out[row, i] = select(held, source[i], nothing)
 
 
 @Kernel

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -15,7 +15,7 @@ from spmd.mesh.reductions import DType
 from spmd.rules.draw import Draw, Example, example
 from spmd.rules.native.numbers import select
 from spmd.rules.native.ufunc_loops import find_loop
-from spmd.rules.op import Function, Op, Site, Writer, moves, op
+from spmd.rules.op import ANY, Function, Interval, Op, Site, Writer, moves, op
 from spmd.rules.signature import spell
 from spmd.rules.value import Tensor
 
@@ -30,6 +30,8 @@ def ufunc(
     linear: str | Mapping[str, str] = "",
     domain: tuple[float, float] = (-2.0, 2.0),
     commutative: bool = False,
+    gain: Callable[..., Interval] | None = None,
+    monotone: bool = False,
     **inline: Function,
 ) -> None:
     """Declares a ufunc with operands `x` and `y`. Examples are drawn from `domain`, as integers if it is.
@@ -56,6 +58,8 @@ def ufunc(
         overwrites=tuple((0, operand) for operand in range(function.nin)),
         element=element,
         commutative=commutative,
+        gain=gain,
+        monotone=monotone,
         example=draw,
     )((lambda x: function(x)) if function.nin == 1 else (lambda x, y: function(x, y)))
     UFUNCS[function].backward = gradient
@@ -67,6 +71,19 @@ def _same(x: Any) -> Any:
 
 def _intrinsic(name: str) -> Function:
     return operator.methodcaller("through", name)
+
+
+def _negated() -> Interval:
+    return -1, -1
+
+
+def _inverted(divisor: Interval) -> Interval:
+    low, high = divisor
+    return (1 / high, 1 / low) if low > 0 or high < 0 else ANY
+
+
+def _to_degrees() -> Interval:
+    return math.degrees(1), math.degrees(1)
 
 
 def _flat(dy: Tensor, *operands: Tensor) -> tuple[None, ...]:
@@ -85,24 +102,42 @@ def _power(dy: Tensor, x: Tensor, y: Tensor, *, out: Tensor) -> tuple[Tensor, Te
 
 
 ufunc(np.add, lambda dy, x, y: (dy, dy), linear="x + y", commutative=True, fiu=operator.add, b=operator.or_)
-ufunc(np.subtract, lambda dy, x, y: (dy, -dy), linear="x + y", fiu=operator.sub)
+ufunc(np.subtract, lambda dy, x, y: (dy, -dy), linear="x + y", gain=_negated, fiu=operator.sub)
 ufunc(
     np.multiply,
     lambda dy, x, y: (dy * y, dy * x),
     linear={"sum": "x, y", "prod": "x + y"},
+    gain=_same,
     commutative=True,
     fiu=operator.mul,
     b=operator.and_,
 )
-ufunc(np.divide, lambda dy, x, y, *, out: (dy / y, -dy * out / y), linear="x", domain=POSITIVE, f=operator.truediv)
-ufunc(np.negative, lambda dy, x: -dy, linear="x", fiu=operator.neg)
-ufunc(np.positive, lambda dy, x: dy, linear=moves("x"), fiu=_same)
-ufunc(np.conjugate, lambda dy, x: dy, linear="x")
 ufunc(
-    np.maximum, _chosen, linear={"max": "x + y"}, commutative=True, fiub=lambda x, y: select((x > y) | (x != x), x, y)
+    np.divide,
+    lambda dy, x, y, *, out: (dy / y, -dy * out / y),
+    linear="x",
+    gain=_inverted,
+    domain=POSITIVE,
+    f=operator.truediv,
+)
+ufunc(np.negative, lambda dy, x: -dy, linear="x", gain=_negated, fiu=operator.neg)
+ufunc(np.positive, lambda dy, x: dy, linear=moves("x"), fiu=_same)
+ufunc(np.conjugate, lambda dy, x: dy, linear="x", gain=lambda: (-1, 1))
+ufunc(
+    np.maximum,
+    _chosen,
+    linear={"max": "x + y"},
+    commutative=True,
+    monotone=True,
+    fiub=lambda x, y: select((x > y) | (x != x), x, y),
 )
 ufunc(
-    np.minimum, _chosen, linear={"min": "x + y"}, commutative=True, fiub=lambda x, y: select((x < y) | (x != x), x, y)
+    np.minimum,
+    _chosen,
+    linear={"min": "x + y"},
+    commutative=True,
+    monotone=True,
+    fiub=lambda x, y: select((x < y) | (x != x), x, y),
 )
 ufunc(np.fmax, _chosen)
 ufunc(np.fmin, _chosen)
@@ -117,7 +152,7 @@ ufunc(np.logaddexp2, lambda dy, x, y, *, out: (dy * np.exp2(x - out), dy * np.ex
 ufunc(np.copysign, lambda dy, x, y, *, out: (dy * np.sign(x) * np.sign(out), None))
 ufunc(np.nextafter, lambda dy, x, y: (dy, None))
 ufunc(np.heaviside, lambda dy, x, y: (None, np.where(x == 0, dy, 0)))
-ufunc(np.ldexp, lambda dy, x, y: (np.ldexp(dy, y), None), linear="x", domain=SMALL_INTEGERS)
+ufunc(np.ldexp, lambda dy, x, y: (np.ldexp(dy, y), None), linear="x", gain=lambda: ANY, domain=SMALL_INTEGERS)
 ufunc(np.absolute, lambda dy, x: dy * np.sign(x), fiu=abs)
 ufunc(np.fabs, lambda dy, x: dy * np.sign(x), f=abs)
 ufunc(np.square, lambda dy, x: 2 * dy * x, fiu=lambda x: x * x)
@@ -145,8 +180,8 @@ ufunc(np.arccosh, lambda dy, x: dy / np.sqrt(x * x - 1), domain=(1.2, 3.0))
 ufunc(np.arctanh, lambda dy, x: dy / (1 - x * x), domain=UNIT)
 ufunc(np.deg2rad, lambda dy, x: np.deg2rad(dy), linear="x")
 ufunc(np.radians, lambda dy, x: np.radians(dy), linear="x")
-ufunc(np.rad2deg, lambda dy, x: np.rad2deg(dy), linear="x")
-ufunc(np.degrees, lambda dy, x: np.degrees(dy), linear="x")
+ufunc(np.rad2deg, lambda dy, x: np.rad2deg(dy), linear="x", gain=_to_degrees)
+ufunc(np.degrees, lambda dy, x: np.degrees(dy), linear="x", gain=_to_degrees)
 ufunc(np.modf, lambda dy, x: dy[0])
 ufunc(np.frexp, lambda dy, x, *, out: np.ldexp(dy[0], -out[1]))
 ufunc(np.divmod, lambda dy, x, y, *, out: (dy[1], dy[1] if dy[1] is None else -dy[1] * out[0]), domain=POSITIVE)
@@ -194,6 +229,7 @@ def _cast_into(site: Site) -> Writer:
     dtypes=lambda x, *, dtype: dtype,
     tuned=_cast_into,
     element=_cast_element,
+    monotone=True,
     example=lambda d: example(
         d.floats(d.shape()).astype(d.choice(["float32", "float64"])),
         dtype=np.dtype(d.choice(["float64", "int32", "bool"])),

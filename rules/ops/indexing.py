@@ -1,4 +1,4 @@
-"""Reading and writing at integer indices. A rank answers zero for the rows that it does not hold."""
+"""Reading and writing at integer indices. A rank answers -0, which adds nothing, for the rows that it does not hold."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from spmd.errors import Error
 from spmd.mesh.block import Array, Block, Shape
+from spmd.mesh.reductions import neutral
 from spmd.rules.draw import Draw, Example, example
 from spmd.rules.op import Site, moves, op, tuned_in
 from spmd.rules.ops.creation import arange
@@ -57,10 +58,10 @@ def gather(x: Array, *indices: Array, axis: int = 0, at: Site) -> Array:
     places, held = locate(at.inputs[0], axis, indices)
     lead: tuple[Any, ...] = (slice(None),) * axis
     if not held.any():
-        return np.zeros(at.outputs[0].shape, x.dtype)
+        return np.full(at.outputs[0].shape, neutral("sum", x.dtype))
     out = np.asarray(x[(*lead, *places)])
     if not held.all():
-        out[(*lead, ~held)] = 0
+        out[(*lead, ~held)] = neutral("sum", x.dtype)
     return out
 
 
@@ -93,9 +94,12 @@ def _scatter_sum_example(d: Draw) -> Example:
 )
 def scatter_sum(updates: Array, *indices: Array, axis: int = 0, sizes: Shape, at: Site) -> Array:
     """Zeros, with each update added at its index: the transpose of `gather`."""
+    return _added_at(np.zeros(at.outputs[0].shape, updates.dtype), updates, indices, axis, at)
+
+
+def _added_at(out: Array, updates: Array, indices: Sequence[Array], axis: int, at: Site) -> Array:
     places, held = locate(at.outputs[0], axis, indices)
     lead: tuple[Any, ...] = (slice(None),) * axis
-    out = np.zeros(at.outputs[0].shape, updates.dtype)
     np.add.at(out, (*lead, *(place[held] for place in places)), updates[(*lead, held)])
     return out
 
@@ -122,8 +126,13 @@ def _scatter_add_rule(total: Shape, updates: Shape, *indices: Shape, axis: int) 
     example=_scatter_add_example,
 )
 def scatter_add(total: Array, updates: Array, *indices: Array, axis: int = 0, at: Site) -> Array:
-    """`total + scatter_sum(...)`, which touches only the rows that are indexed."""
-    return total + scatter_sum.kernel(updates, *indices, axis=axis, sizes=(), at=at)
+    """`total` with each update added at its index, as by `np.add.at`. It touches only the rows that are indexed."""
+    return _added_at(total.copy(), updates, indices, axis, at)
+
+
+scatter_add.gradient(
+    lambda dy, total, updates, *indices, axis: (dy, gather(dy, *indices, axis=axis), *[None] * len(indices))
+)
 
 
 def _scatter_rule(x: Shape, updates: Shape, *indices: Shape, axis: int) -> Rule:
@@ -171,8 +180,8 @@ def _take_along_example(d: Draw) -> Example:
 def take_along_axis(x: Array, index: Array, *, axis: int, at: Site) -> Array:
     (place,), held = locate(at.inputs[0], axis, [index])
     if not x.size:
-        return np.zeros(at.outputs[0].shape, x.dtype)
-    return np.where(held, np.take_along_axis(x, place, axis), x.dtype.type(0))
+        return np.full(at.outputs[0].shape, neutral("sum", x.dtype))
+    return np.where(held, np.take_along_axis(x, place, axis), neutral("sum", x.dtype))
 
 
 @take_along_axis.gradient

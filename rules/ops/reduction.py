@@ -9,7 +9,7 @@ import numpy as np
 
 from spmd.mesh.block import Array, Block, Shape
 from spmd.mesh.dist_attr import DistAttr
-from spmd.mesh.reductions import REDUCTIONS, accumulator, identity
+from spmd.mesh.reductions import REDUCTIONS, accumulator, identity, neutral
 from spmd.rules.draw import Draw, Example, example
 from spmd.rules.op import Function, Op, Site, Writer, op, tuned_in
 from spmd.rules.ops.creation import positions
@@ -163,9 +163,9 @@ def _totals_example(d: Draw) -> Example:
 @op(_totals_rule, linear="x", precise=True, example=_totals_example)
 def segment_totals(x: Array, *, axis: int, edges: tuple[int, ...], at: Site) -> Array:
     """The sum of each segment along `axis`. Segments start at `edges`."""
-    out = np.zeros(at.outputs[0].shape, x.dtype)
+    out = np.full(at.outputs[0].shape, nothing := neutral("sum", x.dtype))
     for number, index in _segments(at.inputs[0], axis, edges):
-        out[(*index[:-1], number)] = x[index].sum(axis, x.dtype)
+        out[(*index[:-1], number)] = x[index].sum(axis, x.dtype, initial=nothing)
     return out
 
 
@@ -182,9 +182,10 @@ def _segment_cumsum_example(d: Draw) -> Example:
 @op(_segment_cumsum_rule, linear="x + totals", precise=True, example=_segment_cumsum_example)
 def segment_cumsum(x: Array, totals: Array, *, axis: int, edges: tuple[int, ...], reverse: bool, at: Site) -> Array:
     """A running sum within each segment, on top of the totals of the segments before it."""
-    out, running = np.empty_like(x), _running_sum(totals, axis, reverse)
+    out, running = x.copy(), _running_sum(totals, axis, reverse)
+    first = (*[slice(None)] * axis, slice(-1, None) if reverse else slice(1))
     for number, index in _segments(at.inputs[0], axis, edges):
-        out[index] = _running_sum(x[index], axis, reverse)
         if 0 <= (previous := number + (1 if reverse else -1)) < len(edges):
-            out[index] += running.take([previous], axis)
+            out[index][first] += running.take([previous], axis)
+        out[index] = _running_sum(out[index], axis, reverse)
     return out

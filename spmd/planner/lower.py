@@ -9,6 +9,7 @@ from spmd.graph.marks import mark_of
 from spmd.mesh.cluster import ONE_HOST, Cluster
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.reshard import Hops, plan_reshard
+from spmd.planner.half_precision import with_wide_parts
 from spmd.planner.plan import Compute, Move, Plan, Repeat, Slot, Step
 from spmd.planner.propagate import Solution, stages_of
 from spmd.planner.supply import supply
@@ -33,7 +34,8 @@ def assemble(lowering: Lowering, donated: Collection[str]) -> Plan:
         outputs[name] = builder.copy_of(slot) if slot in taken or slot in builder.views else slot
         taken.add(outputs[name])
     steps = tuple(builder.open[0])
-    return Plan(problem.mesh, builder.cluster, tuple(builder.slots), inputs, outputs, steps, frozenset(donated))
+    plan = Plan(problem.mesh, builder.cluster, tuple(builder.slots), inputs, outputs, steps, frozenset(donated))
+    return with_wide_parts(plan, is_model=bool(problem.weights))
 
 
 class Builder:

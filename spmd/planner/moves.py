@@ -13,7 +13,7 @@ from spmd.mesh.block import Array
 from spmd.mesh.cluster import Cluster
 from spmd.mesh.hops import Hop
 from spmd.mesh.pieces import chunks, shared_pieces, view
-from spmd.mesh.reductions import REDUCTIONS, accumulator, identity
+from spmd.mesh.reductions import REDUCTIONS, accumulator, neutral
 from spmd.mesh.routes import routes
 from spmd.planner.transport import CHUNK_BYTES, Blocks, Message, Transport
 from spmd.rules.kernels.pieces import are_many, combine, copy_each
@@ -54,7 +54,7 @@ def _local(leg: Leg, tape: Tape) -> None:
     for rank, block in leg.targets.items():
         counts = rank in source.mesh and not any(target.mesh.coords(rank)[axis] for axis in counted_once)
         if leg.hop.kind == "to_partial" and not (counts and source.block(rank) == target.block(rank)):
-            tape.call(block.fill, identity(target.reduction, block.dtype))
+            tape.call(block.fill, neutral(target.reduction, block.dtype))
         for piece in shared_pieces(source.block(rank), target.block(rank)) if counts else ():
             tape.copy(view(leg.sources[rank], piece.source), view(block, piece.target))
 

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from spmd.graph.ir import Graph, Node, Var
 from spmd.graph.marks import mark_of
+from spmd.graph.partials import calls_of
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.rules.ops.elementwise import identity
@@ -65,11 +66,8 @@ class Problem:
             reads, writes = ((), (var,)) if is_input else ((var,), ())
             return Choice(Call(identity, (graph.types[var],)), reads, writes, 1, fixed(layout), name=name)
 
-        calls: dict[Call, Call] = {}
         ops = []
-        for node in graph.nodes:
-            # Equal calls share one object, and with it what the engine has derived.
-            call = calls.setdefault(new := graph.call(node), new)
+        for node, call in zip(graph.nodes, calls_of(graph)):
             pinned = fixed(given.marks.get(node.outputs[0]))
             ops.append(Choice(call, node.inputs, node.outputs, graph.rounds(node), pinned, node))
         inputs = (end(name, var, True) for name, var in graph.inputs.items())

@@ -44,7 +44,7 @@ def test_layouts_spread_forwards_and_backwards():
 
 def test_partial_terms_share_one_reduction():
     def function(x, w, y, v, b):
-        return np.tanh((2 * (x @ w) + b - (y @ v).T / 3)[1:].sum(0))
+        return np.tanh((-0.5 * (x @ w) + b - (y @ v).T / 3)[1:].sum(0))
 
     layouts = {"[xy]": "_,tp", "[wv]": "tp,_"}
     plan = checked(function, [(4, 6), (6, 4), (4, 6), (6, 4), (4,)], "tp=2", layouts=layouts)

@@ -15,7 +15,7 @@ def is_legal(call: Call, strategy: Strategy) -> bool:
     mesh = layouts[0].mesh
     if any(layout.mesh != mesh for layout in layouts):
         return False
-    may_pass = dict.fromkeys(strategy.outputs[0].partial, call.linearities)
+    may_pass = dict.fromkeys(strategy.outputs[0].partial, call.passing)
     for signature in call.signatures:
         options: dict[str, dict[DimLayout, None]] = {}
         for dims, layout in zip(signature.inputs + signature.outputs, layouts):

@@ -10,14 +10,17 @@ from spmd.errors import Error, Source, suggest
 from spmd.graph.fallback import NumpyCall, gathered_op
 from spmd.graph.function import WRITTEN, TracedFunction
 from spmd.graph.ir import Carry, Graph, Loop, Node, Var
+from spmd.graph.partials import calls_of
 from spmd.graph.tree import leaves
 from spmd.mesh.cluster import Cluster
 from spmd.mesh.dist_attr import DistAttr
+from spmd.mesh.hops import Hop
 from spmd.mesh.notation import parse_layout
 from spmd.mesh.presets import PRESETS
 from spmd.mesh.process_mesh import ProcessMesh, parse_mesh
 from spmd.mesh.profiles import cluster_from
 from spmd.mesh.reshard import plan_reshard
+from spmd.planner.half_precision import with_wide_parts
 from spmd.planner.lower import Builder
 from spmd.planner.pipeline.staging import restaged
 from spmd.planner.plan import Compute, Fusion, Move, Plan, Repeat, Slot, Staging
@@ -41,10 +44,14 @@ def from_content(content: Json, declared: Mapping[str, Op]) -> Saved:
             "It does not compute what was saved: an op, an attribute, a constant, a shape or what a step reads has "
             "changed. Only layouts, reshards and meshes may be edited"
         )
+    return _read(content, declared, frozenset())
+
+
+def _read(content: Json, declared: Mapping[str, Op], reduced_first: frozenset[int]) -> Saved:
     with _reading("meshes"):
         meshes = _meshes(content["meshes"])
     with _reading("cluster"):
-        reader = _Reader(meshes, _cluster(content["cluster"]), declared)
+        reader = _Reader(meshes, _cluster(content["cluster"]), declared, reduced_first)
     with _reading("inputs"):
         inputs = {entry["name"]: reader.argument(entry) for entry in content["inputs"]}
     reader.steps(content["steps"], "steps")
@@ -57,6 +64,14 @@ def from_content(content: Json, declared: Mapping[str, Op]) -> Saved:
     plan = Plan(meshes[0], builder.cluster, tuple(builder.slots), inputs, outputs, tuple(builder.open[0]), donated)
     ends = ({name: reader.var(slot) for name, slot in side.items()} for side in (inputs, outputs))
     graph = Graph(tuple(reader.types), next(ends), next(ends), tuple(reader.nodes), tuple(reader.regions))
+    with _reading("steps"):
+        placed = enumerate(zip(calls_of(graph), reader.strategies))
+        inexact = frozenset(number for number, (call, x) in placed if call.barred and not is_legal(call, x))
+    if inexact and not reduced_first:
+        # Which factors let a partial pass is known only once all the ops are read.
+        return _read(content, declared, inexact)
+    # A file does not say whether it is a model's, so its products and gradients travel as they were saved.
+    plan = with_wide_parts(plan, is_model=True)
     with _reading("fixed and results"):
         traced = TracedFunction(graph, {k: decode(x) for k, x in content["fixed"].items()}, decode(content["results"]))
         _check_structure(traced)
@@ -116,10 +131,17 @@ def _cluster(entry: Json) -> Cluster:
 
 
 class _Reader:
-    """Builds the plan, and beside it the graph that a check runs in one process."""
+    """Builds the plan, and beside it the graph that a check runs in one process.
 
-    def __init__(self, meshes: list[ProcessMesh], cluster: Cluster, declared: Mapping[str, Op]) -> None:
+    The ops numbered in `reduced_first` get their operands reduced, although the file lets parts pass them.
+    """
+
+    def __init__(
+        self, meshes: list[ProcessMesh], cluster: Cluster, declared: Mapping[str, Op], reduced_first: frozenset[int]
+    ) -> None:
         self.meshes, self.declared, self.builder = meshes, declared, Builder(cluster)
+        self.reduced_first = reduced_first
+        self.strategies: list[Strategy] = []
         self.slots: dict[int, int] = {}
         # The slots that an op has written, and that so have memory of their own.
         self.owned: set[int] = set()
@@ -190,9 +212,24 @@ class _Reader:
                 f"{[x['id'] for x in entry['makes']]}. Undo the change, or add a reshard to a layout that it allows."
             )
         origin = _source(entry), entry.get("backward", False)
-        self.builder.emit(Compute(op, attrs, reads, writes, *origin, entry.get("place", 0)))
+        step = Compute(op, attrs, reads, writes, *origin, entry.get("place", 0))
+        (self._reduce_first if len(self.nodes) in self.reduced_first else self.builder.emit)(step)
         self.owned.update(() if op.view else writes)
         self.nodes.append(Node(op, inputs, outputs, attrs, *origin, self.loops))
+        self.strategies.append(strategy)
+
+    def _reduce_first(self, step: Compute) -> None:
+        """Runs the op on totals, and makes parts of its results again for the steps that follow."""
+        slots, origin = self.builder.slots, (f"{step.op} is not exact on parts", step.source, step.backward)
+        passed = {axis for slot in step.reads for axis in slots[slot].layout.partial}
+        reads = tuple(self._moved(slot, slots[slot].layout.reduced, origin) for slot in step.reads)
+        made = [slots[slot] for slot in step.writes]
+        totals = (x._replace(layout=x.layout.with_partial({*x.layout.partial} - passed)) for x in made)
+        writes = tuple(map(self.builder.slot, totals))
+        self.builder.emit(step._replace(reads=reads, writes=writes))
+        for total, parts in zip(writes, step.writes):
+            hop = Hop("to_partial", slots[total].layout, slots[parts].layout)
+            self.builder.emit(Move(hop, (total,), (parts,), *origin))
 
     def _op(self, entry: Json, taken: tuple[TensorType, ...], made: tuple[TensorType, ...]) -> Op:
         name = entry["op"]
@@ -213,10 +250,14 @@ class _Reader:
         if source.has_halo and not source.partial_status.items() <= target.partial_status.items():
             raise Error(f"[{source}] has ranges, so it can only be cut further. Reshard the value that it comes from.")
         origin = entry.get("why", "the saved plan asks for it"), _source(entry), entry.get("backward", False)
-        for hop in plan_reshard(source, target, start.dtype.itemsize, self.builder.cluster).hops:
+        self.slots[entry["makes"]["id"]] = self._moved(slot, target, origin)
+
+    def _moved(self, slot: int, target: DistAttr, origin: tuple[str, Source | None, bool]) -> int:
+        start = self.builder.slots[slot]
+        for hop in plan_reshard(start.layout, target, start.dtype.itemsize, self.builder.cluster).hops:
             before, slot = slot, self.builder.slot(start._replace(layout=hop.target))
             self.builder.emit(Move(hop, (before,), (slot,), *origin))
-        self.slots[entry["makes"]["id"]] = slot
+        return slot
 
     def _repeat(self, entry: Json, path: str) -> None:
         number, outer, first = len(self.regions), self.loops, len(self.builder.slots)

@@ -14,7 +14,6 @@ from spmd.mesh.dialects import Dialect
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import DimLayout, Factor, canonical, is_whole, size_of
 from spmd.mesh.process_mesh import ProcessMesh
-from spmd.mesh.reductions import REDUCTIONS
 from spmd.planner.problem import Choice, Problem
 from spmd.planner.search.repeats import LARGE
 from spmd.rules.ops.elementwise import identity
@@ -135,7 +134,7 @@ def _partial_kinds(problem: Problem) -> dict[Var, set[str]]:
             own = own | {choice.fixed.outputs[0].reduction} - {"sum"}
         for var in variables if own else ():
             kinds.setdefault(var, set()).update(own)
-        for var in variables if _only_moves(choice.call) else ():
+        for var in variables if choice.call.only_moves else ():
             neighbours.setdefault(var, []).extend(variables)
     pending = list(kinds)
     while pending:
@@ -147,13 +146,8 @@ def _partial_kinds(problem: Problem) -> dict[Var, set[str]]:
 
 
 @lru_cache(maxsize=1 << 12)
-def _only_moves(call: Call) -> bool:
-    return {linear.reduction for linear in call.linearities} == REDUCTIONS.keys()
-
-
-@lru_cache(maxsize=1 << 12)
 def _own_kinds(call: Call) -> frozenset[str]:
-    passed = () if _only_moves(call) else (linear.reduction for linear in call.linearities)
+    passed = () if call.only_moves else (linear.reduction for linear in call.passing)
     return frozenset((*passed, *(x.rule.reduction for x in call.signatures if x.reduced))) - {"sum"}
 
 
@@ -161,7 +155,7 @@ def _own_kinds(call: Call) -> frozenset[str]:
 def _strategies(
     call: Call, mesh: ProcessMesh, splits: tuple[tuple[int, tuple[DimLayout, ...]], ...], kinds: frozenset[str]
 ) -> tuple[Strategy, ...]:
-    passing = [linear for linear in call.linearities if linear.reduction in kinds]
+    passing = [linear for linear in call.passing if linear.reduction in kinds]
     may_pass, by_size = {axis: passing for axis in mesh.names if mesh[axis] > 1}, dict(splits)
     found: dict[Strategy, None] = {}
     for signature in call.signatures:
