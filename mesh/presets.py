@@ -21,7 +21,7 @@ A100_PEAKS, A100_SHARES = Rates(312e12, 2039e9, 300e9, 25e9), Rates(0.82, 0.64, 
 H100_PEAKS, H100_SHARES = Rates(989.4e12, 3350e9, 450e9, 50e9), Rates(0.71, 0.75, 0.75, 0.9)
 SERIAL = 0.25
 # Fused attention spends part of its time on exponentials, which the matrix units do not do.
-ATTENTION = (("attention", 1.3), ("attention_grad", 1.5))
+ATTENTION = (("attention", 1.3), ("attention_grad", 1.5), ("masked_attention", 1.3), ("masked_attention_grad", 1.5))
 
 
 def node_of_eight(name: str, peaks: Rates, shares: Rates, wide_flops: float) -> Cluster:

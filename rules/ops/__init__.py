@@ -10,6 +10,7 @@ from spmd.rules.ops import (
     gemm,
     indexing,
     loss,
+    masked_attention,
     normalization,
     optimizer,
     ordering,
@@ -22,5 +23,5 @@ from spmd.rules.ops import (
 
 __all__ = [
     "activation", "attention", "chain", "contraction", "creation", "elementwise", "gemm", "indexing", "loss",
-    "normalization", "optimizer", "ordering", "random", "reduction", "rotary", "shape", "window",
+    "masked_attention", "normalization", "optimizer", "ordering", "random", "reduction", "rotary", "shape", "window",
 ]  # fmt: skip

@@ -8,15 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from spmd.graph.causal import HIDDEN, is_causal
+from spmd.graph.causal import above_the_diagonal
 from spmd.graph.patterns import pattern
-from spmd.mesh.reductions import accumulator, is_float
+from spmd.mesh.reductions import DType, accumulator, is_float
 from spmd.rules.ops.attention import attention
 from spmd.rules.ops.contraction import terms_of
 from spmd.rules.ops.elementwise import cast
+from spmd.rules.ops.masked_attention import masked_attention
 from spmd.rules.symbols import same, same_shape
 from spmd.rules.value import Tensor
 
+# Beside scores of the usual size, one this low has no weight, so that its key can be skipped.
+HIDDEN = -1e4
 # How q, k and v were made (sliced from a packed array, transposed, scaled) does not matter: those ops stay.
 # A NumPy scalar such as np.sqrt(dim) widens float32 scores, hence the casts.
 SOURCE = """
@@ -32,7 +35,8 @@ SOURCE = """
     weights = powers / total | softmax(masked, axis=axis)
     dropped = dropout(weights, seed, rate=rate, key=key) | weights
     narrow = dropped | astype(dropped)
-    out = narrow @ v | einsum(narrow, v, equation=second)
+    values = astype(v) | v
+    out = narrow @ values | einsum(narrow, values, equation=second)
     out
 """
 
@@ -63,6 +67,8 @@ def _is_attention(**found: Any) -> bool:
     q, k, v = (tuple(x.shape[axis] for axis in order) for x, order in zip((m.q, m.k, m.v), orders))
     return (
         all(is_float(x.dtype) and x.dtype.itemsize >= m.product.dtype.itemsize for x in floats)
+        and is_float(m.v.dtype)
+        and m.v.dtype.itemsize <= m.values.dtype.itemsize
         and (m.product.dtype.itemsize > 2 or m.out.dtype == m.product.dtype)
         and (m.axis == last or m.axes == (last,))
         and same_shape(m.weights.shape, shape)
@@ -80,39 +86,55 @@ def _four_dims(x: Tensor) -> Tensor:
     return x.reshape((1,) * (4 - x.ndim) + x.shape)
 
 
-def _masks(m: Any) -> tuple[list[Tensor], bool, float]:
-    """The masks to pass, whether a causal one is left out, and the score of what a boolean mask hides."""
-    fill, masks, causal = -math.inf if m.fill is None else float(m.fill.item()), [], False
-    given = ((m.bias, False), (m.more, False), (m.shown, False), (m.hidden, True))
-    given = tuple((mask, hides) for mask, hides in given if mask is not None)  # type: ignore[assignment]
-    for mask, hides in given:
-        # Beside another mask, a finite fill could be the highest score of a row.
-        is_exact = len(given) == 1 and (mask.dtype != bool or fill <= HIDDEN)
-        if is_exact and same_shape(mask.shape[-2:], m.product.shape[-2:]) and is_causal(mask, hides):
-            causal = True
-        else:
-            mask = mask if mask.dtype == bool else cast(mask, accumulator(m.product.dtype))
-            masks.append(_four_dims(~mask if hides else mask))
-    return masks, causal, fill
+def _causal(m: Any, masks: list[tuple[Tensor, bool]], fill: float) -> dict[str, Any] | None:
+    """How the later keys are hidden, if the only mask is a causal one."""
+    if len(masks) != 1 or not same_shape(masks[0][0].shape[-2:], m.product.shape[-2:]):
+        return None
+    ((mask, hides),) = masks
+    if (above := above_the_diagonal(mask)) is None:
+        return None
+    if mask.dtype == bool:
+        return {"fill": fill, "added": False} if above == hides and fill <= HIDDEN else None
+    return {"fill": float(above), "added": True} if above <= HIDDEN else None
+
+
+def _precision(m: Any, has_masks: bool) -> DType:
+    """That of the first product, unless what comes later has digits or a range that this would lose."""
+    return max((x.dtype for x in (m.product, m.v, *[m.wide] * has_masks)), key=lambda dtype: dtype.itemsize)
+
+
+def _overflowing(out: Tensor, log_total: Tensor, dtype: DType) -> Tensor:
+    """Without the maximum taken off, a softmax is NaN where its exponentials overflow or all vanish."""
+    limits = np.finfo(dtype if dtype.kind == "f" else accumulator(dtype))
+    fits = (log_total <= math.log(limits.max)) & (log_total >= math.log(limits.smallest_subnormal) - math.log(2))
+    return out * cast(np.where(fits, 1, np.nan), out.dtype)[..., None]
 
 
 @pattern(SOURCE, where=_is_attention)
 def flash_attention(**found: Any) -> Tensor:
     m = SimpleNamespace(**found)
     *orders, back = _orders(m)
+    given = ((m.bias, False), (m.more, False), (m.shown, False), (m.hidden, True))
+    masks = [(mask, hides) for mask, hides in given if mask is not None]
+    fill = -math.inf if m.fill is None else float(m.fill.item())
+    causal = _causal(m, masks, fill)
+    dtype = _precision(m, has_masks=bool(masks and not causal))
     # The op takes [batch, seq, heads, dim], where the pattern holds [batch, heads, seq, dim].
-    q, k, v = (
-        _four_dims(cast(x, m.product.dtype).transpose(order)).swapaxes(1, 2)
-        for x, order in zip((m.q, m.k, m.v), orders)
-    )
+    q, k, v = (_four_dims(cast(x, dtype).transpose(order)).swapaxes(1, 2) for x, order in zip((m.q, m.k, m.v), orders))
     scale = 1.0
     for number, power in ((m.factor, 1), (m.divisor, -1)):
         if number is not None and number.is_constant and number.item():
             scale = float(number.item()) ** power
         elif number is not None:
             q = (np.multiply if power > 0 else np.divide)(q, cast(number, q.dtype).reshape(()))
-    masks, causal, fill = _masks(m)
     seed = np.zeros(2, np.uint64) if m.seed is None else m.seed
-    out, _ = attention(q, k, v, seed, *masks, causal=causal, scale=scale, fill=fill, rate=m.rate or 0.0, key=m.key or 0)
+    attrs = {"scale": scale, "rate": m.rate or 0.0, "key": m.key or 0}
+    if causal:
+        out, log_total = masked_attention(q, k, v, seed, **causal, **attrs)
+    else:
+        arrays = (~x if hides else x if x.dtype == bool else cast(x, accumulator(dtype)) for x, hides in masks)
+        out, log_total = attention(q, k, v, seed, *map(_four_dims, arrays), causal=False, fill=fill, **attrs)
     out = cast(out, m.out.dtype).swapaxes(1, 2)
+    if m.powers is not None and m.top is None:
+        out = _overflowing(out, log_total, m.powers.dtype)
     return out.reshape(out.shape[4 - m.out.ndim :]).transpose(back)

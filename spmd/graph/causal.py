@@ -14,8 +14,6 @@ from spmd.rules.op import Site
 from spmd.rules.signature import Dims, factors_in
 from spmd.rules.strategies import Call
 
-# A score this low leaves no weight beside an unmasked one.
-HIDDEN = -1e4
 STRIP, MAX_ELEMENTS, MAX_OPS = 1 << 18, 1 << 28, 16
 
 
@@ -27,33 +25,33 @@ class _Constant(NamedTuple):
     result: int
 
 
-def is_causal(mask: Traced, hides: bool = False) -> bool:
-    """Whether query i sees just the keys up to i. An added mask has zeros there; a boolean one `hides` or shows."""
+def above_the_diagonal(mask: Traced) -> bool | float | None:
+    """The one value that a mask has for the keys after each query. It must have the opposite, or zeros, elsewhere."""
     if not mask.is_constant or mask.ndim < 2 or not mask.shape[-1] ** 2 == mask.size <= MAX_ELEMENTS:
-        return False
+        return None
     nodes = ancestors(mask.tracer.nodes, [mask.variable])
     if len(nodes) > 4 * MAX_OPS or sum(len(node.inputs) > 1 for node in nodes) > MAX_OPS:
-        return False
+        return None
     made: dict[Var, _Constant] = {}
     for node in nodes:
         call = Call(node.op, tuple(mask.tracer.types[var] for var in node.inputs), node.attrs)
         made |= {var: _Constant(call, tuple(made[x] for x in node.inputs), i) for i, var in enumerate(node.outputs)}
-    return mask.shape[-2] == mask.shape[-1] and _is_causal(made[mask.variable], hides)
+    return _above_the_diagonal(made[mask.variable]) if mask.shape[-2] == mask.shape[-1] > 1 else None
 
 
 @lru_cache(maxsize=4)
-def _is_causal(mask: _Constant, hides: bool) -> bool:
+def _above_the_diagonal(mask: _Constant) -> bool | float | None:
     shape = mask.call.results[mask.result].shape
     size, rows = shape[-1], max(STRIP // max(shape[-1], 1), 1)
+    above = _rows(mask, len(shape) - 2, Range(size, 0, 1)).item(-1)
+    elsewhere = not above if isinstance(above, bool) else 0
     for start in range(0, size, rows):
         strip = Range(size, start, min(start + rows, size))
         values = _rows(mask, len(shape) - 2, strip)
         seen = np.arange(size) <= np.arange(strip.start, strip.stop)[:, None]
-        if not (
-            (values ^ hides) == seen if values.dtype == bool else np.where(seen, values == 0, values <= HIDDEN)
-        ).all():
-            return False
-    return True
+        if not np.where(seen, values == elsewhere, values == above).all():
+            return None
+    return above
 
 
 def _rows(x: _Constant, axis: int | None, strip: Range) -> Array:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,10 +10,9 @@ import numpy as np
 
 from spmd.graph.ir import Node, Var
 from spmd.graph.patterns import Apply, Either, Name, Number, Pattern, Term, first_ops
+from spmd.mesh.reductions import is_float
 from spmd.rules.op import OPS
 
-# A number matches a constant that has it to about the digits of its dtype, by item size.
-DIGITS = {8: 1e-10, 4: 1e-6, 2: 1e-2}
 # A node's index, then 0 for that node or a count for what has been put after it.
 Position = tuple[int, int]
 
@@ -101,7 +99,7 @@ class Matcher:
             for option in term.options:
                 yield from self._match(option, var, so_far)
         elif isinstance(term, Number):
-            if (value := self.constant(var)) is not None and _is_close(value, term.value):
+            if (value := self.constant(var)) is not None and _is_number(value, term.value):
                 yield so_far
         elif term.name not in so_far.values:
             bound = so_far._replace(values=so_far.values | {term.name: var})
@@ -184,6 +182,10 @@ def _built_in(node: Node) -> str:
     return node.op.name if OPS.get(node.op.name) is node.op else ""
 
 
-def _is_close(constant: Any, number: float) -> bool:
+def _is_number(constant: Any, number: float) -> bool:
+    """Whether it is what that number becomes in its dtype."""
     array = np.asarray(constant)
-    return array.dtype.kind != "c" and math.isclose(array.item(), number, rel_tol=DIGITS.get(array.itemsize, 0))
+    if not is_float(array.dtype):
+        return array.dtype.kind != "c" and array.item() == number
+    with np.errstate(over="ignore"):
+        return array.tobytes() == np.asarray(float(number)).astype(array.dtype).tobytes()

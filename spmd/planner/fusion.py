@@ -10,7 +10,7 @@ from spmd.graph.ir import Graph, Node
 from spmd.graph.matcher import Matcher
 from spmd.planner.buckets import fill_buckets
 from spmd.planner.chains import fuse_chains
-from spmd.planner.fusion_patterns import FUSIONS
+from spmd.planner.fusion_patterns import FUSIONS, Gradient
 from spmd.planner.merging import merged
 from spmd.planner.plan import Compute, Fusion, Plan, Repeat, Step, slots_read
 from spmd.rules.op import Op, freeze
@@ -45,12 +45,13 @@ def _fused(plan: Plan, steps: Sequence[Step], wanted: Collection[int], fused: li
     ]
     nodes = dict(enumerate(map(_as_node, steps)))
     numbers = {node.outputs[0]: dict(node.attrs)["value"].array for node in nodes.values() if node.op is constant}
+    gradients = {slot for x in steps if isinstance(x, Compute) and x.backward for slot in x.writes}
 
     def number(slot: int) -> Any:
         return numbers[slot] if slot in numbers and not numbers[slot].ndim else None
 
     def kind(slot: int) -> TensorType:
-        return TensorType(plan.slots[slot].layout.shape, plan.slots[slot].dtype)
+        return (Gradient if slot in gradients else TensorType)(plan.slots[slot].layout.shape, plan.slots[slot].dtype)
 
     # Early, so that a gradient is added while its operands are fresh, and they are freed at once.
     matcher = Matcher(nodes, wanted, kind, number, early=True)

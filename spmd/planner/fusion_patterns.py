@@ -20,6 +20,11 @@ from spmd.rules.value import TensorType
 # A result is the op, the names of its operands, and its attributes.
 Fused = tuple[Any, list[str], dict[str, Any]]
 
+
+class Gradient(TensorType):
+    """The type of a value that the backward pass makes. The function does not say in what order those are added."""
+
+
 BIASED = """
     left = transpose(x, axes=x_axes) | x
     right = transpose(y, axes=y_axes) | y
@@ -126,7 +131,7 @@ FUSIONS = (
     pattern(ACCUMULATED + "    new_total, new_bias_total", _is_weight_grad, name="linear_grad_add")(_grad_add),
     pattern(ACCUMULATED + "    new_total", _is_weight_grad, name="linear_grad_add")(_grad_add),
     pattern("transpose(einsum(x, y, equation=equation), axes=axes)", name="turned_product")(_turned_product),
-    pattern(SCATTERED, lambda total, rows: total == rows and is_float(rows.dtype), name="scatter_add")(
+    pattern(SCATTERED, lambda total, rows: total == rows and isinstance(rows, Gradient), name="scatter_add")(
         lambda: (scatter_add, ["total", "updates", "index"], {})
     ),
     pattern(SQUARED, lambda total, squares: total == squares and is_float(total.dtype), name="add_squares")(
