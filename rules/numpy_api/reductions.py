@@ -149,7 +149,9 @@ def _vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: float
         return x.max(axis, keepdims=keepdims, initial=0) if ord > 0 else x.min(axis, keepdims=keepdims)
     if ord in (0, 1):
         return _sum(x if ord else x != 0, axis, x.dtype, keepdims=keepdims)
-    total = _sum(x**ord, axis, keepdims=keepdims)
+    # Below a degree of 1 the slope at a zero is infinite, and counts as 0.
+    powers = x**ord if ord > 1 else np.where(x == 0, 0 if ord > 0 else np.inf, np.where(x == 0, 1, x) ** ord)
+    total = _sum(powers, axis, keepdims=keepdims)
     return _root(total, ord) if ord > 0 else total ** (1 / ord)
 
 
@@ -172,12 +174,12 @@ implements(np.linalg.matrix_norm)(lambda x, *, keepdims=False, ord="fro": _norm(
 @implements(np.logaddexp.reduce)
 def logsumexp(x: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     """`log(sum(exp(x)))` without overflow."""
-    top = (
-        np.max(x, axis, keepdims=True, initial=-np.inf) if x.dtype.kind not in "biu" else np.max(x, axis, keepdims=True)
-    )
+    dtype = np.logaddexp.resolve_dtypes((x.dtype, x.dtype, None))[-1]
+    wide = cast(x, accumulator(dtype))
+    largest = np.finfo(wide.dtype).max
     # Rounding down has no gradient, so none flows through the shift, which cancels anyway.
-    shift = np.where(np.isfinite(top), np.floor(top), 0)
-    result = np.log(np.sum(np.exp(x - shift), axis, keepdims=True)) + shift
+    shift = np.minimum(np.floor(np.max(wide, axis, keepdims=True, initial=-largest)), largest)
+    result = cast(np.log(np.sum(np.exp(wide - shift), axis, keepdims=True)) + shift, dtype)
     return result if keepdims else np.squeeze(result, _axes(x, axis))[()]
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from spmd.mesh.block import Array
-from spmd.mesh.reductions import DType
+from spmd.mesh.reductions import DType, accumulator
 from spmd.rules.draw import Draw, Example, example
 from spmd.rules.native.numbers import select
 from spmd.rules.native.ufunc_loops import find_loop
@@ -90,15 +90,39 @@ def _flat(dy: Tensor, *operands: Tensor) -> tuple[None, ...]:
     return (None,) * len(operands)
 
 
-def _chosen(dy: Tensor, x: Tensor, y: Tensor, *, out: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradient goes to the operand that was chosen, and in halves where they tie."""
+def _chosen(loses: np.ufunc, dy: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradient goes to the operand that was chosen, in halves where they tie, and to both beside a NaN."""
     share = np.where(x == y, 0.5 * dy, dy)
-    return np.where(x == out, share, 0), np.where(y == out, share, 0)
+    return np.where(loses(x, y), 0, share), np.where(loses(y, x), 0, share)
+
+
+def _first_chosen(dy: Tensor, x: Tensor, y: Tensor, *, out: Tensor) -> tuple[Tensor, Tensor]:
+    is_first = (x == out) | (y != y)
+    return np.where(is_first, dy, 0), np.where(is_first, 0, dy)
+
+
+def _by_shares(power: np.ufunc, dy: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    # From the operands' difference, since a large result has lost it to rounding.
+    gap = cast(y, accumulator(y.dtype)) - cast(x, accumulator(x.dtype))
+    return dy / (1 + power(gap)), dy / (1 + power(-gap))
+
+
+def _angle(dy: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    # The squared radius would overflow or vanish long before the slopes do. At the origin they count as zero.
+    radius = np.hypot(cast(x, accumulator(x.dtype)), cast(y, accumulator(y.dtype)))
+    radius = np.where(radius == 0, 1, radius)
+    return dy * (y / radius / radius), -dy * (x / radius / radius)
+
+
+def _magnitude(dy: Tensor, x: Tensor) -> Tensor:
+    return dy * np.where(x == x, np.sign(x), 0)
 
 
 def _power(dy: Tensor, x: Tensor, y: Tensor, *, out: Tensor) -> tuple[Tensor, Tensor]:
-    # The substitutes keep 0 * inf out of x**0 and 0**y.
-    return dy * y * x ** np.where(y == 0, 1, y - 1), dy * out * np.log(np.where(x == 0, 1, x))
+    # The substitutes keep 0 * inf out of x**0 and 0**y, here and in a second gradient.
+    is_flat, is_zero = y == 0, (x == 0) & (y >= 0)
+    slope = y * np.where(is_flat, 1, x) ** (y - 1)
+    return np.where(is_flat, 0, dy * slope), dy * (out * np.log(np.where(is_zero, 1, x)))
 
 
 ufunc(np.add, lambda dy, x, y: (dy, dy), linear="x + y", commutative=True, fiu=operator.add, b=operator.or_)
@@ -125,7 +149,7 @@ ufunc(np.positive, lambda dy, x: dy, linear=moves("x"), fiu=_same)
 ufunc(np.conjugate, lambda dy, x: dy, linear="x", gain=lambda: (-1, 1))
 ufunc(
     np.maximum,
-    _chosen,
+    partial(_chosen, np.less),
     linear={"max": "x + y"},
     commutative=True,
     monotone=True,
@@ -133,28 +157,28 @@ ufunc(
 )
 ufunc(
     np.minimum,
-    _chosen,
+    partial(_chosen, np.greater),
     linear={"min": "x + y"},
     commutative=True,
     monotone=True,
     fiub=lambda x, y: select((x < y) | (x != x), x, y),
 )
-ufunc(np.fmax, _chosen)
-ufunc(np.fmin, _chosen)
+ufunc(np.fmax, _first_chosen)
+ufunc(np.fmin, _first_chosen)
 ufunc(np.power, _power, domain=POSITIVE)
 ufunc(np.float_power, _power, domain=POSITIVE)
 ufunc(np.remainder, lambda dy, x, y: (dy, -dy * (x // y)), domain=POSITIVE)
-ufunc(np.fmod, lambda dy, x, y, *, out: (dy, -dy * np.rint((x - out) / y)), domain=POSITIVE)
+ufunc(np.fmod, lambda dy, x, y: (dy, -dy * np.trunc(x / y)), domain=POSITIVE)
 ufunc(np.hypot, lambda dy, x, y, *, out: (dy * x / out, dy * y / out))
-ufunc(np.arctan2, lambda dy, x, y: (dy * y / (x * x + y * y), -dy * x / (x * x + y * y)))
-ufunc(np.logaddexp, lambda dy, x, y, *, out: (dy * np.exp(x - out), dy * np.exp(y - out)))
-ufunc(np.logaddexp2, lambda dy, x, y, *, out: (dy * np.exp2(x - out), dy * np.exp2(y - out)))
-ufunc(np.copysign, lambda dy, x, y, *, out: (dy * np.sign(x) * np.sign(out), None))
-ufunc(np.nextafter, lambda dy, x, y: (dy, None))
+ufunc(np.arctan2, _angle)
+ufunc(np.logaddexp, partial(_by_shares, np.exp))
+ufunc(np.logaddexp2, partial(_by_shares, np.exp2))
+ufunc(np.copysign, lambda dy, x, y, *, out: (dy * (out / np.where(x == 0, 1, x)), None))
+ufunc(np.nextafter, lambda dy, x, y: (np.where(x == y, 0, dy), None))
 ufunc(np.heaviside, lambda dy, x, y: (None, np.where(x == 0, dy, 0)))
 ufunc(np.ldexp, lambda dy, x, y: (np.ldexp(dy, y), None), linear="x", gain=lambda: ANY, domain=SMALL_INTEGERS)
-ufunc(np.absolute, lambda dy, x: dy * np.sign(x), fiu=abs)
-ufunc(np.fabs, lambda dy, x: dy * np.sign(x), f=abs)
+ufunc(np.absolute, _magnitude, fiu=abs)
+ufunc(np.fabs, _magnitude, f=abs)
 ufunc(np.square, lambda dy, x: 2 * dy * x, fiu=lambda x: x * x)
 ufunc(np.reciprocal, lambda dy, x, *, out: -dy * out * out, domain=POSITIVE, f=lambda x: 1 / x)
 ufunc(np.sqrt, lambda dy, x, *, out: dy / (2 * out), domain=POSITIVE, f=_intrinsic("sqrt"))

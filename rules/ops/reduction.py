@@ -60,16 +60,19 @@ REDUCE["sum"].gradient(lambda dy, x, *, axis: np.broadcast_to(_spread(dy, x, axi
 @REDUCE["max"].gradient
 @REDUCE["min"].gradient
 def _shared_by_ties(dy: Tensor, x: Tensor, *, out: Tensor, axis: Axis) -> Tensor:
-    chosen = (x == _spread(out, x, axis)).astype(x.dtype)
+    chosen = (x == _spread(out, x, axis)).astype(accumulator(x.dtype))
     return chosen * (_spread(dy, x, axis) / chosen.sum(axis, keepdims=True))
 
 
 @REDUCE["prod"].gradient
 def _product_of_the_others(dy: Tensor, x: Tensor, *, axis: Axis) -> Tensor:
-    zero = x == 0
-    safe = np.where(zero, 1, x)
-    others_are_nonzero = zero.sum(axis, keepdims=True) == zero
-    return np.where(others_are_nonzero, _spread(dy, x, axis) * safe.prod(axis, keepdims=True) / safe, 0)
+    def no_other_is(kind: Tensor) -> Tensor:
+        return kind.sum(axis, keepdims=True) == kind
+
+    safe = np.where(x == 0, 1, x).astype(accumulator(x.dtype))
+    others = safe.prod(axis, keepdims=True) / safe
+    with_a_zero = np.where((x == 0) | no_other_is(~np.isfinite(x)), 0, others * 0)
+    return _spread(dy, x, axis) * np.where(no_other_is(x == 0), others, with_a_zero)
 
 
 @op(
