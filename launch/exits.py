@@ -14,14 +14,12 @@ from typing import Any, NoReturn
 
 from spmd.errors import user_line
 from spmd.launch import lifeline
-from spmd.launch.environment import launched_rank
+from spmd.launch.environment import OWNER, claim, launched_rank
 from spmd.launch.failures import end_job, fail
 from spmd.launch.host import show_as_leaving
 
 # How long a rank that exits with a failure waits for the others to do the same.
 GRACE_SECONDS = 3
-# Holds the rank and its process id, by which a child that inherits the launcher's variables knows that it is no rank.
-_OWNER = "SPMD_RANK_PROCESS"
 
 # Takes what this rank says of its exit, its status and a deadline. Returns whether the whole job is leaving too.
 Farewell = Callable[[str, int, float], bool]
@@ -53,10 +51,11 @@ def guard() -> None:
     """From now on, this rank cannot leave the others waiting for it."""
     global _guarded_process
     rank, previous = launched_rank(), sys.excepthook
-    owner, _, process = os.environ.get(_OWNER, "").partition(":")
-    if rank is None or _guarded_process or (owner == str(rank) and process != str(os.getpid())):
+    if rank is None or _guarded_process:
         return
-    _guarded_process, os.environ[_OWNER] = os.getpid(), f"{rank}:{os.getpid()}"
+    _guarded_process = os.getpid()
+    claim(rank)
+    _guards.callback(os.environ.pop, OWNER, None)
     lifeline.connect(rank)
 
     def on_exception(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:

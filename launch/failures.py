@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import os
-import stat
+import socket
 import sys
 import time
 from collections.abc import Callable
 from typing import NoReturn
 
 from spmd.launch import lifeline, roll_call
-from spmd.launch.environment import launched_rank, running_mpi
+from spmd.launch.environment import launch, launched_rank, launchers_socket, running_mpi
 from spmd.launch.host import unlink_shared_memory
 
 # How long a rank that leaves the report to another waits for that one to end the job.
@@ -66,10 +66,18 @@ def _tell_launcher(status: int) -> bool:
 
     Starting MPI here could hang too, so this sends the abort of the PMI-1 protocol on the launcher's socket.
     """
-    descriptor = os.environ.get("PMI_FD", "")
-    with contextlib.suppress(OSError):
-        if descriptor.isdigit() and stat.S_ISSOCK(os.fstat(int(descriptor)).st_mode):
-            os.write(int(descriptor), f"cmd=abort exitcode={status}\n".encode())
+    message, given = f"cmd=abort exitcode={status}\n".encode(), launch()
+    with contextlib.suppress(OSError, ValueError):
+        if launchers_socket():
+            os.write(int(os.environ["PMI_FD"]), message)
             time.sleep(1)
+            return True
+        if given and given.variable == "PMI_ID" and not running_mpi():
+            host, port = os.environ.get("PMI_PORT", "").rsplit(":", 1)
+            with socket.create_connection((host, int(port)), timeout=0.5) as link:
+                link.sendall(f"cmd=initack pmiid={given.rank}\n".encode())
+                link.recv(1024)
+                link.sendall(message)
+                time.sleep(1)
             return True
     return False

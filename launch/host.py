@@ -9,8 +9,9 @@ import struct
 from contextlib import suppress
 from pathlib import Path
 
+from spmd.launch.environment import launch, parent_of
+
 _LEAVING = "spmd: leaving"
-_RANK = re.compile(rb"(?:^|\0)(?:PMI_RANK|OMPI_COMM_WORLD_RANK)=([0-9]+)")
 
 
 def unlink_shared_memory() -> None:
@@ -33,26 +34,34 @@ def show_as_leaving() -> None:
 def absent_neighbour() -> str | None:
     """A rank on this host that has left or is leaving, in words."""
     expected = os.environ.get("MPI_LOCALNRANKS") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE")
-    if not expected:
+    if not expected or not (given := launch()):
         return None
     present = set()
     with suppress(OSError, ValueError):
-        for listing in Path(f"/proc/{_launcher()}/task").glob("*/children"):
+        for listing in Path(f"/proc/{_launcher(given.variable)}/task").glob("*/children"):
             for process in (Path("/proc", pid) for pid in listing.read_text().split()):
                 with suppress(FileNotFoundError, ProcessLookupError):
-                    if found := _RANK.search((process / "environ").read_bytes()):
-                        present.add(int(found[1]))
+                    if (rank := _rank_of(process, given.variable)) is not None:
+                        present.add(rank)
                         if (process / "comm").read_text().strip() == _LEAVING:
-                            return f"rank {int(found[1])}"
-        if "PMI_FD" in os.environ and 0 < len(present) < int(expected):
+                            return f"rank {rank}"
+        if ("PMI_FD" in os.environ or given.variable == "PMI_ID") and 0 < len(present) < int(expected):
             is_only_host = expected == os.environ.get("PMI_SIZE")
             return f"rank {min({*range(int(expected))} - present)}" if is_only_host else "a rank of this host"
     return None
 
 
-def _launcher() -> int:
+def _rank_of(process: Path, variable: str) -> int | None:
+    found = re.search(rf"(?:^|\0){variable}=([0-9]+)".encode(), (process / "environ").read_bytes())
+    return int(found[1]) if found else None
+
+
+def _launcher(variable: str) -> int:
     """The process that started this host's ranks. A script may stand between it and this one."""
-    if "PMI_FD" not in os.environ or not hasattr(socket, "SO_PEERCRED"):
-        return os.getppid()
+    if variable != "PMI_RANK" or "PMI_FD" not in os.environ or not hasattr(socket, "SO_PEERCRED"):
+        process = os.getppid()
+        while _rank_of(Path(f"/proc/{process}"), variable) is not None:
+            process = parent_of(process)
+        return process
     with socket.fromfd(int(os.environ["PMI_FD"]), socket.AF_UNIX, socket.SOCK_STREAM) as link:
         return struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]

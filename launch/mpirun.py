@@ -11,7 +11,7 @@ import sysconfig
 from collections.abc import Sequence
 
 from spmd.errors import Error
-from spmd.launch.environment import THREAD_VARIABLES, usable_cores
+from spmd.launch.environment import JOB_VARIABLES, THREAD_VARIABLES, usable_cores
 
 NO_MPI = "Install MPI with: pip install 'spmd-planner[mpich]'. Or use your own MPI with pip install mpi4py."
 MAX_RANKS_PER_CORE = 32
@@ -50,7 +50,8 @@ def command(ranks: int, python_args: Sequence[str]) -> tuple[list[str], dict[str
     }
     if not any(name in os.environ for name in THREAD_VARIABLES):
         defaults |= dict.fromkeys(THREAD_VARIABLES, str(max(1, usable_cores() // ranks)))
-    return [*find_launcher(), "-n", str(ranks), sys.executable, *python_args], defaults | dict(os.environ)
+    inherited = {name: x for name, x in os.environ.items() if not name.startswith(JOB_VARIABLES)}
+    return [*find_launcher(), "-n", str(ranks), sys.executable, *python_args], defaults | inherited
 
 
 def mpirun(ranks: int, python_args: Sequence[str], environment: dict[str, str]) -> int:

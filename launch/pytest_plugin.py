@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from spmd.errors import Error
-from spmd.launch.environment import launched_rank, running_mpi
+from spmd.launch.environment import launch, launched_rank, running_mpi
 
 if TYPE_CHECKING:
     from spmd.mesh.process_mesh import ProcessMesh
@@ -63,6 +63,10 @@ def _meshes(mark: pytest.Mark) -> list[ProcessMesh]:
     return [parse_mesh(x) if isinstance(x, str) else x for x in meshes] or [ProcessMesh(x=count) for count in counts]
 
 
+def _is_on_rank() -> bool:
+    return launch() is not None or launched_rank() is not None
+
+
 def _mesh_of(item: pytest.Item) -> ProcessMesh | None:
     if not item.get_closest_marker("spmd"):
         return None
@@ -75,7 +79,7 @@ def _mesh_of(item: pytest.Item) -> ProcessMesh | None:
 def pytest_runtest_setup(item: pytest.Function) -> None:
     if not (mesh := _mesh_of(item)):
         return
-    if launched_rank() is None:
+    if not _is_on_rank():
         # The ranks set up the fixtures.
         item.fixturenames = []
         return
@@ -86,7 +90,7 @@ def pytest_runtest_setup(item: pytest.Function) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
-    if not (mesh := _mesh_of(pyfuncitem)) or launched_rank() is not None:
+    if not (mesh := _mesh_of(pyfuncitem)) or _is_on_rank():
         return None
     from spmd.launch.pytest_job import run_on_ranks
 

@@ -23,7 +23,7 @@ def join(mesh: ProcessMesh) -> None:
 
 class Rank:
     def __init__(self, config: pytest.Config, folder: Path, test: str) -> None:
-        self.test, self.file = test, folder / str(launched_rank())
+        self.test, self.file = test, folder / str(launched_rank() or 0)
         # The command line is that of the first pytest, whose debugger and reports are not this one's.
         config.option.usepdb = config.option.trace = False
         config.option.xmlpath = config.option.htmlpath = None

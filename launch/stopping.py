@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 
 from spmd.launch.environment import launched_rank
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+STOP_SIGNALS = [getattr(signal, x) for x in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, x)]
 
 
 @contextmanager

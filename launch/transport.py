@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 import threading
 import time
 import zlib
@@ -63,7 +62,8 @@ class MpiTransport:
         self.hosts: list[int] = hosts.tolist()
         self._groups = {tuple(range(comm.size)): self.comm}
         self._window = Window(self.comm)
-        crowded = np.array([len(self._window.trays) > (os.cpu_count() or 1)], np.int64)
+        self.cores = self._window.share_of_cores()
+        crowded = np.array([self.cores < 1], np.int64)
         self.comm.Allreduce(MPI.IN_PLACE, crowded, MPI.MAX)
         self._is_crowded = bool(crowded[0])
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from mpi4py import MPI
 
+from spmd.launch.environment import cpu_set
 from spmd.planner.transport import CHUNK_BYTES
 
 
@@ -19,6 +20,14 @@ class Window:
         self.trays = {rank: np.asarray(self._window.Shared_query(n)[0]) for n, rank in enumerate(ranks)}
         # A memory barrier, for both sides of the message that says that a tray is full, or empty again.
         self.sync = self._window.Sync
+
+    def share_of_cores(self) -> float:
+        """Each core of this rank's CPU set is divided among the host's ranks that may run on it. All must call this."""
+        own = sorted(cpu_set())
+        self._host.Allreduce(MPI.IN_PLACE, last := np.array(own[-1:]), MPI.MAX)
+        users = np.bincount(own, minlength=last[0] + 1)
+        self._host.Allreduce(MPI.IN_PLACE, users)
+        return round(float((1 / users[own]).sum()), 6)
 
     def close(self) -> None:
         self.trays = {}

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from spmd.errors import Error
 from spmd.launch import exits, watchdog
-from spmd.launch.environment import THREAD_VARIABLES, running_mpi, usable_cores
+from spmd.launch.environment import THREAD_VARIABLES, has_lost_socket, launch, running_mpi
 from spmd.launch.host import unlink_shared_memory
 from spmd.launch.mpirun import NO_MPI
 from spmd.mesh.process_mesh import ProcessMesh
@@ -50,7 +50,7 @@ def _join(comm: Any) -> Member:
     with watchdog.joining(comm.size == job_size()):
         member = Member(comm)
     unlink_shared_memory()
-    _share_cores(member.hosts.count(member.hosts[comm.rank]))
+    _limit_threads(member.cores)
     comm.Set_attr(_member_key(), member)
     _members.append(member)
     return member
@@ -107,6 +107,11 @@ def _mpi() -> Any:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise Error(f"MPI cannot be loaded ({str(error).splitlines()[0]}). {NO_MPI}") from None
+    if (given := launch()) and MPI.COMM_WORLD.size == 1 and (given.rank or (given.size or 1) > 1):
+        raise Error(
+            "The launcher started several processes, but to MPI each is alone in its job. "
+            "They belong to different MPIs; spmd doctor tells which launcher to use."
+        )
     return MPI
 
 
@@ -114,6 +119,11 @@ def _start_mpi() -> None:
     """mpi4py would hold the GIL while it waits for the other ranks to start, and so shut out the watchdog."""
     import mpi4py
 
+    if (given := launch()) and given.variable == "PMI_RANK" and has_lost_socket():
+        raise Error(
+            "A program between the launcher and this process has closed the launcher's socket, PMI_FD. Let mpirun "
+            "start Python itself. If this process is not meant to be a rank, unset PMI_RANK for it."
+        )
     mpi4py.rc(initialize=False, finalize=True)
     from mpi4py import MPI
 
@@ -125,9 +135,9 @@ def _start_mpi() -> None:
             comm.Set_errhandler(MPI.ERRORS_RETURN)
 
 
-def _share_cores(neighbours: int) -> None:
-    """Ranks of one host divide its cores between their BLAS threads, unless the user has set a number."""
+def _limit_threads(cores: float) -> None:
+    """Ranks of one host divide their cores between their BLAS threads, unless the user has set a number."""
     if not any(name in os.environ for name in THREAD_VARIABLES):
         from threadpoolctl import threadpool_limits
 
-        threadpool_limits(max(1, min(usable_cores(), (os.cpu_count() or 1) // neighbours)))
+        threadpool_limits(max(1, int(cores)))

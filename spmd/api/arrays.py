@@ -11,7 +11,7 @@ import numpy as np
 from spmd.api.agreement import refuse_unequal_copies
 from spmd.errors import Error
 from spmd.graph.tracer import check_dtype
-from spmd.launch.environment import launched_rank
+from spmd.launch.environment import launch, launched_rank, parents_rank
 from spmd.launch.slurm import lone_task
 from spmd.launch.world import transport_for
 from spmd.mesh.block import Array, Shape
@@ -27,7 +27,7 @@ MAX_DIMS = 64
 
 def rank() -> int:
     """This process's rank in the job; 0 without mpirun."""
-    return launched_rank() or 0
+    return launched_rank() or parents_rank() or 0
 
 
 def as_mesh(mesh: ProcessMesh | str) -> ProcessMesh:
@@ -38,8 +38,8 @@ def as_mesh(mesh: ProcessMesh | str) -> ProcessMesh:
 
 def pick_transport(mesh: ProcessMesh, comm: Any = None) -> Transport:
     if comm is None and launched_rank() is None:
-        if mesh.size > 1 and (note := lone_task()):
-            warnings.warn(f"{note} This task runs all of {mesh!r} on virtual ranks.", stacklevel=2)
+        if mesh.size > 1 and (note := lone_task() or (launch() and "The launcher started one process.")):
+            warnings.warn(f"{note} This process runs all of {mesh!r} on virtual ranks.", stacklevel=2)
         return VirtualTransport(mesh.ranks)
     return transport_for(mesh, comm)
 

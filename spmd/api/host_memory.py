@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import resource
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,10 +17,10 @@ HOST_MEMORY = "SPMD_HOST_MEMORY"
 
 
 def host_memory() -> int:
-    """All that the host has, or less where a container or a scheduler has set a limit."""
+    """All that the host has, or less where a container or a scheduler has set a limit. Windows does not tell."""
     if given := os.environ.get(HOST_MEMORY):
         return parse_bytes(given, HOST_MEMORY)
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else sys.maxsize]
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controller, group = line.split(":", 2)
@@ -31,10 +31,19 @@ def host_memory() -> int:
     return min(limits)
 
 
+def _address_space() -> int:
+    """Negative if there is no limit."""
+    try:
+        import resource
+    except ImportError:
+        return -1
+    return resource.getrlimit(resource.RLIMIT_AS)[0]
+
+
 def require_room(needed: float, what: str, processes: int = 1) -> None:
     """`needed` is for that many processes together."""
     room, advice = host_memory(), f"Set {HOST_MEMORY} if it has more"
-    if 0 <= (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) * processes < room:
+    if 0 <= (address_space := _address_space()) * processes < room:
         room, advice = address_space * processes, "That is the limit of ulimit -v"
     if needed > room:
         raise Error(
