@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from weakref import WeakKeyDictionary
 
 from spmd.api.agreement import Agreement
 from spmd.api.host_memory import require_room_for
@@ -18,6 +20,14 @@ from spmd.planner.plan import Plan
 from spmd.planner.problem import Problem
 from spmd.planner.transport import Transport
 from spmd.sim.timeline import Timeline, timeline_of
+
+# The caches of these packages are keyed by shapes, so a plan at ever new sizes would fill them with hundreds of MB.
+_PLANNING = ("spmd.mesh.", "spmd.planner.", "spmd.rules.")
+# What is keyed by dtypes alone, and slow to make again.
+_COMPILED = ("spmd.rules.kernels.", "spmd.rules.native.")
+_LRU_CACHE = type(lru_cache(len))
+MOST_CACHED_PROGRAMS = 8
+_programs_run: WeakKeyDictionary[Transport, int] = WeakKeyDictionary()
 
 
 @dataclass
@@ -43,7 +53,11 @@ class Lowered:
 
     @cached_property
     def interpreter(self) -> Interpreter:
-        return interpreter_for(self.program, self.connect())
+        transport = self.connect()
+        _programs_run[transport] = count = _programs_run.get(transport, 0) + 1
+        if count > MOST_CACHED_PROGRAMS:
+            _empty_caches()
+        return interpreter_for(self.program, transport)
 
     @cached_property
     def agreement(self) -> Agreement:
@@ -53,3 +67,12 @@ class Lowered:
     @cached_property
     def ports(self) -> Ports:
         return Ports(self.program, self.connect())
+
+
+def _empty_caches() -> None:
+    """Those that may drop an entry at any time, and so are safe to empty."""
+    for name, module in sys.modules.copy().items():
+        if name.startswith(_PLANNING) and not name.startswith(_COMPILED):
+            for x in [*vars(module).values()]:
+                if type(x) is _LRU_CACHE and x.cache_info().maxsize:
+                    x.cache_clear()
