@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from spmd.errors import CheckError, Error, NoRuleWarning
+from spmd.errors import CheckError, Error, NoRuleWarning, RetraceWarning
 from spmd.launch.environment import launched_rank
 
 if TYPE_CHECKING:
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ArraySpec", "CheckError", "DistAttr", "Error", "NoRuleWarning", "Pipeline", "Plan", "ProcessMesh",
-    "ShardedArray", "constrain", "from_local", "grad", "load", "load_plan", "nn", "op", "optim", "pattern", "plan",
-    "rank", "recompute", "save", "value_and_grad", "verify",
+    "RetraceWarning", "ShardedArray", "constrain", "from_local", "grad", "load", "load_plan", "nn", "op", "optim",
+    "pattern", "plan", "rank", "recompute", "save", "value_and_grad", "verify",
 ]  # fmt: skip
 
 # Imported on first use, so that the command line answers before NumPy has loaded.

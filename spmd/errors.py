@@ -7,6 +7,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterable
+from contextvars import ContextVar
 from functools import cache
 from typing import NamedTuple
 
@@ -23,6 +24,10 @@ class Source(NamedTuple):
         return f"{'cell' if os.path.basename(folder).startswith('ipykernel_') else name}:{self.line}"
 
 
+# While a function is traced, the errors that it was given. It may have caught one, and gone on as it never would.
+RAISED: ContextVar[list[Error] | None] = ContextVar("raised", default=None)
+
+
 class Error(Exception):
     """Bad input. The message names the cause and the way out, after the user's line if there is one."""
 
@@ -30,6 +35,8 @@ class Error(Exception):
         super().__init__(message)
         self.message = message
         self.source = source or user_line()
+        if (raised := RAISED.get()) is not None:
+            raised.append(self)
 
     def __str__(self) -> str:
         return f"{self.source}: {self.message}" if self.source else self.message
@@ -41,6 +48,10 @@ class CheckError(Error):
 
 class NoRuleWarning(UserWarning):
     """A NumPy function has no sharding rule, so it runs on gathered operands."""
+
+
+class RetraceWarning(UserWarning):
+    """A plan traces its function again at every call, which is right but slow."""
 
 
 _PACKAGE = os.path.dirname(os.path.abspath(__file__))

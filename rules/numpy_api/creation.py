@@ -17,7 +17,7 @@ from spmd.rules.value import Tensor, Value, implements, lift, recorder
 @implements(np.copy)
 def _copy(a: Tensor, order: str = "K") -> Tensor:
     copy = identity(a)
-    copy.is_scalar, copy.in_c_order = a.is_scalar, order == "C" or (a.in_c_order and order != "F")
+    copy.is_scalar, copy.in_c_order = False, order == "C" or a.ndim < 2 or (a.in_c_order and order != "F")
     return copy
 
 
@@ -34,8 +34,9 @@ def _full(shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:
 
 @implements(np.full_like)
 def _full_like(a: Tensor, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Tensor:
+    a = lift(a)
     filled = _full(a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype)
-    filled.in_c_order = a.in_c_order
+    filled.in_c_order = a.in_c_order or filled.ndim < 2
     if shape is None:
         recorder().lay_out_like(filled, a)
     return filled
@@ -93,4 +94,9 @@ def _array(object: Any, dtype: Any = None, *, copy: bool | None = True) -> Tenso
 @implements(np.ascontiguousarray)
 def _ascontiguousarray(a: Any, dtype: Any = None) -> Tensor:
     a = np.atleast_1d(_asarray(a, dtype))
-    return a if a.in_c_order else a.copy()
+    if a.in_c_order:
+        return a
+    # It may be in C order all the same, and then NumPy does not copy it.
+    either = a.viewed(lambda x: x, None)
+    either.in_c_order = True
+    return either

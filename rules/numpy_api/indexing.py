@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -167,6 +168,7 @@ def _setitem(x: Tensor, index: Any, new: Any) -> None:
     return x.assign(parsed.write(x, _fitted(new, parsed.picked_shape, x.dtype)))
 
 
+@cache
 def at_on_a_copy(ufunc: np.ufunc) -> Callable[..., Any]:
     def at(x: Any, *args: Any) -> Any:
         ufunc.at(x := np.array(x), *args)
@@ -184,6 +186,10 @@ def _at(ufunc: np.ufunc, x: Any, index: Any, *operands: Any) -> None:
         return x.assign(recorder().call_without_rule(at_on_a_copy(ufunc), (x, index, *operands), {}))
     parsed = _parse(x.shape, index)
     sliced, total = parsed.sliced(x), _fitted(operands[0], parsed.picked_shape, x.dtype)
+    if parsed.arrays and x.dtype.kind == "f" and not x.is_constant:
+        # Adding a total of zero would turn the untouched negative zeros positive.
+        added = ops.scatter_add(sliced, total if ufunc is np.add else -total, *parsed.arrays.values(), axis=parsed.axis)
+        return x.assign(parsed.put_back(x, added))
     if parsed.arrays:
         sizes = tuple(parsed.shape[dim] for dim in parsed.arrays)
         total = ops.scatter_sum(total, *parsed.arrays.values(), axis=parsed.axis, sizes=sizes)

@@ -87,7 +87,8 @@ def _split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]
 
 implements(np.hsplit)(lambda ary, indices_or_sections: _split(ary, indices_or_sections, int(ary.ndim > 1)))
 implements(np.vsplit)(lambda ary, indices_or_sections: _split(ary, indices_or_sections))
-implements(np.unstack)(lambda x, *, axis=0: tuple(np.squeeze(y, axis) for y in _split(x, x.shape[axis], axis)))
+implements(np.dsplit)(lambda ary, indices_or_sections: _split(ary, indices_or_sections, 2))
+implements(np.unstack)(lambda x, *, axis=0: tuple(np.squeeze(y, axis)[()] for y in _split(x, x.shape[axis], axis)))
 
 
 def _stretched(x: Tensor, axis: int, times: int, outer: bool) -> Tensor:

@@ -14,6 +14,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from spmd.rules.numpy_api.promotion import as_dtype
 from spmd.rules.numpy_api.shapes import broadcast, reshaped
 from spmd.rules.ops.contraction import einsum, matmul
+from spmd.rules.ops.creation import positions
 from spmd.rules.symbols import is_symbolic, same
 from spmd.rules.value import Tensor, implements, lift
 
@@ -34,6 +35,11 @@ def _matmul(x1: Any, x2: Any) -> Tensor:
 
 
 @implements(np.tensordot)
+def _tensordot_as_array(a: Any, b: Any, axes: Any = 2) -> Tensor:
+    (product := _tensordot(a, b, axes)).is_scalar = False
+    return product
+
+
 def _tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
     a, b = _promoted([a, b])
     pair = (range(-axes, 0), range(axes)) if isinstance(axes, int | np.integer) else axes
@@ -87,6 +93,8 @@ def _einsum(subscripts: Any, *operands: Any, dtype: Any = None, optimize: Any = 
     terms, result = _spelled(subscripts, [x.ndim for x in arrays])
     if len(terms) == 1 and sorted(terms[0]) == sorted(result):
         return arrays[0].transpose([terms[0].index(letter) for letter in result])
+    if len(terms) == 1 and {*terms[0]} == {*result}:
+        return _diagonals(arrays[0], terms[0], result)
     pairs = [pair for term, x in zip(terms, arrays) for pair in zip(term, x.shape)]
     sizes = dict(pairs) | {letter: size for letter, size in pairs if not same(size, 1)}
     pending = [_plain(term, x, sizes) for term, x in zip(terms, arrays)]
@@ -111,6 +119,21 @@ def _einsum(subscripts: Any, *operands: Any, dtype: Any = None, optimize: Any = 
     x = broadcast(x.transpose([term.index(letter) for letter in result]), tuple(sizes[c] for c in result)).copy("K")
     x.in_c_order = x.ndim < 2
     return x
+
+
+def _diagonals(x: Tensor, term: str, result: str) -> Tensor:
+    """Unlike np.diagonal's, this view can be written to."""
+    sizes = dict(zip(term, x.shape))
+    if any(size != sizes[letter] for letter, size in zip(term, x.shape)):
+        raise ValueError("einsum: the dimensions of a repeated letter in one operand differ")
+    shape = tuple(sizes[letter] for letter in result)
+    index = tuple(positions(shape, result.index(letter)) for letter in term)
+
+    def write(base: Tensor, new: Tensor) -> Tensor:
+        (base := base.copy())[index] = new
+        return base
+
+    return x.viewed(lambda base: base[index], write)
 
 
 def _plain(term: str, x: Tensor, sizes: dict[str, int]) -> tuple[str, Tensor]:

@@ -9,7 +9,7 @@ import numpy as np
 from spmd.mesh.reductions import DType
 from spmd.rules.ops.elementwise import cast
 from spmd.rules.symbols import Symbolic
-from spmd.rules.value import Tensor, lift
+from spmd.rules.value import Tensor, Value, lift
 
 _NUMBERS = (int, float, complex)
 
@@ -20,8 +20,8 @@ def kind_of(operand: Any) -> Any:
         return type(operand)
     if isinstance(operand, Symbolic):
         return int
-    if getattr(operand, "weak", False):
-        return float if operand.dtype.kind == "f" else int
+    if isinstance(operand, Value) and operand.weak and operand.dtype != bool:
+        return operand.stands_for
     return operand.dtype if hasattr(operand, "dtype") else lift(operand).dtype
 
 

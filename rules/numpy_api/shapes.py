@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
+from spmd.errors import Error
 from spmd.mesh.block import Shape
 from spmd.rules.ops import shape as ops
 from spmd.rules.ops.creation import arange, positions
@@ -41,11 +42,26 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     return tuple(next((size for size in sizes if not same(size, 1)), 1) for sizes in columns)
 
 
+def _c_or_f(a: Tensor, order: str | None) -> str:
+    if (order := (order or "C").upper()) not in ("C", "F", "A", "K"):
+        raise ValueError(f"order must be one of 'C', 'F', 'A', or 'K' (got {order!r})")
+    if order in ("A", "K") and a.ndim > 1:
+        if not a.in_c_order:
+            raise Error(
+                f"order={order!r} follows the strides, which a transposed or sliced array that is spread over ranks "
+                "does not have. Say order='C' or order='F'."
+            )
+        recorder().rely_on_memory_order()
+    return "F" if order == "F" else "C"
+
+
 @implements(np.reshape)
 def _reshape(a: Tensor, shape: Any, order: str = "C") -> Tensor:
     new = as_shape(shape)
-    if order != "C":
-        return _reshape(a.T, new[::-1]).T if order == "F" else NotImplemented
+    if _c_or_f(a, order) == "F":
+        return _reshape(a.T, new[::-1]).T
+    if a.is_scalar:
+        a = np.array(a, like=a)
     known = math.prod(size for size in new if not same(size, -1))
     free = sum(same(size, -1) for size in new)
     if free == 1 and not same(known, 0):
@@ -62,9 +78,13 @@ def _reshape(a: Tensor, shape: Any, order: str = "C") -> Tensor:
 
 @implements(np.ravel)
 def _ravel(a: Tensor, order: str = "C") -> Tensor:
-    if a.in_c_order or order != "C":
-        return _reshape(a, -1, order)
-    return a.viewed(lambda x: reshaped(x, (a.size,)), None)
+    a = a.T if _c_or_f(a, order) == "F" else a
+    if a.in_c_order:
+        return _reshape(a, -1)
+    # Unlike a reshape, this copies all that is not contiguous.
+    either = a.viewed(lambda x: reshaped(x, (a.size,)), None)
+    either.in_c_order = True
+    return either
 
 
 @implements(np.transpose)
@@ -76,8 +96,12 @@ def _transpose(a: Tensor, axes: Any = None) -> Tensor:
         return a
     inverse = tuple(map(order.index, range(a.ndim)))
     view = a.viewed(lambda x: ops.transpose(x, axes=order), lambda base, x: ops.transpose(x, axes=inverse))
-    view.in_c_order = False
     return view
+
+
+@implements(np.rollaxis)
+def _rollaxis(a: Tensor, axis: int, start: int = 0) -> Tensor:
+    return _transpose(a, np.rollaxis(np.empty(range(a.ndim)), axis, start).shape)
 
 
 @implements(np.swapaxes)
@@ -109,15 +133,24 @@ def _expand_dims(a: Tensor, axis: Any) -> Tensor:
 
 
 implements(np.matrix_transpose, np.linalg.matrix_transpose)(lambda x: _swapaxes(x, -1, -2))
-implements(np.atleast_1d)(lambda a: a if a.ndim else _reshape(a, 1))
-implements(np.atleast_2d)(lambda a: _reshape(a, (1,) * (2 - a.ndim) + a.shape))
+
+
+def _at_least(shape_for: Callable[[Shape], Shape]) -> Any:
+    def widen(*arrays: Any) -> Any:
+        views = [a if len(shape_for(a.shape)) == a.ndim else _reshape(a, shape_for(a.shape)) for a in map(lift, arrays)]
+        return views[0] if len(views) == 1 else tuple(views)
+
+    return widen
+
+
+implements(np.atleast_1d)(_at_least(lambda shape: shape or (1,)))
+implements(np.atleast_2d)(_at_least(lambda shape: (1,) * (2 - len(shape)) + shape))
+implements(np.atleast_3d)(_at_least(lambda shape: (1,) * (2 - len(shape)) + shape + (1,) * (len(shape) < 3)))
 
 
 @implements(np.broadcast_to)
 def _broadcast_to(array: Tensor, shape: Any) -> Tensor:
-    view = array.viewed(lambda x: broadcast(x, as_shape(shape)), READ_ONLY)
-    view.in_c_order = False
-    return view
+    return array.viewed(lambda x: broadcast(x, as_shape(shape)), READ_ONLY)
 
 
 @implements(np.broadcast_arrays)
@@ -147,6 +180,14 @@ implements(np.flipud)(lambda m: _flip(m, 0))
 implements(np.fliplr)(lambda m: _flip(m, 1))
 
 
+@implements(np.rot90)
+def _rot90(m: Tensor, k: int = 1, axes: Any = (0, 1)) -> Tensor:
+    first, second = normalize_axis_tuple(tuple(axes), m.ndim)
+    for _ in range(operator.index(k) % 4):
+        m = _swapaxes(_flip(m, second), first, second)
+    return m
+
+
 @implements(np.diagonal)
 def _diagonal(a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     def read(x: Tensor) -> Tensor:
@@ -155,6 +196,9 @@ def _diagonal(a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Ten
         return gather(x, arange(count=count, start=row), arange(count=count, start=column), axis=x.ndim - 2)
 
     return a.viewed(read, READ_ONLY)
+
+
+implements(np.linalg.diagonal)(lambda x, *, offset=0: _diagonal(x, offset, -2, -1))
 
 
 @implements(np.diag)

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from spmd.rules.numpy_api.promotion import as_dtype, common_dtype, kind_of
+from spmd.rules.numpy_api.shapes import READ_ONLY
 from spmd.rules.ops import elementwise
-from spmd.rules.value import NUMPY, Tensor, implements, lift, recorder, write_out
+from spmd.rules.value import NUMPY, Tensor, Value, implements, lift, recorder, write_out
 
 _REDUCES: dict[Any, Any] = {
     (np.add, "reduce"): np.sum,
@@ -42,6 +43,8 @@ def _dispatch(ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **opt
     if not out:
         return results
     for target, result in zip(out, results if len(out) > 1 else [results]):
+        if method == "__call__" and result.ndim > target.ndim:
+            raise ValueError(f"an output of shape {target.shape} does not match the broadcast shape {result.shape}")
         casting = options.get("casting", "same_kind")
         if method == "__call__" and not np.can_cast(result.dtype, target.dtype, casting):
             raise TypeError(f"Cannot cast the result of {ufunc.__name__} from {result.dtype} to {target.dtype}")
@@ -83,7 +86,11 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
 
 @implements(np.astype)
 def _astype(x: Tensor, dtype: Any, *, copy: bool = True) -> Tensor:
-    return x.copy("K") if copy and x.dtype == dtype else elementwise.cast(x, dtype)
+    if x.dtype == dtype:
+        return x.copy("K") if copy else x
+    result = elementwise.cast(x, dtype)
+    result.is_scalar = x.is_scalar
+    return result
 
 
 @implements(np.round, np.around)
@@ -113,14 +120,28 @@ implements(np.isposinf)(lambda x: x == np.inf)
 implements(np.isneginf)(lambda x: x == -np.inf)
 implements(np.real)(lambda val: NotImplemented if val.dtype.kind == "c" else val)
 
+
+@implements(np.imag)
+def _imag(val: Tensor) -> Tensor:
+    if val.dtype.kind == "c":
+        return NotImplemented
+    return np.zeros_like(val)[()] if val.is_scalar else np.zeros_like(val).viewed(lambda x: x, READ_ONLY)
+
+
 implements(np.shape)(lambda a: a.shape)
 implements(np.ndim)(lambda a: a.ndim)
 implements(np.size)(lambda a, axis=None: a.size if axis is None else a.shape[axis])
-implements(np.result_type)(lambda *xs: np.result_type(*(getattr(x, "dtype", x) for x in xs)))
+implements(np.result_type)(
+    lambda *xs: np.result_type(*((x.stands_for() if x.weak else x.dtype) if isinstance(x, Value) else x for x in xs))
+)
+implements(np.can_cast)(lambda from_, to, casting="safe": np.can_cast(from_.dtype, to, casting))
+implements(np.common_type)(lambda *arrays: np.common_type(*(np.empty(0, x.dtype) for x in arrays)))
 implements(np.iscomplexobj)(lambda x: x.dtype.kind == "c")
 implements(np.isrealobj)(lambda x: x.dtype.kind != "c")
 
 
 @implements(np.copyto)
 def _copyto(dst: Any, src: Any) -> None:
+    if not np.can_cast(common_dtype(dst, src), dst.dtype, "same_kind"):
+        raise TypeError(f"Cannot cast array data from {lift(src).dtype} to {dst.dtype} by the rule 'same_kind'")
     write_out(dst, src)

@@ -16,10 +16,13 @@ from spmd.rules.value import Tensor
 
 
 class Literal:
-    """A read-only copy of an array, which can be an attribute."""
+    """A read-only copy of an array, which can be an attribute. Without `copy` it is a view, and may change."""
 
-    def __init__(self, array: Any) -> None:
-        self.array: Array = np.array(array, order="C")
+    def __init__(self, array: Any, copy: bool = True) -> None:
+        self.is_copy = copy
+        self.array: Array = np.array(array, order="C") if copy else np.asarray(array).view()
+        if not self.array.dtype.isnative:
+            self.array = self.array.astype(self.array.dtype.newbyteorder("="))
         self.array.flags.writeable = False
         small = self.array.size <= 64
         self._key = (self.array.shape, self.array.dtype, self.array.tobytes()) if small else id(self)

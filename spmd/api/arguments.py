@@ -9,6 +9,7 @@ import numpy as np
 
 from spmd.errors import Error, suggest
 from spmd.graph.function import TracedFunction, type_of
+from spmd.graph.ir import Graph
 from spmd.mesh.dist_attr import DistAttr
 from spmd.planner.recording import SMALL
 from spmd.planner.sharded import Borrowed, ShardedArray, blocks_of, moved
@@ -24,15 +25,18 @@ def refuse_other_names(traced: TracedFunction, given: Mapping[str, Any]) -> None
         raise Error(f"The plan {problem} Call it with the structure that it was planned with.")
 
 
-def sizes_of(traced: TracedFunction, given: Mapping[str, Any], names: Iterable[str] | None = None) -> dict[str, int]:
-    """Checks the fixed arguments and these others, by default all, against the trace. Returns each symbol's size."""
-    graph, sizes = traced.graph, dict[str, int]()
-    for name, value in traced.fixed.items():
+def refuse_other_fixed(fixed: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    for name, value in fixed.items():
         if given[name] is not value and (type(given[name]) is not type(value) or given[name] != value):
             raise Error(
                 f"{name} was {value!r} when the function was traced, and is part of the plan; now it is "
                 f"{given[name]!r}. Plan again, or plan with a NumPy number such as np.int64(3) to let it vary."
             )
+
+
+def sizes_of(graph: Graph, given: Mapping[str, Any], names: Iterable[str] | None = None) -> dict[str, int]:
+    """Checks these arguments, by default all, against the trace. Returns each symbol's size."""
+    sizes: dict[str, int] = {}
     for name in graph.inputs if names is None else names:
         planned, value = graph.types[graph.inputs[name]], given[name]
         is_plain = type(value) is np.ndarray and not is_symbolic(planned.shape)

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from spmd.errors import CheckError
-from spmd.graph.function import RESULT, WRITTEN
 from spmd.graph.ir import Graph, Var, evaluate
 from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.block import Array
@@ -126,12 +125,11 @@ class Referee:
     def check_call(
         self, function: Callable[..., Any], arguments: dict[str, Any], results: Mapping[str, ShardedArray]
     ) -> float:
-        """`results` are what the plan gave for these arguments."""
+        """`results` are what the plan gave for these arguments. `function` takes them by name and names its own."""
         wholes = self.gather(arguments)
 
         def reference(given: dict[str, Any]) -> dict[str, Any]:
-            own = self.gather(given)
-            return leaves(function(*own.values()), RESULT) | {WRITTEN + name: x for name, x in leaves(own).items()}
+            return function(self.gather(given))
 
         @cache
         def in_float64() -> dict[str, Any]:

@@ -5,24 +5,29 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from spmd.graph.tree import is_shape_and_dtype
+from spmd.graph.function import Static
+from spmd.graph.tree import children, is_record, is_shape_and_dtype, rebuilt
 
 
 class Nesting:
-    """Dicts, lists and tuples whose leaves are names."""
+    """A tree whose leaves are names."""
 
     def __init__(self, tree: Any) -> None:
-        self.kind, self.keys = type(tree), tuple(tree) if isinstance(tree, dict) else None
+        self.tree, self.kind, self.keys = tree, type(tree), tuple(children(tree) or ())
         self.names = [x if isinstance(x, str) else None for x in _items(tree)]
         self.inner = [(place, Nesting(x)) for place, x in enumerate(_items(tree)) if _is_container(x)]
+        self.static = [(place, x.value) for place, x in enumerate(_items(tree)) if isinstance(x, Static)]
 
     def filled(self, values: Mapping[Any, Any]) -> Any:
         items = [*map(values.get, self.names)]
         for place, inner in self.inner:
             items[place] = inner.filled(values)
-        if self.keys is not None:
-            return dict(zip(self.keys, items))
-        return self.kind(*items) if hasattr(self.kind, "_fields") else self.kind(items)
+        for place, value in self.static:
+            items[place] = value
+        if self.kind is list or self.kind is tuple:
+            return self.kind(items)
+        by_key = dict(zip(self.keys, items))
+        return by_key if self.kind is dict else rebuilt(self.tree, by_key)
 
 
 class TreeShape(NamedTuple):
@@ -41,9 +46,9 @@ class TreeShape(NamedTuple):
             if is_shape_and_dtype(node):
                 return None
             if _is_container(node):
-                containers.append((place, tuple(node) if isinstance(node, dict) else len(node)))
+                containers.append((place, len(node) if isinstance(node, list | tuple) else tuple(children(node) or ())))
                 nodes += _items(node)
-                paths += [(*paths[place], index) for index in range(len(node))]
+                paths += [(*paths[place], index) for index in range(len(_items(node)))]
         places = [place for place, node in enumerate(nodes) if node is not None and not _is_container(node)]
         return TreeShape(containers, [*map(type, nodes)], names, sorted(places, key=paths.__getitem__))
 
@@ -57,16 +62,16 @@ class TreeShape(NamedTuple):
                 if len(node) != keys:
                     return None
                 nodes += node
-            elif tuple(node) == keys:
-                nodes += node.values()
+            elif tuple(items := node if type(node) is dict else children(node) or {}) == keys:
+                nodes += items.values()
             else:
                 return None
         return dict(zip(self.names, map(nodes.__getitem__, self.places))) if [*map(type, nodes)] == self.types else None
 
 
 def _is_container(node: Any) -> bool:
-    return isinstance(node, dict | list | tuple)
+    return isinstance(node, dict | list | tuple) or is_record(node)
 
 
 def _items(container: Any) -> list[Any]:
-    return [*(container.values() if isinstance(container, dict) else container)]
+    return [*(children(container) or {}).values()]

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from spmd.api.arguments import refuse_aliases, refuse_other_names, sizes_of
+from spmd.api.arguments import refuse_aliases, sizes_of
 from spmd.api.arrays import as_mesh
 from spmd.api.checking import Referee
 from spmd.api.choosing import goal_of, no_collection
-from spmd.api.lowered import Lowered
 from spmd.api.nans import is_debugging_nans, run_refusing_nans
-from spmd.api.nesting import Nesting, TreeShape
+from spmd.api.nesting import TreeShape
 from spmd.api.origin import FromFunction, Origin, Wishes
 from spmd.api.pipelines import pipeline_of
 from spmd.api.showing import Shown
+from spmd.api.versions import Version
 from spmd.errors import Error
 from spmd.graph.function import WRITTEN, name_of
 from spmd.graph.patterns import Pattern
@@ -34,6 +34,11 @@ from spmd.planner.recording import Watch
 from spmd.planner.sharded import ShardedArray, give_up, overwrite, own_blocks
 from spmd.planner.transport import Blocks, Transport
 from spmd.report.view import View
+
+UNEQUAL = (
+    "That must give the same on every rank. Draw random numbers with spmd.nn.Random, or seed every rank's generator "
+    "alike, and read a clock outside the function."
+)
 
 
 def plan(
@@ -54,7 +59,7 @@ def plan(
 ) -> Plan:
     """Traces `function(*args)` and chooses a layout for every value.
 
-    args: arrays or `ArraySpec`s, nested in dicts, lists or tuples. Only their shapes and dtypes are read.
+    args: arrays or `ArraySpec`s, nested in dicts, lists, tuples or dataclasses. Only their shapes and dtypes are read.
     layouts: layouts by argument path or glob. The rest is propagated from them.
     out_layouts: a layout for the result, or layouts nested like the results.
     donate: the arguments whose memory a call may reuse. Their successors among the results keep their layouts.
@@ -81,9 +86,7 @@ class Plan(Shown):
 
     def __init__(self, origin: Origin) -> None:
         self.mesh, self._origin, self._shown = origin.mesh, origin, origin.at(origin.nominal)
-        self._written = [name.removeprefix(WRITTEN) for name in origin.traced.graph.outputs if name.startswith(WRITTEN)]
         self._watch: Watch | None = None
-        self._result_nesting = Nesting([origin.traced.results])
         # That of the last call's arguments, which the next one most likely has too.
         self._last_shape: TreeShape | None = None
 
@@ -147,14 +150,26 @@ class Plan(Shown):
         """Runs on MPI ranks under mpirun, else on virtual ranks. The results are `ShardedArray`s."""
         with Turn(self._transport):
             given = self._leaves(args)
-            results = self._run(given, consume=True)
-            for name in self._written:
-                target, new = given[name], results[WRITTEN + name]
-                if isinstance(target, ShardedArray):
-                    overwrite(target, new)
-                else:
-                    target[...] = np.asarray(new)
-        return self._result_nesting.filled(results)[0]
+            version = self._origin.version_for(args, given, self._last_shape)
+            effects, edits = version.traced.effects, version.traced.edits
+            try:
+                if version.written or version.cause or edits:
+                    version.refuse_shared(dict(zip(self._origin.names, args)), given)
+                results = self._run(version, given, consume=True)
+                for name in version.written:
+                    target, new = given[name], results[WRITTEN + name]
+                    if isinstance(target, ShardedArray):
+                        overwrite(target, new)
+                    else:
+                        target[...] = np.asarray(new)
+                if edits:
+                    edits.apply(dict(zip(self._origin.names, args)), results)
+                if effects and effects.changes:
+                    effects.commit(results, given)
+            finally:
+                if effects and effects.changes:
+                    effects.undo()
+        return version.nesting.filled(results)[0]
 
     def check(self, *args: Any) -> float:
         """Runs the plan, and the function itself in one process, and raises `CheckError` if they differ.
@@ -163,9 +178,15 @@ class Plan(Shown):
         """
         with Turn(self._transport):
             given = self._leaves(args)
-            results = self._run(given, consume=False)
-            referee = self._referee(sizes_of(self._origin.traced, given))
-            return referee.check_call(self._origin.function, dict(zip(self._origin.names, args)), results)
+            version, names = self._origin.version_for(args, given, self._last_shape), self._origin.names
+            if version.traced.effects:
+                version.traced.effects.undo()
+            results = self._run(version, given, consume=False)
+            lowered = version.at(self._sizes(version, given))
+            reference, arguments = version.reference(self._origin.function, names), dict(zip(names, args))
+            return Referee(lowered.graph, lowered.interpreter).check_call(
+                reference, {**arguments, **version.constants}, results
+            )
 
     def save(self, path: str | os.PathLike[str], sizes: Mapping[str, int] | None = None) -> None:
         """Writes it as JSON for `spmd.load_plan`. A plan with symbolic sizes is saved for the `sizes` given."""
@@ -173,8 +194,8 @@ class Plan(Shown):
 
         save_plan(self, path, sizes)
 
-    def _referee(self, sizes: Mapping[str, int]) -> Referee:
-        return Referee(self._at(sizes).graph, self._at(sizes).interpreter)
+    def _referee(self) -> Referee:
+        return Referee(self._shown.graph, self._shown.interpreter)
 
     @property
     def _transport(self) -> Transport:
@@ -186,17 +207,20 @@ class Plan(Shown):
         if self._last_shape and (found := self._last_shape.leaves(args)) is not None:
             return found
         found = leaves(dict(zip(names, args)))
-        refuse_other_names(self._origin.traced, found)
         self._last_shape = TreeShape.of(args, [*found])
         return found
 
-    def _at(self, sizes: Mapping[str, int]) -> Lowered:
-        return self._origin.at(sizes) if sizes else self._shown
+    def _sizes(self, version: Version, given: Mapping[str, Any]) -> tuple[tuple[str, int], ...]:
+        if version is not self._origin.first or not self._origin.nominal:
+            return ()
+        sizes = sizes_of(version.traced.graph, given)
+        return tuple((name, sizes[name]) for name in self._origin.nominal)
 
-    def _run(self, given: Mapping[str, Any], consume: bool) -> dict[str, ShardedArray]:
-        traced, is_symbolic = self._origin.traced, bool(self._origin.nominal)
-        inputs, spent, others = ({}, [], [*traced.graph.inputs]) if is_symbolic else self._shown.ports.ready(given)
-        lowered = self._at(sizes_of(traced, given, others))
+    def _run(self, version: Version, given: Mapping[str, Any], consume: bool) -> dict[str, ShardedArray]:
+        lowered = version.at(self._sizes(version, given))
+        given = {**given, **version.constants} if version.constants else given
+        inputs, spent, others = lowered.ports.ready(given)
+        sizes_of(lowered.graph, given, others)
         program = lowered.program
         sharded = [name for name in others if isinstance(given[name], ShardedArray)]
         for name in sharded:
@@ -204,15 +228,27 @@ class Plan(Shown):
         unready = [name for name in sharded if name in program.donated]
         spent = spent + unready if consume else []
         # No view of a ready argument is in the user's hands, so it can share memory only with itself.
-        if self._written or unready or len({*map(id, given.values())}) < len(given):
-            refuse_aliases(given, spent + self._written, others)
-        lowered.agreement.require(given)
+        if version.written or unready or len({*map(id, given.values())}) < len(given):
+            refuse_aliases(given, spent + version.written, others)
+        try:
+            lowered.agreement.require(given)
+        except Error as error:
+            if version.cause:
+                raise Error(
+                    f"{error.message} The function {version.cause.name}. {UNEQUAL}", version.cause.source
+                ) from None
+            raise
         inputs |= lowered.ports.fitted(given, others)
         for name in () if consume else program.donated:
             inputs[name] = {rank: block.copy() for rank, block in inputs[name].items()}
         interpreter = lowered.interpreter
         give_up(map(given.__getitem__, spent))
-        results = lowered.ports.results(self._perform(interpreter, inputs), program.outputs)
+        if ignored := version.traced.ignored:
+            with np.errstate(**dict.fromkeys(ignored, "ignore")):  # type: ignore[arg-type]
+                blocks = self._perform(interpreter, inputs)
+        else:
+            blocks = self._perform(interpreter, inputs)
+        results = lowered.ports.results(blocks, program.outputs)
         # Another plan on virtual ranks has a lock of its own, and a thread may have donated these to it meanwhile.
         for name in {*sharded}.difference(unready):
             own_blocks(given[name])

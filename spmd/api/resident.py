@@ -48,7 +48,7 @@ class Resident:
         if not (self._stays and is_untouched and given.keys() == self._batch_names):
             # An ordinary call moves what lies elsewhere, or says what is wrong.
             return plan(self.state, batch)
-        sizes_of(plan._origin.traced, given, given)
+        sizes_of(plan._origin.traced.graph, given, given)
         lowered.agreement.require(given, self._compared)
         if any(map(_LOANS, self._arrays.values())):
             for name, x in self._arrays.items():

@@ -20,6 +20,7 @@ from spmd.api.custom_ops import CustomOp
 from spmd.api.lowered import Lowered
 from spmd.api.origin import Origin
 from spmd.api.planning import Plan
+from spmd.api.versions import Version
 from spmd.errors import Error, suggest
 from spmd.files import read_text
 from spmd.graph.function import WRITTEN, name_of
@@ -61,8 +62,8 @@ def _saved(origin: Origin, sizes: dict[str, int]) -> Saved:
             raise Error(f"The size {name} is {size!r}. Give a whole number.")
     if missing := {name: size for name, size in origin.nominal.items() if name not in sizes}:
         raise Error(f"Layouts are chosen for fixed sizes. Say which to save the plan for, as in sizes={missing}.")
-    lowered = origin.at({name: int(size) for name, size in sizes.items()})
-    traced = replace(origin.traced, graph=lowered.graph)
+    traced, lowered = origin.for_saving({name: int(size) for name, size in sizes.items()})
+    traced = replace(traced, graph=lowered.graph)
     sources = {node.rewrite: node.source for node in lowered.graph.nodes if node.rewrite}
     rewrites = tuple(data.Fusion(pattern, source) for (pattern, _), source in sources.items())
     return Saved(name_of(origin.function), origin.names, traced, lowered.chosen.lowered, origin.fuses, rewrites)
@@ -116,10 +117,8 @@ class FromFile(Origin):
         finish = partial(self._finished, graph=saved.traced.graph)
         program = finished(lowered, finish) if lowered.staging else finish(lowered)
         chosen = Chosen(lowered, replace(program, fused=saved.rewrites + program.fused))
-        self._lowered = Lowered(saved.traced.graph, lambda: self.transport, chosen)
-
-    def at(self, sizes: Mapping[str, int]) -> Lowered:
-        return self._lowered
+        loaded = Lowered(saved.traced.graph, lambda: self.transport, chosen)
+        self.first = Version(saved.traced, lambda sizes: loaded)
 
 
 def _in_one_process(saved: Saved) -> Callable[..., Any]:

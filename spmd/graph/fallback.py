@@ -10,12 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from spmd.errors import Error, NoRuleWarning, user_line
+from spmd.graph.handles import Traced
+from spmd.graph.observer import refusing_effects
+from spmd.graph.outside import Outside
 from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.block import Array
+from spmd.mesh.reductions import is_float
 from spmd.rules.op import Op
 from spmd.rules.signature import Rule, names, spell
 from spmd.rules.symbols import Symbolic, is_symbolic
-from spmd.rules.value import RECORDER, TensorType, Value
+from spmd.rules.value import RECORDER, Tensor, TensorType, Value, lift
 
 _SHAPE_FROM_VALUES = (
     np.nonzero, np.flatnonzero, np.argwhere, np.where, np.unique, np.unique_values, np.unique_counts,
@@ -23,6 +27,8 @@ _SHAPE_FROM_VALUES = (
     np.intersect1d, np.union1d, np.bincount,
 )  # fmt: skip
 _WRITERS = (np.put, np.place, np.putmask, np.fill_diagonal, np.copyto, np.put_along_axis)
+_ABOUT_MEMORY = (np.shares_memory, np.may_share_memory)
+_SAVERS = (np.save, np.savez, np.savez_compressed, np.savetxt)
 
 
 @dataclass(frozen=True)
@@ -57,44 +63,84 @@ class GatheredOp(Op):
     numpy_call: NumpyCall = field(kw_only=True)
 
 
-def call_without_rule(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], strict: bool) -> Any:
+def call_without_rule(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], strict: bool, callbacks: list[Outside]
+) -> Any:
+    """What the functions among the arguments read is added to `callbacks`."""
     name, given = numpy_name(function), leaves((tuple(args), dict(kwargs)))
     traced = {path: leaf for path, leaf in given.items() if isinstance(leaf, Value)}
-    places = {path: Operand(number) for number, path in enumerate(traced)}
-    call = NumpyCall(function, map_leaves(places.get, (tuple(args), dict(kwargs))))
-    if function in _WRITERS or (function is np.nan_to_num and kwargs.get("copy", args[1:2] != (False,)) is False):
-        raise Error(f"{name} writes in place and has no rule. Assign with x[index] = value instead.")
+    _refuse_unplannable(name, function, args, kwargs)
     if any(isinstance(leaf, Symbolic) for leaf in given.values()) or any(is_symbolic(x.shape) for x in traced.values()):
         raise Error(f"{name} has no rule, so its result's shape is unknown for symbolic sizes. Give numbers.")
-    if all(value.is_constant for value in traced.values()):
-        return call.run(*(np.array(value.concrete("be folded")) for value in traced.values()))
+    if all(value.is_constant or value.weak for value in traced.values()):
+        plain = {path: x.item() if x.weak else np.asarray(x) for path, x in traced.items()}
+        return NumpyCall(function, map_leaves(plain.get, (tuple(args), dict(kwargs)))).run()
     if function in _SHAPE_FROM_VALUES:
         raise _shape_depends_on_values(name)
     if strict:
         raise Error(f"{name} has no sharding rule. Declare one with spmd.op, or plan without strict=True.")
-    sample = _sample(name, call.run, list(traced.values()))
-    op = gathered_op(call, [x.ndim for x in traced.values()], _types(sample))
-    source, size = user_line(), sum(value.nbytes for value in traced.values())
+    # A plain array may have changed by the time that the plan runs, and a float may decide the result's dtype.
+    traced |= {path: lift(x) for path, x in given.items() if isinstance(x, np.ndarray) and x.dtype.kind not in "OSU"}
+    is_narrow = any(x.dtype.kind not in "biu" and x.real.itemsize < 8 for x in map(_empty_like, traced.values()))
+    places = {path: x.item() for path, x in traced.items() if x.weak and is_narrow}
+    traced = {path: x for path, x in traced.items() if path not in places}
+    places |= {path: Operand(number) for number, path in enumerate(traced)}
+    call, operands = NumpyCall(function, map_leaves(places.get, (tuple(args), dict(kwargs)))), [*traced.values()]
+    with refusing_effects(call.arguments, f"Each rank runs what is given to {name}") as outside:
+        sample, samples = _sample(name, call.run, operands)
+    callbacks += [outside] if outside and any(map(callable, given.values())) else []
+    op = gathered_op(call, [x.ndim for x in operands], _types(sample))
+    source, size = user_line(), sum(value.nbytes for value in operands)
     message = f"{name} has no sharding rule, so each rank runs it on whole operands ({size} bytes)."
     file, line = source or ("<unknown>", 0)
     warnings.warn_explicit(f"{source}: {message}" if source else message, NoRuleWarning, file, line)
-    results = op(*traced.values())
+    results = op(*operands)
     by_path = dict(zip(leaves(sample), results if isinstance(results, tuple) else [results]))
-    for value in by_path.values():
-        value.in_c_order = value.ndim < 2
+    for number, (path, found) in enumerate(leaves(sample).items()):
+        value = by_path[path]
+        value.is_scalar, value.in_c_order = not isinstance(found, np.ndarray), not value.ndim
+        value.weak = type(found) in (bool, int, float)
+        for place in (place for place, x in enumerate(samples) if np.may_share_memory(found, x)):
+            by_path[path] = _as_view(op, operands, place, number)
     return map_leaves(lambda path, _: by_path[path], sample)
+
+
+def _refuse_unplannable(name: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    if function in _WRITERS or (function is np.nan_to_num and not kwargs.get("copy", all(args[1:2]))):
+        raise Error(f"{name} writes in place and has no rule. Assign with x[index] = value instead.")
+    if function in _SAVERS:
+        raise Error(f"{name} writes a file, which a plan cannot. Return the array, and save the result.")
+    if function in _ABOUT_MEMORY:
+        raise Error(f"{name} has no answer for arrays that are spread over ranks. Ask outside the function.")
+    if isinstance(function, np.ufunc) and all("O" in types for types in function.types):
+        raise Error(f"{name} gives Python objects, which cannot be sharded. Declare the function with spmd.op.")
+
+
+def _as_view(op: Op, operands: list[Value], place: int, number: int) -> Tensor:
+    """A result that shares memory with an operand shows later writes to that."""
+
+    def read(base: Value) -> Tensor:
+        results = op(*operands[:place], base, *operands[place + 1 :])
+        return results[number] if isinstance(results, tuple) else results
+
+    return operands[place].viewed(read, f"A write through the view that {op} gives has no rule. Write to its base.")
+
+
+def _empty_like(x: Value) -> Array:
+    return np.empty(0, x.dtype)
 
 
 def _read_only(array: Array) -> Array:
     """A write to an operand would not show in the trace, so it must fail."""
-    view = array.view()
+    view = np.asarray(array).view()
     view.flags.writeable = False
     return view
 
 
 def numpy_name(function: Any) -> str:
     owner = getattr(function, "__self__", None)
-    prefix = f"numpy.{owner.__name__}" if isinstance(owner, np.ufunc) else getattr(function, "__module__", "numpy")
+    prefix = f"numpy.{owner.__name__}" if isinstance(owner, np.ufunc) else getattr(function, "__module__", None)
+    prefix = prefix or "numpy"
     return f"{'numpy' if prefix.startswith('spmd') else prefix}.{function.__name__}"
 
 
@@ -109,29 +155,42 @@ def _types(results: Any) -> list[TensorType]:
     return [TensorType(x.shape, x.dtype) for x in map(np.asarray, leaves(results).values())]
 
 
-def _sample(name: str, run: Any, values: list[Value]) -> Any:
-    """The function's result on made-up operands, which tells its shapes and dtypes."""
+def _made_up(value: Value, attempt: int) -> Array:
+    if value.is_constant:
+        return np.array(value.concrete("be folded"))
+    if isinstance(value, Traced) and value.number is not None:
+        return np.array(value.tracer.numbers.values[value.number])
+    is_square = value.ndim > 1 and value.shape[-1] == value.shape[-2]
+    if value.dtype.kind in "biu":
+        # Zeros are valid indices. The others make an invertible matrix, a divisor and an increasing sequence.
+        if attempt and is_square:
+            return np.broadcast_to(np.eye(value.shape[-1]), value.shape).astype(value.dtype)
+        counted = np.arange(1, value.size + 1).reshape(value.shape) if attempt > 1 else np.full(value.shape, attempt)
+        return counted.astype(value.dtype)
+    x = np.random.default_rng(0).uniform(0.1, 0.9, value.shape)
+    if is_square:
+        # Symmetric and dominated by its diagonal, so that any factorisation accepts it.
+        x = x + x.mT + 2 * value.shape[-1] * np.eye(value.shape[-1])
+    return (np.sort(x) if value.ndim == 1 else np.asarray(x)).astype(value.dtype)
 
-    def made_up(value: Value) -> Array:
-        if value.is_constant:
-            return np.array(value.concrete("be folded"))
-        if value.dtype.kind in "biu":
-            return np.zeros(value.shape, value.dtype)
-        x = np.random.default_rng(0).uniform(0.1, 0.9, value.shape)
-        if value.ndim > 1 and value.shape[-1] == value.shape[-2]:
-            # Symmetric and dominated by its diagonal, so that any factorisation accepts it.
-            x = x + x.mT + 2 * value.shape[-1] * np.eye(value.shape[-1])
-        return (np.sort(x) if value.ndim == 1 else np.asarray(x)).astype(value.dtype)
 
-    try:
-        with warnings.catch_warnings(), np.errstate(all="ignore"):
-            warnings.simplefilter("ignore")
-            sample = run(*map(made_up, values))
-    except Exception as error:
-        raise Error(f"{name} has no rule, and failed on sample operands: {error}. Declare it with spmd.op.") from error
-    if not leaves(sample):
-        raise Error(f"{name} returns no array, so it has no place in a plan. Call it outside the function.")
-    return sample
+def _sample(name: str, run: Any, values: list[Value]) -> tuple[Any, list[Array]]:
+    """The function's result on made-up operands, which tells its shapes and dtypes; and those operands."""
+    attempts = 3 if any(x.dtype.kind in "biu" and not x.is_constant for x in values) else 1
+    for attempt in range(attempts):
+        operands = [_made_up(x, attempt) for x in values]
+        try:
+            with warnings.catch_warnings(), np.errstate(all="ignore"):
+                warnings.simplefilter("ignore")
+                sample = run(*operands)
+            break
+        except Exception as error:
+            if attempt + 1 == attempts:
+                message = f"{name} has no rule, and failed on sample operands: {error}. Declare it with spmd.op."
+                raise Error(message) from error
+    if not (types := _types(sample)) or not all(x.dtype.kind in "biuc" or is_float(x.dtype) for x in types):
+        raise Error(f"{name} returns no array of numbers, so it has no place in a plan. Call it outside the function.")
+    return sample, operands
 
 
 def gathered_op(call: NumpyCall, ndims: Sequence[int], results: list[TensorType]) -> Op:
@@ -139,7 +198,12 @@ def gathered_op(call: NumpyCall, ndims: Sequence[int], results: list[TensorType]
 
     def kernel(*arrays: Array) -> tuple[Array, ...]:
         returned = call.run(*arrays)
-        if _types(returned) != results:
+        if (found := _types(returned)) != results:
+            if [x.shape for x in found] == [x.shape for x in results]:
+                raise Error(
+                    f"The dtype of the result of {name} depends on the values: {found[0].dtype} now, and "
+                    f"{results[0].dtype} on sample operands. Convert its operands to the wider one."
+                )
             raise _shape_depends_on_values(name)
         return tuple(leaves(returned).values())
 

@@ -1,27 +1,34 @@
-"""Traces a user's function: names its arguments and results, and notes which arguments it writes to."""
+"""Traces a user's function: names its arguments and results, and notes what else it reads and does."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from spmd.errors import Error, Source, is_user_file
 from spmd.graph.constructors import traced_constructors
+from spmd.graph.effects import Edits, Effects, Outputs
+from spmd.graph.guards import Guards, is_in_c_order
 from spmd.graph.handles import Traced
 from spmd.graph.ir import Graph
 from spmd.graph.patterns import Pattern
+from spmd.graph.places import Route
 from spmd.graph.rewrites import rewrite
-from spmd.graph.tracer import Tracer
-from spmd.graph.tree import is_shape_and_dtype, leaves, map_leaves
+from spmd.graph.tracer import Tracer, check_class, raising
+from spmd.graph.tree import children, is_record, is_shape_and_dtype, leaves, map_leaves, nodes
 from spmd.mesh.reductions import dtype_named
 from spmd.rules.symbols import symbol
 from spmd.rules.value import TensorType
 
-RESULT, WRITTEN = "out", "written:"
+# How results are named, the new values of arguments that were written to, and inputs that are no arguments.
+RESULT, WRITTEN, OUTSIDE = "out", "written:", "outside:"
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -43,12 +50,33 @@ class ArraySpec:
 
 
 @dataclass(frozen=True)
+class Static:
+    """A field of a returned dataclass that holds no array."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
 class TracedFunction:
-    """`fixed` are the arguments that are part of the trace. `results` holds an output's name at each leaf."""
+    """`fixed` are the arguments that are part of the trace. `results` holds an output's name at each leaf.
+
+    `ignored` are the kinds of floating-point error that it does not warn of. What follows that is None for a function
+    that was loaded, or is known to be pure.
+    """
 
     graph: Graph
     fixed: Mapping[str, Any]
     results: Any
+    ignored: frozenset[str] = frozenset()
+    guards: Guards | None = None
+    effects: Effects | None = None
+    edits: Edits | None = None
+
+
+def pure(function: Function) -> Function:
+    """Marks a function of ours that depends on its arguments alone, so that its plans need no guards."""
+    function.is_pure = True  # type: ignore[attr-defined]
+    return function
 
 
 def type_of(leaf: Any) -> TensorType | None:
@@ -59,8 +87,7 @@ def type_of(leaf: Any) -> TensorType | None:
         leaf = ArraySpec(*leaf)
     if isinstance(leaf, type) or not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
         return None
-    if isinstance(leaf, np.ma.MaskedArray | np.matrix):
-        raise Error(f"A {type(leaf).__name__} would lose its meaning in a plan. Pass plain arrays.")
+    check_class(leaf)
     try:
         dtype = np.dtype(leaf.dtype).newbyteorder("=") if not np.dtype(leaf.dtype).isnative else np.dtype(leaf.dtype)
     except TypeError:
@@ -85,37 +112,87 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def trace(
-    function: Callable[..., Any], arguments: Mapping[str, Any], strict: bool = False, patterns: Sequence[Pattern] = ()
+    function: Callable[..., Any],
+    arguments: Mapping[str, Any],
+    strict: bool = False,
+    patterns: Sequence[Pattern] = (),
+    order: Iterable[str] = (),
+    is_call: bool = False,
 ) -> TracedFunction:
-    tracer, fixed = Tracer(strict, patterns), {}
-    handles: dict[str, Traced] = {}
+    """What the function changes outside its arguments is undone, unless this `is_call` of it.
 
-    def argument(path: str, leaf: Any) -> Any:
-        if (kind := type_of(leaf)) is None:
-            fixed[path] = leaf
-            return leaf
-        value = handles[path] = tracer.input(path, kind)
-        value.weak, value.is_scalar = type(leaf) is float, isinstance(leaf, float | np.generic)
-        value.in_c_order = not isinstance(leaf, np.ndarray) or leaf.flags.c_contiguous
-        return value
+    The inputs come in this `order`, so that equal functions of reordered dicts give equal graphs.
+    """
+    # A fused kernel does not raise for a floating-point error.
+    tracer = Tracer(strict, () if raising(np.geterr()) else patterns)
+    given = leaves(dict(arguments))
+    kinds = {path: type_of(given[path]) for path in (*order, *given) if path in given}
+    fixed = {path: given[path] for path, kind in kinds.items() if kind is None}
+    handles = {path: _input(tracer, path, kind, given[path]) for path, kind in kinds.items() if kind}
+    traced = map_leaves(lambda path, leaf: handles.get(path, leaf), dict(arguments))
+    effects = None if getattr(function, "is_pure", False) else Effects(function)
+    before = [(path, x, None if (items := children(x)) is None else dict(items)) for path, x in nodes(traced)]
+    try:
+        with tracer.recording():
+            returned = _call(function, tracer, effects, traced, fixed)
+            template, results = _results(returned, tracer)
+            outputs = Outputs(results, handles.values())
+            edits = Edits(before[1:], outputs)
+            if effects:
+                plain = {id(x): path for path, x in handles.items() if isinstance(given[path], np.ndarray)}
+                effects.add_stored(outputs, plain)
+            written = {WRITTEN + path: x for path, x in handles.items() if x.variable != tracer.inputs[path]}
+            rewrite(tracer, 0, [x.variable for x in (outputs.values | written).values()])
+            graph = tracer.graph(outputs.values | written)
+    except BaseException:
+        is_call = False
+        raise
+    finally:
+        if effects and not is_call:
+            effects.undo()
+    guards = Guards(arguments, fixed, tracer, effects.observer.outside) if effects else None
+    ignored = frozenset(tracer.ignored)
+    return TracedFunction(graph, fixed, template, ignored, guards, effects, edits if edits.contents else None)
 
-    leaves(dict(arguments))
-    with tracer.recording(), traced_constructors(function):
-        try:
-            returned = function(*map_leaves(argument, dict(arguments)).values())
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-            raise located(error) from error
-        outputs = leaves(returned, RESULT)
-        for path, leaf in outputs.items():
-            if not isinstance(leaf, Traced | int | float | complex | np.generic) and not hasattr(
-                leaf, "__array_ufunc__"
-            ):
-                raise Error(f"Result {path} is a {type(leaf).__name__}. Return arrays, in dicts, lists or tuples.")
-        outputs |= {WRITTEN + path: x for path, x in handles.items() if x.variable != tracer.inputs[path]}
-        outputs = {path: tracer.lift(x) for path, x in outputs.items()}
-        rewrite(tracer, 0, [x.variable for x in outputs.values()])
-        graph = tracer.graph(outputs)
-    return TracedFunction(graph, fixed, map_leaves(lambda path, _: path, returned, RESULT))
+
+def _input(tracer: Tracer, path: str, kind: TensorType, leaf: Any) -> Traced:
+    value = tracer.input(path, kind)
+    value.is_scalar, value.in_c_order = isinstance(leaf, float | np.generic), is_in_c_order(leaf)
+    if isinstance(leaf, float) and not isinstance(leaf, np.generic):
+        value.weak, value.number = True, tracer.numbers.argument(path, leaf)
+    return value
+
+
+def _call(
+    function: Callable[..., Any], tracer: Tracer, effects: Effects | None, arguments: Any, fixed: Mapping[str, Any]
+) -> Any:
+    try:
+        if not effects:
+            with traced_constructors():
+                return function(*arguments.values())
+        containers = {path: x for path, x in nodes(arguments) if type(x) not in (dict, list, tuple) and children(x)}
+        for path, x in containers.items():
+            if not is_record(x) and (attributes := getattr(x, "__dict__", None)) and attributes is not x:
+                effects.observer.outside.unguarded = Route(f"the attributes of {path}", None, True)
+        classes = {f"the class of {path}": type(x) for path, x in containers.items()}
+        return effects.call(tracer, [*arguments.values()], {**fixed, **classes})
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise located(error) from error
+
+
+def _results(returned: Any, tracer: Tracer) -> tuple[Any, dict[str, Traced]]:
+    """How they are nested, and each by its name."""
+    records = tuple(f"{path}." for path, x in nodes(returned, RESULT) if is_record(x))
+    results = {}
+    for path, leaf in leaves(returned, RESULT).items():
+        is_array = isinstance(leaf, Traced | np.generic | float) or hasattr(leaf, "__array_ufunc__")
+        if is_array or (isinstance(leaf, int | complex) and not path.startswith(records)):
+            results[path] = tracer.lift(leaf)
+        elif not path.startswith(records):
+            raise Error(
+                f"Result {path} is a {type(leaf).__name__}. Return arrays, in dicts, lists, tuples or dataclasses."
+            )
+    return map_leaves(lambda path, leaf: path if path in results else Static(leaf), returned, RESULT), results
 
 
 def located(error: Exception) -> Error:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from spmd.errors import Error
-from spmd.graph.constructors import traced_constructors
+from spmd.graph.effects import Effects, Outputs
 from spmd.graph.handles import Traced
 from spmd.graph.ir import Node, Var, evaluate
 from spmd.graph.marks import mark_of
@@ -61,11 +61,23 @@ def _run_eagerly(function: Function, args: tuple[Any, ...]) -> Any:
         arrays[path] = np.asarray(leaf)
         return tracer.input(path, TensorType(leaf.shape, leaf.dtype))
 
-    with tracer.recording(), traced_constructors(function):
-        results = function(*map_leaves(argument, args))
-        graph = tracer.graph(leaves(results))
-    values = evaluate(graph, arrays)
-    return map_leaves(lambda path, _: np.array(values[graph.outputs[path]])[()], results)
+    effects, traced = Effects(function, is_only_call=True), map_leaves(argument, args)
+    try:
+        with tracer.recording():
+            results = effects.call(tracer, traced, {path: x for path, x in leaves(args).items() if path not in arrays})
+            outputs = Outputs({path: tracer.lift(x) for path, x in leaves(results).items() if is_numeric(x)})
+            effects.add_stored(outputs, {})
+            graph = tracer.graph(outputs.values)
+        values = evaluate(graph, arrays)
+        by_name = {name: values[var] for name, var in graph.outputs.items()}
+        effects.commit(by_name, {})
+    finally:
+        effects.undo()
+    return map_leaves(lambda path, x: np.array(by_name[path])[()] if path in by_name else x, results)
+
+
+def is_numeric(x: Any) -> bool:
+    return isinstance(x, int | float | complex) or hasattr(x, "dtype")
 
 
 def _record(tracer: Tracer, function: Function, args: Sequence[Any], argnums: Any, has_aux: bool) -> Any:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from spmd.errors import Error
 from spmd.graph.ir import Var
@@ -18,10 +21,23 @@ _AMBIGUOUS = (
 )
 
 
+_UNKNOWN = "A value that depends on the function's arguments cannot {}: it is not known while planning. {}"
+_WAYS_OUT = (
+    "Compute both cases and choose with np.where, use NumPy's functions on it (np.take(table, ids, 0) for "
+    "table[ids]), or fix the argument with functools.partial. To write it into an array, make that with np.zeros, "
+    "or pass it as an argument."
+)
+
+
 class Traced(Value):
+    # For a Python number that follows from float arguments, its place in the tracer's `numbers`.
+    number: int | None = None
+    # The plain arrays that show its elements to code which knows no traced values.
+    _shown: tuple[weakref.ref[Any], ...] = ()
+
     def __init__(self, tracer: Tracer, var: Var) -> None:
         self.tracer, self._var, self._in_doubt = tracer, var, False
-        self.shape, self.dtype = tracer.types[var]
+        self._shape, self._dtype = tracer.types[var]
         self.is_scalar = not self.shape
 
     def __repr__(self) -> str:
@@ -36,7 +52,24 @@ class Traced(Value):
     def assign(self, new: Tensor) -> None:
         if self.tracer.scopes[self._var] != self.tracer.loops:
             raise Error("A repeated region cannot write to an array from outside it. Carry that array instead.")
+        if any(shown() is not None for shown in self._shown):
+            raise Error(
+                "A library has made a plain array of this one, which would not see the write. "
+                "Give the library a copy, or write before you call it."
+            )
         self._var = self.tracer.lift(new).variable
+        self.tracer.rely_on_memory_order()
+
+    @property
+    def root(self) -> Traced:
+        """The value that owns its elements."""
+        return self
+
+    def shown(self) -> Any:
+        array = np.array(self.concrete("become a plain array"))
+        array.flags.writeable = False
+        self.root._shown = (*(x for x in self.root._shown if x() is not None), weakref.ref(array))
+        return array
 
     def doubt(self) -> None:
         """A write may or may not have reached these elements, so reading them is an error."""
@@ -50,12 +83,11 @@ class Traced(Value):
         return self.variable in self.tracer.constants
 
     def concrete(self, purpose: str) -> Any:
+        if self.number is not None:
+            return np.asarray(self.tracer.numbers.read(self.number))
         if not self.is_constant:
-            raise Error(
-                f"A value that depends on the function's arguments cannot {purpose}: it is not known while "
-                "planning. Compute both cases and choose with np.where, use NumPy's functions on it "
-                "(np.take(table, ids, 0) for table[ids]), or fix the argument with functools.partial."
-            )
+            way_out = "Return it, and print the result." if purpose == "be printed" else _WAYS_OUT
+            raise Error(_UNKNOWN.format(purpose, way_out))
         return self.tracer.fold(self.variable)
 
 
@@ -64,7 +96,8 @@ class View(Traced):
         super().__init__(base.tracer, read(base).variable)
         self._base: Traced | None = base
         self._read, self._write, self._seen = read, write, base.variable
-        self.is_scalar = False
+        # Those who know better say so.
+        self.is_scalar, self.in_c_order = False, not self.shape
 
     @property
     def variable(self) -> Var:
@@ -84,6 +117,10 @@ class View(Traced):
             self._base.doubt()
             self._base = None
         super().assign(new)
+
+    @property
+    def root(self) -> Traced:
+        return self if self._base is None else self._base.root
 
     def doubt(self) -> None:
         if self._base is None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from spmd.errors import Error
 from spmd.graph.ir import Carry, Loop
+from spmd.graph.observer import refusing_effects
 from spmd.graph.tracer import current_tracer
 from spmd.graph.tree import leaves, map_leaves
 from spmd.rules.ops.elementwise import copy, identity
@@ -32,7 +33,8 @@ def repeat(rounds: int, body: Callable[[Tensor, Any], Any], carried: Any) -> Any
         currents = {path: identity(start).variable for path, start in starts.items()}
         tracer.constants -= {*currents.values()}
         index, carried = map_leaves(lambda path, _: tracer.record(identity, (currents[path],), {})[0], state)
-        state = (index + 1, body(index, carried))
+        with refusing_effects(body, "The function of a loop is traced once for all its rounds"):
+            state = (index + 1, body(index, carried))
         nexts = {path: copy(tracer.lift(leaf)) for path, leaf in leaves(state).items()}
     finally:
         tracer.loops = outer

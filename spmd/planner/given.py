@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from spmd.errors import Error, suggest
-from spmd.graph.function import RESULT, WRITTEN
+from spmd.graph.function import OUTSIDE, RESULT, WRITTEN
 from spmd.graph.ir import Graph
 from spmd.graph.marks import mark_of
 from spmd.graph.tree import matching
@@ -57,7 +57,8 @@ def pose(
     """`held` are the layouts that arguments already have; `layouts` overrides them."""
     if not isinstance(layouts, Mapping | None):
         raise Error("layouts must be a dict from argument names to layouts, as in {'x': 'dp,_'}.")
-    specs = matched(flattened(layouts), {*graph.inputs, *graph.labels.values()}, "layouts")
+    arguments = (name for name in graph.inputs if not name.startswith(OUTSIDE))
+    specs = matched(flattened(layouts), {*arguments, *graph.labels.values()}, "layouts")
     graph = graph.without(lambda node: bool((mark := mark_of(node)) and mark.name and mark.name not in specs))
 
     def parsed(spec: LayoutSpec, var: int, name: str, on: ProcessMesh = mesh) -> DistAttr:

@@ -12,7 +12,7 @@ import numpy as np
 
 from spmd.api.planning import Plan, plan
 from spmd.errors import Error
-from spmd.graph.function import ArraySpec
+from spmd.graph.function import ArraySpec, pure
 from spmd.graph.gradients import value_and_grad
 from spmd.graph.marks import named
 from spmd.mesh.block import Array
@@ -160,6 +160,7 @@ class TrainStep:
         params, new = self.optimizer.update(state["params"], grads, state, norm=norm)
         return new | {"params": params, "step": state["step"] + 1}
 
+    @pure
     def train_step(self, state: State, batch: Batch) -> dict[str, Any]:
         loss, grads = self.loss_and_grads(state, batch)
         norm = global_norm(grads)

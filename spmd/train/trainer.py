@@ -70,13 +70,13 @@ class Trainer:
 
     def snapshot(self) -> State:
         """The whole state on the judging rank, to `check` the next step against."""
-        return self.plan._referee({}).gather(self.state)
+        return self.plan._referee().gather(self.state)
 
     @np.errstate(all="ignore")
     def check(self, before: State, batch: Mapping[str, Array]) -> float:
         """Repeats the last step in one process. Returns the largest relative difference, or raises `CheckError`."""
         step = replace(self.definition, recompute="none", flash=True)
-        referee, batch = self.plan._referee({}), step.cut(batch)
+        referee, batch = self.plan._referee(), step.cut(batch)
         grads, precision = referee.gather(self.results["grads"]), np.dtype(step.dtype)
         # Where a gradient overflows depends on the order of its sums, so of such a step only the skip is checked.
         overflowed = "loss_scale" in self.state and not np.isfinite(float(self.results["grad_norm"]))

@@ -50,13 +50,6 @@ def test_a_python_float_may_change_and_keeps_the_arrays_dtype_while_an_integer_i
         plan(x, 0.5, 3)
 
 
-def test_the_check_sees_state_that_tracing_froze():
-    rng = np.random.default_rng(0)
-    plan = spmd.plan(lambda x: x + rng.normal(size=2), X, mesh="dp=2")
-    with pytest.raises(spmd.CheckError, match="what tracing cannot see"):
-        plan.check(X)
-
-
 def adds_in_place(x, y):
     x += y
 

@@ -94,13 +94,3 @@ def test_numpy_scalars_and_orders_as_arguments():
         return nn.Random(0).dropout(x, np.float32(0.25)) + np.zeros(3, np.float32, "C")
 
     spmd.plan(function, x := np.ones(3, np.float32), mesh="x=1").check(x)
-
-
-def test_a_failed_check_does_not_blame_a_loops_counter():
-    calls = iter(range(1, 9))
-
-    def impure(x):
-        return spmd.optim.accumulate(np.tanh, x * next(calls))
-
-    with pytest.raises(spmd.CheckError, match="Every op agrees"):
-        spmd.plan(impure, x := RNG.normal(size=(4, 3)), mesh="x=2").check(x)

@@ -1,24 +1,22 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import spmd
 from spmd import ArraySpec, nn
+from spmd.api import origin
 
 RNG = np.random.default_rng(0)
 
 
 def check_at_sizes(function, shapes, sizes, **options):
     """Plans once with names, then checks at each set of sizes. Returns the plan and how often it traced."""
-    traces = []
-
-    def counted(*xs):
-        traces.append(not isinstance(xs[0], np.ndarray))
-        return function(*xs)
-
-    plan = spmd.plan(counted, *(ArraySpec(shape, float) for shape in shapes), strict=True, **options)
-    for bound in sizes:
-        plan.check(*(RNG.normal(size=[bound.get(size, size) for size in shape]) for shape in shapes))
-    return plan, sum(traces)
+    with mock.patch.object(origin, "trace", wraps=origin.trace) as traces:
+        plan = spmd.plan(lambda *xs: function(*xs), *(ArraySpec(x, float) for x in shapes), strict=True, **options)
+        for bound in sizes:
+            plan.check(*(RNG.normal(size=[bound.get(size, size) for size in shape]) for shape in shapes))
+    return plan, traces.call_count
 
 
 @pytest.mark.parametrize("in_place", [False, True])

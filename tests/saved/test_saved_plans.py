@@ -303,4 +303,4 @@ def test_size_is_limited_and_a_cut_file_is_refused(content, path, monkeypatch):
         load_plan(path)
     monkeypatch.setattr(writing, "MAX_BYTES", 1 << 20)
     with pytest.raises(spmd.Error, match="Pass large arrays as arguments"):
-        save_plan(spmd.plan(lambda x: x + RNG.normal(size=(1 << 15, 1, 4)), X, mesh="x=2"), path)
+        save_plan(spmd.plan(lambda x: x + np.random.default_rng(0).normal(size=(1 << 15, 1, 4)), X, mesh="x=2"), path)
