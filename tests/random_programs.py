@@ -1,4 +1,7 @@
-"""Random programs with random layouts, compared with NumPy in values and in gradients.
+"""Random programs with random layouts, compared with NumPy. Each seed gives two.
+
+One is smooth, and is compared in values and in gradients. The other has views, writes, state outside it that changes
+between calls, and extreme values; it may be refused.
 
 python tests/random_programs.py FIRST_SEED COUNT
 """
@@ -7,11 +10,11 @@ import sys
 import warnings
 
 import numpy as np
+import random_effects
+from random_draws import axes, axis, filled, index, partner, random_layout, random_mesh, regrouped
 
 import spmd
 from spmd import nn
-from spmd.mesh.dist_attr import DistAttr
-from spmd.mesh.factors import Factor
 from spmd.planner.compare import mismatch
 from spmd.planner.plan import Compute, walk
 from spmd.rules.draw import Draw
@@ -19,67 +22,6 @@ from spmd.rules.ops.elementwise import UFUNCS
 from spmd.sim.verify import random_blocks
 
 LARGEST = 600
-
-
-def random_mesh(d):
-    sizes = d.choice([(2,), (3,), (4,), (5,)] * 3 + [(2, 2), (2, 3), (3, 2), (1, 3), (2, 2), (2, 2, 2), (2, 1, 3)])
-    return spmd.ProcessMesh(**dict(zip("xyz", sizes)))
-
-
-def random_layout(d, mesh, shape, partial=("sum",)):
-    """Each axis is left out, partial, or on a factor of a dim."""
-    dims = []
-    for size in shape:
-        major = d.choice([n for n in range(2, size) if size % n == 0] + [None] * 4)
-        dims.append([[major, ()], [size // major, ()]] if major else [[size, ()]])
-    pending = []
-    for axis in d.rng.permutation(mesh.names).tolist():
-        role = d.integer(0, 5)
-        if role == 0 and partial:
-            pending.append(axis)
-        elif role > 1 and dims:
-            d.choice(d.choice(dims))[1] += (axis,)
-    layouts = tuple(tuple(Factor(*factor) for factor in dim) for dim in dims)
-    return DistAttr(mesh, layouts, tuple(pending), d.choice(partial or ("sum",)))
-
-
-def axis(d, x):
-    return d.integer(-x.ndim, x.ndim - 1)
-
-
-def axes(d, x):
-    return d.choice([None, axis(d, x), d.axes(x.ndim)])
-
-
-def partner(d, x, y):
-    """Something made of y that broadcasts against x."""
-    return filled(y, d.broadcastable(x.shape))
-
-
-def filled(y, shape):
-    count = int(np.prod(shape))
-    return np.tile(y.ravel(), -(-count // y.size))[:count].reshape(shape)
-
-
-def index(d, x):
-    def entry(size):
-        ends = (d.choice([None, d.integer(-size - 1, size + 1)]) for _ in range(2))
-        step = d.choice([None, None, None, 2, -1, -2, 3])
-        picks = d.ints(d.choice([(2,), (1,), (3, 1)]), -size, size - 1)
-        return d.choice([slice(None), slice(*ends, step), slice(1, None), d.integer(-size, size - 1), picks])
-
-    entries = [entry(size) for size in x.shape[: d.integer(1, x.ndim)]]
-    if d.integer(0, 3) == 0:
-        entries.insert(d.integer(0, len(entries)), None)
-    return tuple(entries)
-
-
-def regrouped(d, x):
-    shape, rest = [], x.size
-    for _ in range(d.integer(0, 3)):
-        shape.append(d.choice([n for n in range(1, rest + 1) if rest % n == 0]))
-        rest //= shape[-1]
-    return x.reshape(*shape, -1)
 
 
 def any_ufunc(d, x, y):
@@ -276,13 +218,14 @@ def check(seed):
 
 if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
-    used, failures = set(), 0
-    warnings.simplefilter("ignore", RuntimeWarning)
+    used, failures, refused = set(), 0, 0
+    warnings.simplefilter("ignore")
     for seed in range(first, first + count):
         try:
+            refused += not random_effects.check(seed)
             used |= check(seed)
         except Exception as error:
             failures += 1
             print(f"seed {seed}: {type(error).__name__}: {error}", flush=True)
-    print(f"{count} programs, {len(used)} ops, {failures} differences")
-    sys.exit(failures > 0)
+    print(f"{count} programs of each kind, {len(used)} ops, {failures} differences, {refused} refused")
+    sys.exit(failures > 0 or refused > count / 50)
