@@ -22,6 +22,10 @@ def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or (dtype.kind == "V" and dtype.name == "bfloat16")
 
 
+def is_inexact(dtype: DType) -> bool:
+    return is_float(dtype) or dtype.kind == "c"
+
+
 def accumulator(dtype: DType) -> DType:
     """Half precision is combined in float32 and rounded once."""
     return np.dtype(np.float32) if is_float(dtype) and dtype.itemsize == 2 else dtype
@@ -40,6 +44,6 @@ def identity(reduction: str, dtype: DType) -> Any:
 
 def neutral(reduction: str, dtype: DType) -> Any:
     """The part that changes no bit of another. Adding +0 would turn -0 into +0."""
-    if reduction == "sum" and dtype.kind not in "biu":
+    if reduction == "sum" and is_inexact(dtype):
         return dtype.type(complex(-0.0, -0.0) if dtype.kind == "c" else -0.0)
     return identity(reduction, dtype)

@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 
+from spmd.api.rounding import distance, rounding_bounds
 from spmd.errors import CheckError
 from spmd.graph.ir import Graph, Var, evaluate
 from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.block import Array
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh
-from spmd.mesh.reductions import DType, is_float
+from spmd.mesh.reductions import DType, accumulator, is_float
 from spmd.planner.compare import mismatch, relative_error, tolerance
 from spmd.planner.interpreter import Interpreter
 from spmd.planner.plan import Compute, Move, Repeat
 from spmd.planner.sharded import ShardedArray, gathered_on, scattered_from
 from spmd.planner.transport import Blocks
 
+# In the search for the first difference, the rounding of this many values is held at once.
+MEASURED_TOGETHER = 32
 UNTRACEABLE = (
     "Every op agrees with its plain kernel, so look for what tracing cannot see: random numbers, "
     "state outside the arguments, or arguments that differ between ranks."
@@ -71,15 +74,19 @@ class Referee:
         floor: float = 0.0,
         precision: DType | None = None,
         exact: Callable[[], Any] = lambda: None,
+        rounding: Callable[[], Any] = lambda: None,
     ) -> None:
-        """`exact` gives the result as computed in float64, if one that misses `expected` may match that instead."""
+        """An element that misses `expected` may match the `exact` one instead, or be within `rounding` of either."""
         # Replicas that have drifted apart must not hide behind the copy that the first rank happens to hold.
         for whole in _every_replica(self.rank, actual):
             if whole is not None:
                 wanted = np.asarray(expected)
                 error, allowed = relative_error(whole, wanted, floor), tolerance(wanted.dtype, precision)
-                if np.inf > error > allowed and (better := exact()) is not None:
-                    error = min(error, relative_error(whole, np.asarray(better, wanted.dtype), floor))
+                for excuse, facts in ((_nearer, exact), (_within, rounding)):
+                    is_alike = (whole.shape, whole.dtype) == (wanted.shape, wanted.dtype)
+                    if error > allowed and is_alike and (known := facts()) is not None:
+                        wanted = excuse(whole, wanted, known)
+                        error = relative_error(whole, wanted, floor)
                 self._worst = max(self._worst, error)
                 if error > allowed and not self._fault:
                     self._fault = mismatch(name, whole, wanted, floor, precision)
@@ -99,10 +106,27 @@ class Referee:
         self._worst, self._fault = 0.0, ""
         return worst, fault
 
+    def _arrays(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        slots = self.plan.inputs if self.is_here else {}
+        return {name: np.asarray(inputs[name], self.plan.slots[slot].dtype) for name, slot in slots.items()}
+
+    def _rounding(self, inputs: Mapping[str, Any], values: Sequence[Var], count: int) -> Callable[[Var], Array | None]:
+        """It takes several runs, so it is measured only for a value that has missed, and the `count` from there on."""
+        bounds: dict[Var, Array] = {}
+
+        def bound(var: Var) -> Array | None:
+            if var not in bounds and not self._fault:
+                bounds.clear()
+                bounds.update(rounding_bounds(self.graph, self._arrays(inputs), values[values.index(var) :][:count]))
+            return bounds.get(var)
+
+        return bound
+
     def _first_difference(self, inputs: Mapping[str, Any]) -> str:
         """Runs both sides again, and compares every value as the plan makes it."""
         slots = {name: self.plan.slots[index] for name, index in self.plan.inputs.items()}
-        wholes = {name: np.asarray(inputs[name], slot.dtype) for name, slot in slots.items() if self.is_here}
+        made = [*self.graph.inputs.values(), *(var for node in self.graph.nodes for var in node.outputs)]
+        wholes, rounding = self._arrays(inputs), self._rounding(inputs, made, MEASURED_TOGETHER)
         values = self.alone(lambda: evaluate(self.graph, wholes, keep=True)) or {}
         outside_loops = {slot for step in self.plan.steps if not isinstance(step, Repeat) for slot in step.writes}
         # A loop leaves its last values where its first ones were.
@@ -114,7 +138,8 @@ class Referee:
                 maker = step.op if isinstance(step, Compute) else step.hop.kind
                 name = f"{slot.name} (from {maker}{f' at {step.source}' if step.source else ''})"
                 actual = ShardedArray(slot.layout, slot.dtype, blocks, self.transport, self.plan.mesh)
-                self.compare(name, actual, values.get(slot.var), precision=self._precisions.get(slot.var))
+                precision, bound = self._precisions.get(slot.var), partial(rounding, slot.var)
+                self.compare(name, actual, values.get(slot.var), precision=precision, rounding=bound)
 
         blocks = {
             n: scattered_from(self.rank, wholes.get(n), x.layout, x.dtype, self.transport) for n, x in slots.items()
@@ -133,18 +158,34 @@ class Referee:
 
         @cache
         def in_float64() -> dict[str, Any]:
-            """NumPy's own long sums in float32 can be off by more than the bound."""
-            single = {name for name, x in leaves(wholes).items() if getattr(x, "dtype", None) == np.float32}
+            """NumPy's own long sums in float32 or half precision can be off by more than the bound, or overflow."""
+            dtypes = {name: x.dtype for name, x in leaves(wholes).items() if isinstance(x, np.ndarray | np.generic)}
+            single = {name for name, dtype in dtypes.items() if accumulator(dtype) == np.float32}
             wide = map_leaves(lambda name, x: x.astype(np.float64) if name in single else x, wholes)
             with contextlib.suppress(Exception):
                 return reference(wide) if single else {}
             return {}
 
         expected = self.alone(lambda: reference(wholes)) or {}
+        rounding = self._rounding(leaves(wholes), [self.graph.outputs[name] for name in results], len(results))
         for name, actual in results.items():
-            precision = self._precisions.get(self.graph.outputs[name])
-            self.compare(name, actual, expected.get(name), 0.0, precision, partial(lambda x: in_float64().get(x), name))
+            var, exact = self.graph.outputs[name], partial(lambda x: in_float64().get(x), name)
+            self.compare(
+                name, actual, expected.get(name), 0.0, self._precisions.get(var), exact, partial(rounding, var)
+            )
         return self.conclude(leaves(wholes))
+
+
+@np.errstate(all="ignore")
+def _nearer(actual: Array, expected: Array, exact: Any) -> Array:
+    """Of each element's two expected values, the one that is nearer to the actual one."""
+    exact = np.asarray(exact).astype(expected.dtype)
+    return np.where(distance(actual, exact) < distance(actual, expected), exact, expected)
+
+
+def _within(actual: Array, expected: Array, bound: Array) -> Array:
+    """The actual value in place of each expected one that rounding could have turned into it."""
+    return np.where(distance(actual, expected) <= bound, actual, expected)
 
 
 def _every_replica(root: int, x: ShardedArray) -> Iterator[Array | None]:

@@ -35,7 +35,7 @@ def value_and_grad(function: Function, argnums: int | Sequence[int] = 0, has_aux
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         if tracer := current_tracer():
             return _record(tracer, functools.partial(function, **kwargs), args, argnums, has_aux)
-        return _run_eagerly(functools.partial(differentiated, **kwargs), args)
+        return _with_writes(differentiated, args, kwargs)
 
     return differentiated
 
@@ -50,6 +50,23 @@ def grad(function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = F
         return (gradient, value[1]) if has_aux else gradient
 
     return differentiated
+
+
+def _with_writes(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Outside a plan too, what the function writes to an argument reaches that array."""
+    arrays, written = {path: x for path, x in leaves(args).items() if isinstance(x, np.ndarray)}, list[str]()
+
+    @functools.wraps(function)
+    def noting_writes(*traced: Any) -> Any:
+        handles = {path: (x, x.variable) for path, x in leaves(traced).items() if path in arrays}
+        results = function(*traced, **kwargs)
+        written[:] = [path for path, (x, before) in handles.items() if x.variable != before]
+        return results, [handles[path][0] for path in written]
+
+    results, values = _run_eagerly(noting_writes, args)
+    for path, value in zip(written, values):
+        arrays[path][...] = value
+    return results
 
 
 def _run_eagerly(function: Function, args: tuple[Any, ...]) -> Any:

@@ -15,7 +15,7 @@ import numpy as np
 
 from spmd.graph.ir import Graph, Var
 from spmd.mesh.block import Array
-from spmd.mesh.reductions import is_float
+from spmd.mesh.reductions import is_float, is_inexact
 from spmd.rules.op import ANY, OPS, Interval, Linearity
 from spmd.rules.strategies import Call
 
@@ -40,20 +40,16 @@ def calls_of(graph: Graph) -> list[Call]:
     return calls
 
 
-def _is_inexact(dtype: np.dtype[Any]) -> bool:
-    return is_float(dtype) or dtype.kind == "c"
-
-
 def _is_rounded(call: Call, linear: Linearity) -> bool:
     """Integers wrap alike in any order, and a maximum picks one of its parts."""
-    return linear.reduction in ("sum", "prod") and _is_inexact(call.results[0].dtype)
+    return linear.reduction in ("sum", "prod") and is_inexact(call.results[0].dtype)
 
 
 def _gain(call: Call, linear: Linearity, inputs: Sequence[Var], bounds: _Bounds) -> Interval:
     """What the parts are multiplied by. Unless the op says, any other float that it reads may do so without limit."""
     if call.only_moves:
         return 1, 1
-    others = [var for i, var in enumerate(inputs) if i not in linear.operands and _is_inexact(call.types[i].dtype)]
+    others = [var for i, var in enumerate(inputs) if i not in linear.operands and is_inexact(call.types[i].dtype)]
     if linear.reduction == "prod":
         return (1, 1) if call.op.reduces else ANY
     if call.op.gain:
