@@ -65,7 +65,12 @@ def _conjugated(x: Any) -> Tensor:
 
 
 implements(np.vdot)(lambda a, b: _dot(_conjugated(a).ravel(), lift(b).ravel()))
-implements(np.vecdot)(lambda a, b: _einsum("...i,...i", _conjugated(a), b))
+
+
+@implements(np.vecdot)
+def _vecdot(a: Any, b: Any) -> Tensor:
+    dtype = np.vecdot.resolve_dtypes((lift(a).dtype, lift(b).dtype, None))[-1]
+    return _einsum("...i,...i", _conjugated(a), b, dtype=dtype)
 
 
 def _spelled(subscripts: str, ndims: list[int]) -> tuple[list[str], str]:

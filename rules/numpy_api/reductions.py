@@ -141,7 +141,8 @@ def _weighted(a: Any, axis: int | None = None, weights: Any = None, *, keepdims:
 
 @implements(np.linalg.vector_norm)
 def _vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Tensor:
-    x = as_float(x)
+    # NumPy does not count bfloat16 among its floats.
+    x = as_float(x, None if np.issubdtype(lift(x).dtype, np.inexact) else np.float64)
     if ord == 2:
         return _root(_sum(np.square(np.abs(x) if x.dtype.kind == "c" else x), axis, keepdims=keepdims), 2)
     x = np.abs(x)

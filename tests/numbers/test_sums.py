@@ -178,3 +178,9 @@ assert np.signbit(np.asarray(picked)).all() and float(total) == 992
 """
     done = run_ranks(3, "-c", program)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("function", [np.linalg.norm, lambda x: np.vecdot(x, x)], ids=["norm", "vecdot"])
+def test_bfloat16_is_widened_where_numpy_widens_it(function):
+    x = np.array([256, 1, 3, 0], ml_dtypes.bfloat16)
+    assert_same_bits(run(lambda x: function(x), x, layouts={"x": "x"}), function(x))
