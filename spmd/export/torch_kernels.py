@@ -1,12 +1,14 @@
-"""Products, embeddings, attention and the loss on each rank's own blocks.
+"""Products, embeddings, attention, dropout and the loss on each rank's own blocks.
 
 DTensor flattens batch and sequence for a product, and so refuses or gathers many layouts that need no communication.
-It fails on a vocabulary that two axes split, and has no rule for attention on the CPU.
+It fails on a vocabulary that two axes split, and has no rule for attention on the CPU. Its dropout
+there draws from each rank's own generator.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -61,7 +63,28 @@ def embedding(ids: Any, table: Any, padding: int | None) -> Any:
     return _joined(functional.embedding(places, rows, padding) * held[..., None], mesh, placements, (*ids.shape, width))
 
 
-def attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **options: Any) -> Any:
+@contextmanager
+def _seeded_by_block(mesh: Any, placements: Sequence[Any]) -> Iterator[None]:
+    """Ranks that hold the same block draw the same numbers, and the others different ones, however they are seeded."""
+    seed = DTensor.from_local(torch.randint(1 << 31, ()).to(mesh.device_type), mesh, run_check=True).to_local().item()
+    for size, place, placement in zip(mesh.shape, mesh.get_coordinate(), placements):
+        seed = seed * size + place if placement.is_shard() else seed
+    is_cpu = mesh.device_type == "cpu"
+    device = torch.get_device_module(mesh.device_type)
+    with torch.random.fork_rng([] if is_cpu else [device.current_device()], device_type=mesh.device_type):
+        (torch.default_generator if is_cpu else device).manual_seed(seed)
+        yield
+
+
+def dropout(x: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    if not (training and p):
+        return x
+    x = x.redistribute(placements=[Replicate() if each.is_partial() else each for each in x.placements])
+    with _seeded_by_block(x.device_mesh, x.placements):
+        return _joined(functional.dropout(x.to_local(), p), x.device_mesh, x.placements, x.shape)
+
+
+def attention(query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0.0, *args: Any, **options: Any) -> Any:
     """It keeps the query's splits of the batch, and of the heads as far as they divide those of the key."""
     mesh, heads, placements = query.device_mesh, key.shape[1], []
     for size, placement in zip(mesh.shape, query.placements):
@@ -74,7 +97,8 @@ def attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *args: An
         mask = mask if isinstance(mask, DTensor) else DTensor.from_local(mask, mesh)
         kept = [x if x.is_shard() and mask.shape[x.dim] == query.shape[x.dim] else Replicate() for x in placements]
         attn_mask = _local(mask.redistribute(placements=kept), placements)
-    local = functional.scaled_dot_product_attention(q, k, v, attn_mask, *args, **options)
+    with _seeded_by_block(mesh, placements) if dropout_p else nullcontext():
+        local = functional.scaled_dot_product_attention(q, k, v, attn_mask, dropout_p, *args, **options)
     return _joined(local, mesh, placements, (*query.shape[:-1], value.shape[-1]))
 
 
@@ -111,7 +135,9 @@ def next_token_loss(
     return total / (counted.sum() if num_items_in_batch is None else num_items_in_batch)
 
 
-class LocalAttention(TorchFunctionMode):  # type: ignore[misc]
+class LocalKernels(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_ours = function is functional.scaled_dot_product_attention and isinstance(next(iter(args), None), DTensor)
-        return (attention if is_ours else function)(*args, **(kwargs or {}))
+        if isinstance(next(iter(args), None), DTensor):
+            ours = {functional.scaled_dot_product_attention: attention, functional.dropout: dropout}
+            function = ours.get(function, function)
+        return function(*args, **(kwargs or {}))
