@@ -13,13 +13,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from spmd.errors import Error
-from spmd.mesh.reductions import dtype_named, is_float
+from spmd.mesh.reductions import DType, accumulator, dtype_named, is_float
 from spmd.rules import ops
-from spmd.rules.numpy_api.reductions import logsumexp
 from spmd.rules.numpy_api.shapes import as_shape
 from spmd.rules.op import Op
+from spmd.rules.ops.activation import widened
 from spmd.rules.ops.creation import arange
 from spmd.rules.ops.elementwise import cast
+from spmd.rules.ops.normalization import exact_mean, normalized
 from spmd.rules.ops.window import Sliding, unfold
 from spmd.rules.value import RECORDER, Tensor
 
@@ -30,11 +31,21 @@ def _tensor(x: Any) -> Tensor:
     return current.lift(x) if (current := RECORDER.get()) else np.asarray(x)
 
 
-def _floats(*operands: Any) -> list[Tensor]:
-    """The operands in their common floating dtype."""
+def _inexact(*operands: Any) -> list[Tensor]:
+    """The operands in their common floating or complex dtype."""
     tensors = [_tensor(x) for x in operands]
     dtype = np.result_type(*(x.dtype for x in tensors))
     return [cast(x, np.float64 if dtype.kind in "biu" else dtype) for x in tensors]
+
+
+def _real(x: Any) -> Tensor:
+    if (x := _tensor(x)).dtype.kind not in "biu" and not is_float(x.dtype):
+        raise Error(f"This function is defined for real numbers, not for {x.dtype}. Pass floats.")
+    return x
+
+
+def _floats(*operands: Any) -> list[Tensor]:
+    return _inexact(*map(_real, operands))
 
 
 def _integers(x: Any, what: str) -> Tensor:
@@ -103,7 +114,7 @@ class Random:
         if not _is_on(rate):
             return x
         seed, key = self._next()
-        return ops.random.dropout(*_floats(x), seed, rate=rate, key=key)
+        return ops.random.dropout(*_inexact(x), seed, rate=rate, key=key)
 
 
 def dropout_with_mask(x: Tensor, rate: float, random: Random) -> Tensor:
@@ -122,7 +133,7 @@ def _is_on(rate: float) -> bool:
 
 def relu(x: Tensor) -> Tensor:
     """Its gradient at zero is zero."""
-    return ops.activation.relu(_tensor(x))
+    return ops.activation.relu(_real(x))
 
 
 def gelu(x: Tensor) -> Tensor:
@@ -135,7 +146,7 @@ def sigmoid(x: Tensor) -> Tensor:
 
 
 def silu(x: Tensor) -> Tensor:
-    return x * sigmoid(x)
+    return ops.activation.silu(*_floats(x))
 
 
 def swiglu(gate: Tensor, value: Tensor | None = None) -> Tensor:
@@ -150,7 +161,7 @@ def softmax(x: Tensor, axis: int = -1) -> Tensor:
 
 
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
-    return x - logsumexp(x, axis, keepdims=True)
+    return ops.activation.log_softmax(*_floats(x), axis=normalize_axis_index(axis, np.ndim(x)))
 
 
 def squared_l2_norm(x: Tensor) -> Tensor:
@@ -177,30 +188,35 @@ def group_norm(
     x: Tensor, groups: int, scale: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     """`x` is `[batch, channels, ...]`; `scale` and `bias` have one entry per channel."""
+    x, *given = _floats(x, *(each for each in (scale, bias) if each is not None))
     if x.ndim < 2 or groups < 1 or x.shape[1] % groups != 0:
         raise Error(f"Cannot cut the channels of shape {x.shape} into {groups} groups. Pick a divisor of dim 1.")
-    grouped = x.reshape(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
+    if misfits := [each.shape for each in given if each.size != x.shape[1]]:
+        raise Error(f"A scale or bias of shape {misfits[0]} does not fit {x.shape[1]} channels. Give one for each.")
+    grouped = widened(x).reshape(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
     within, per_channel = tuple(range(2, grouped.ndim)), (x.shape[1], *[1] * (x.ndim - 2))
-    centred = grouped - grouped.mean(within, keepdims=True)
-    y = (centred / np.sqrt(np.square(centred).mean(within, keepdims=True) + eps)).reshape(x.shape)
-    y = y if scale is None else y * scale.reshape(per_channel)
-    return y if bias is None else y + bias.reshape(per_channel)
+    y = normalized(grouped - exact_mean(grouped, within), within, eps)[0].reshape(x.shape)
+    y = y if scale is None else y * widened(given[0]).reshape(per_channel)
+    return cast(y if bias is None else y + widened(given[-1]).reshape(per_channel), x.dtype)
 
 
 def embedding(table: Tensor, ids: Tensor) -> Tensor:
-    return ops.indexing.gather(table, _integers(ids, "Token ids"))
+    return ops.indexing.gather(table, ops.loss.checked_ids(_integers(ids, "Token ids"), count=np.shape(table)[0]))
 
 
 def one_hot(ids: Tensor, classes: int, dtype: Any = np.float32) -> Tensor:
-    return cast(_integers(ids, "Class ids")[..., None] == arange(count=classes), dtype)
+    ids = ops.loss.checked_ids(_integers(ids, "Class ids"), count=classes)
+    return cast(ids[..., None] == arange(count=classes), dtype_named(dtype))
 
 
 def top_k(x: Tensor, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
-    """The `k` best values in order, and their indices. Of equal values the first comes first."""
+    """The `k` best values in order, and their indices. Of equal values the first comes first. NaN is largest."""
     axis = normalize_axis_index(axis, x.ndim)
     if not 0 <= k <= x.shape[axis]:
         raise Error(f"Cannot take the top {k} of {x.shape[axis]} values. Give k from 0 to {x.shape[axis]}.")
-    indices = ops.ordering.argsort(x, axis=axis, descending=largest)[(*[slice(None)] * axis, slice(k))]
+    # NumPy does not sort bfloat16 that holds a NaN.
+    order = ops.ordering.argsort(widened(_real(x)), axis=axis, descending=largest)
+    indices = order[(*[slice(None)] * axis, slice(k))]
     return np.take_along_axis(x, indices, axis), indices
 
 
@@ -243,21 +259,33 @@ def attention(
     """Scaled dot-product attention on `[batch, seq, heads, dim]`. `k` and `v` may have fewer heads.
 
     `mask` broadcasts to `[batch, heads, seq, keys]`. It is added to the scores, or, if boolean, True where
-    a query may look.
+    a query may look. A query that may look nowhere gives zero. Under `causal` the last query sees all the keys.
     """
     q, k, v = _floats(q, k, v)
-    masks = []
-    if mask is not None:
-        mask = _tensor(mask)
-        mask = mask if mask.dtype == bool else cast(mask, q.dtype)
-        masks.append(mask.reshape((1,) * (4 - mask.ndim) + mask.shape))
+    if any(x.ndim != 4 for x in (q, k, v)):
+        raise Error(f"Attention takes [batch, seq, heads, dim], not {q.shape}, {k.shape} and {v.shape}. Reshape them.")
+    masks = [] if mask is None else [_attention_mask(_tensor(mask), q.dtype)]
     seed, key = np.zeros(2, np.uint64), 0
     if _is_on(dropout):
         if random is None:
             raise Error("Dropout needs random numbers. Pass random=spmd.nn.Random(seed, step).")
         seed, key = random._next()
-    scale = 1 / math.sqrt(q.shape[-1]) if scale is None else float(scale)
-    return ops.attention.attention(q, k, v, seed, *masks, causal=causal, scale=scale, rate=dropout, key=key)[0]
+    scale = 1 / math.sqrt(q.shape[-1] or 1) if scale is None else float(scale)
+    options = {"causal": causal, "scale": scale, "safe": True, "rate": dropout, "key": key}
+    return ops.attention.attention(q, k, v, seed, *masks, **options)[0]
+
+
+def _attention_mask(mask: Tensor, dtype: DType) -> Tensor:
+    if mask.dtype != bool and not is_float(mask.dtype):
+        raise Error(
+            f"An attention mask of {mask.dtype} could say where to look or what to add, so give booleans or floats. "
+            "For a tokenizer's [batch, keys] mask, pass mask.astype(bool)[:, None, None, :]."
+        )
+    if mask.ndim > 4:
+        raise Error(f"A mask of shape {mask.shape} does not broadcast to [batch, heads, seq, keys]. Reshape it.")
+    # The scores of half precision are float32. In float16, -1e9 would be -inf.
+    mask = mask if mask.dtype in (bool, dtype) else cast(mask, accumulator(dtype))
+    return mask.reshape((1,) * (4 - mask.ndim) + mask.shape)
 
 
 def rotary(x: Tensor, positions: Tensor | None = None, *, base: float = 10000.0, interleaved: bool = False) -> Tensor:
@@ -265,12 +293,20 @@ def rotary(x: Tensor, positions: Tensor | None = None, *, base: float = 10000.0,
 
     Element i is paired with i + dim/2, as in Llama, or with its neighbour if `interleaved`.
     """
+    (x,) = _inexact(x)
+    if x.ndim != 4 or x.shape[-1] % 2:
+        raise Error(f"rotary takes [batch, seq, heads, dim] with an even dim, not shape {x.shape}. Reshape it.")
+    if not base > 0:
+        raise Error(f"A rotary base of {base} is out of range. Give a positive one.")
     half = x.shape[-1] // 2
-    if positions is None and not interleaved and x.ndim == 4:
-        return ops.rotary.rotary(*_floats(x), frequencies=tuple(base ** (i / -half) for i in range(half)))
-    positions = arange(count=x.shape[1]) if positions is None else _tensor(positions)
+    if positions is None and not interleaved:
+        return ops.rotary.rotary(x, frequencies=tuple(base ** (i / -half) for i in range(half)))
+    positions = arange(count=x.shape[1]) if positions is None else _real(positions)
+    if positions.shape not in (x.shape[1:2], (1, x.shape[1]), x.shape[:2]):
+        raise Error(f"Positions of shape {positions.shape} do not fit {x.shape}. Give [seq] or [batch, seq].")
     angles = positions[..., None, None] * base ** (arange(count=half) / -half)
-    return rotate(x, cast(np.cos(angles), x.dtype), cast(np.sin(angles), x.dtype), interleaved)
+    cos, sin = (cast(table, accumulator(x.dtype)) for table in (np.cos(angles), np.sin(angles)))
+    return cast(rotate(widened(x), cos, sin, interleaved), x.dtype)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
@@ -291,9 +327,13 @@ def conv2d(
     groups: int = 1,
 ) -> Tensor:
     """`x` is `[batch, channels, height, width]` and `weight` is `[filters, channels / groups, height, width]`."""
-    x, weight = _floats(x, weight)
+    operands = _inexact(x, weight) if bias is None else _inexact(x, weight, bias)
+    # A sum over the taps or with the bias may fit half precision where its terms do not.
+    x, weight, *biases = map(widened, operands)
     if x.ndim != 4 or weight.ndim != 4 or x.shape[1] != weight.shape[1] * groups or weight.shape[0] % groups:
         raise Error(f"conv2d cannot apply filters {weight.shape} in {groups} group(s) to shape {x.shape}.")
+    if biases and biases[0].size not in (weight.shape[0], 1):
+        raise Error(f"A bias of shape {biases[0].shape} does not fit {weight.shape[0]} filters. Give one for each.")
     for axis in (2, 3):
         step, pad, gap = (operator.index(np.broadcast_to(n, 2)[axis - 2]) for n in (stride, padding, dilation))
         reach = x.shape[axis] + 2 * pad - gap * (weight.shape[axis] - 1)
@@ -304,4 +344,4 @@ def conv2d(
     filters = weight.reshape(groups, weight.shape[0] // groups, *weight.shape[1:])
     y = ops.contraction.einsum(x, filters, equation="bgchwij,gfcij->bgfhw")
     y = y.reshape(y.shape[0], weight.shape[0], *y.shape[3:])
-    return y if bias is None else y + bias.reshape(-1, 1, 1)
+    return cast(y + biases[0].reshape(biases[0].size, 1, 1) if biases else y, operands[0].dtype)

@@ -9,9 +9,9 @@ from spmd.rules.native.flow import Fold, count, lanes
 from spmd.rules.native.functions import exp
 from spmd.rules.native.grids import Grid
 from spmd.rules.native.kernel import Kernel
-from spmd.rules.native.numbers import Number, larger, number
+from spmd.rules.native.numbers import Number, larger, number, smaller
 from spmd.rules.op import Site, Writer
-from spmd.rules.ops.activation import GELU_GATE_CUBIC, GELU_LINEAR, gelu_of
+from spmd.rules.ops.activation import GELU_GATE_CUBIC, GELU_LINEAR, GELU_SATURATED, gelu_of, silu_slope
 from spmd.rules.tape import Tape
 
 
@@ -36,9 +36,9 @@ def gelu(site: Site) -> Writer | None:
 def _gelu_grad(dy: Grid, xs: Grid, out: Grid) -> None:
     for i in lanes(xs.shape[0]):
         x = xs[i]
-        cubic = GELU_GATE_CUBIC * x * x
+        cubic = GELU_GATE_CUBIC * smaller(GELU_SATURATED, x * x)
         gate = 1 / (1 + exp(-x * (GELU_LINEAR + cubic)))
-        out[i] = dy[i] * gate * (1 + x * (1 - gate) * (GELU_LINEAR + 3 * cubic))
+        out[i] = dy[i] * (gate + gate * (1 - gate) * x * (GELU_LINEAR + 3 * cubic))
 
 
 def gelu_grad(site: Site) -> Writer | None:
@@ -60,8 +60,8 @@ def _swiglu_grad(dys: Grid, gates: Grid, value: Grid, d_gate: Grid, d_value: Gri
     for i in lanes(gates.shape[0]):
         dy, gate = dys[i], gates[i]
         opening = 1 / (1 + exp(-gate))
-        d_gate[i] = dy * value[i] * opening * (1 + gate * (1 - opening))
-        d_value[i] = dy * gate * opening
+        d_gate[i] = dy * value[i] * silu_slope(gate, opening)
+        d_value[i] = dy * (gate * opening)
 
 
 def swiglu_grad(site: Site) -> Writer | None:

@@ -34,7 +34,9 @@ class _Head:
     """One key head of one batch row, with the memory for a tile of its queries."""
 
     def __init__(self, shared: Sequence[Any], memory: Sequence[Grid]) -> None:
-        self.q, self.k, self.v, self.masks, self.visible, self.groups, self.scale, self.fill, dropout = shared
+        self.q, self.k, self.v, self.masks, self.visible, numbers, dropout = shared
+        # `no_total` stands in for the sum of a row that is all hidden.
+        self.groups, self.scale, self.fill, self.no_total = numbers
         self.keys, self.values, self.queries, self.weights = memory
         self.dropping, self.starts = Dropping.of(*dropout[1:]) if dropout else None, dropout and dropout[0]
         self.whole, self.dtype = Lanes(number(0)), self.q.dtype
@@ -88,7 +90,7 @@ class _Tile:
     def exponentials(self) -> tuple[Number, Number]:
         """Leaves them in the head's weights. Returns the largest score, which they are relative to, and their sum."""
         head, whole = self.head, self.head.whole
-        top, total = (Variable(number(first, head.dtype).spread()) for first in (-np.inf, 0))
+        top, total = (Variable(number(first, head.dtype).spread()) for first in (np.finfo(head.dtype).min, 0))
 
         def put(key: Number, score: Number) -> None:
             for mask in head.masks:
@@ -101,7 +103,7 @@ class _Tile:
         for key in count(self.seen):
             head.weights[key, whole] = weight = exp(head.weights[key, whole] - top.value)
             total.value += weight
-        return top.value, total.value
+        return top.value, select(total.value == 0, head.no_total, total.value)
 
     def dropper(self) -> Any:
         """A function from a key and vectors to those vectors after dropout."""
@@ -132,10 +134,11 @@ def _forward(out: Grid, log_total: Grid, shared: Sequence[Any], memory: Sequence
 
 @Kernel
 def _backward(
-    dy: Grid, out: Grid, results: Sequence[Grid], shared: Sequence[Any], memory: Sequence[Grid], more: Sequence[Grid]
+    dy: Grid, results: Sequence[Grid], shared: Sequence[Any], memory: Sequence[Grid], more: Sequence[Grid]
 ) -> None:
-    """The softmax is made anew: under a mask as large as -1e9, rounding has taken the sum out of the log total."""
-    head, (dq, dk, dv), (d_keys, d_values, d_outs, d_scores, tile_rows) = _Head(shared, memory), results, more
+    """The softmax is made anew, since the op's results are too rounded to serve."""
+    (dq, dk, dv), (d_keys, d_values, d_outs, d_scores, tile_rows, undropped) = results, more
+    head = _Head(shared, memory)
     whole = head.whole
 
     def add_by_key(tile: _Tile, weights: Grid, x: Grid, totals: Grid) -> None:
@@ -154,18 +157,19 @@ def _backward(
     def one(tile: _Tile) -> None:
         inverse, mean, drop = 1 / tile.exponentials()[1], Variable(number(0, dy.dtype).spread()), tile.dropper()
         tile.transpose(dy, d_outs)
-        for dim in count(dy.shape[3]):
-            mean.value += d_outs[dim, whole] * tile.own(out)[tile.at, dim]
 
         def put(key: Number, d_weight: Number) -> None:
-            weight = head.weights[key, whole] * inverse
+            undropped[key, whole] = weight = head.weights[key, whole] * inverse
             head.weights[key, whole], d_weight = drop(key, weight, d_weight)
-            d_score = weight * (d_weight - mean.value)
+            d_scores[key, whole] = d_weight
+            mean.value += weight * d_weight
+
+        tile.with_keys(head.values, d_outs, put)
+        for key in count(tile.seen):
+            d_score = undropped[key, whole] * (d_scores[key, whole] - mean.value)
             if head.masks and head.masks[-1].dtype == bool:
                 d_score = select(tile.mask(head.masks[-1], key), d_score, 0)
             d_scores[key, whole] = d_score
-
-        tile.with_keys(head.values, d_outs, put)
         tile.over_keys(head.keys, d_scores, dq, head.scale)
         add_by_key(tile, d_scores, head.q, d_keys)
         add_by_key(tile, head.weights, dy, d_values)
@@ -186,10 +190,12 @@ def _backward(
 class _Setting:
     """The arguments that both kernels take, for the site of the query `site.inputs[first]`."""
 
-    def __init__(self, site: Site, first: int, causal: bool, scale: float, fill: float, rate: float, key: int) -> None:
+    def __init__(
+        self, site: Site, first: int, causal: bool, scale: float, fill: float, safe: bool, rate: float, key: int
+    ) -> None:
         query, (_, self.keys, heads, _) = site.inputs[first], site.inputs[first + 1].shape
         self.visible, self.dtype = visible_keys(query, self.keys, causal).astype(np.int32), site.output_dtypes[0]
-        self.numbers = [query.shape[2] // heads, float(scale), float(fill)]
+        self.numbers = [query.shape[2] // heads, float(scale), float(fill), float(safe)]
         indices, shape = score_grid(query, self.keys)
         self.dropout = (row_starts(indices, shape), shape, key, rate) if rate else None
         self.lanes = lanes_of(self.dtype)
@@ -198,7 +204,7 @@ class _Setting:
     def shared(self, q: Array, k: Array, v: Array, seed: Array, *masks: Array) -> list[Any]:
         spread = [np.broadcast_to(mask, (q.shape[0], q.shape[2], q.shape[1], self.keys)) for mask in masks]
         dropout = self.dropout and [self.dropout[0], *Dropping.arguments(seed, *self.dropout[1:])]
-        return [q, k, v, spread, self.visible, *self.numbers, dropout]
+        return [q, k, v, spread, self.visible, self.numbers, dropout]
 
     def memory(self, tape: Tape, panel_rows: int) -> list[Array]:
         """A row for each key, of both dims, and panels with a row for each dim and each key."""
@@ -223,9 +229,10 @@ def attention(site: Site, **attrs: Any) -> Writer | None:
 def attention_grad(site: Site, **attrs: Any) -> Writer | None:
     setting = _Setting(site, 3, **attrs)
 
-    def write(tape: Tape, dy: Array, out: Array, _: Array, *arrays: Array) -> None:
+    def write(tape: Tape, dy: Array, _out: Array, _log_total: Array, *arrays: Array) -> None:
         memory, more = (setting.memory(tape, dim) for dim in setting.dims)
         more.append(tape.scratch((setting.lanes, setting.padded(max(setting.dims))), setting.dtype))
-        _backward(tape, dy, out, list(arrays[-3:]), setting.shared(*arrays[:-3]), memory, more)
+        more.append(tape.scratch((setting.keys, setting.lanes), setting.dtype) if setting.dropout else memory[-1])
+        _backward(tape, dy, list(arrays[-3:]), setting.shared(*arrays[:-3]), memory, more)
 
     return write if setting.visible.all() else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from spmd.mesh.block import Array
@@ -13,7 +14,7 @@ from spmd.rules.native.grids import Grid
 from spmd.rules.native.kernel import Kernel
 from spmd.rules.native.numbers import DOUBLE, INDEX, Number, select
 from spmd.rules.op import Site, Writer
-from spmd.rules.ops.loss import label_places
+from spmd.rules.ops import loss as ops
 from spmd.rules.tape import Tape
 
 # The labels, the ignored one, the first class of this block, the number of classes, and the smoothing.
@@ -35,7 +36,7 @@ def _with_labels(kernel: Kernel, site: Site, logits: int, smoothing: float, igno
         x, labels = arrays[logits : logits + 2]
         others = (tape.rows(y) if y.ndim == x.ndim else tape.flat(y) for y in arrays[:logits] + arrays[logits + 2 :])
         facts = [tape.flat(labels), int(ignore_index), *held, float(smoothing)]
-        kernel(tape, tape.rows(x), facts, *others, otherwise=lambda: label_places(labels, ignore_index, block))
+        kernel(tape, tape.rows(x), facts, *others, otherwise=lambda: ops.label_places(labels, ignore_index, block))
 
     return write
 
@@ -48,6 +49,21 @@ def _label(x: Grid, row: Number, labels: Labels) -> tuple[Number, Number, Number
     require(~counts | ((label >= 0) & (label < classes)))
     held = counts & (place >= 0) & (place < x.shape[1])
     return counts, held, select(held, place, 0)
+
+
+@Kernel
+def _copy_ids(ids: Grid, stop: Number, out: Grid) -> None:
+    for i in count(ids.shape[0]):
+        out[i] = given = ids[i]
+        require((given.to(INDEX) >= 0) & (given.to(INDEX) < stop))
+
+
+def checked_ids(site: Site, *, count: int) -> Writer:
+    def write(tape: Tape, ids: Array, out: Array) -> None:
+        explain = partial(ops.checked_ids.kernel, ids, count=count)
+        _copy_ids(tape, tape.flat(ids), int(count), tape.flat(out), otherwise=explain)
+
+    return write
 
 
 def _sum_of_exps(row: Grid, shift: Number) -> Number:
@@ -67,11 +83,11 @@ def sum_exp(site: Site) -> Writer | None:
     return write if _one_per_row(site, 0) else None
 
 
-def _put_target(x: Grid, row: Number, labels: Labels, out: Grid) -> Number:
+def _put_target(x: Grid, row: Number, labels: Labels, out: Grid, shift: Any = 0) -> Number:
     (counts, held, place), (*_, classes, smoothing) = _label(x, row, labels), labels
-    out[row] = picked = select(held, x[row, place], 0)
+    out[row] = picked = select(held, x[row, place] - shift, 0)
     with when(smoothing != 0):
-        mean = (summed(x.shape[1], lambda i: x[row, i], DOUBLE) / classes.to(DOUBLE)).to(x.dtype)
+        mean = (summed(x.shape[1], lambda i: x[row, i] - shift, DOUBLE) / classes.to(DOUBLE)).to(x.dtype)
         out[row] = (1 - smoothing) * picked + smoothing * mean
     return counts
 
@@ -91,8 +107,8 @@ def _loss(x: Grid, labels: Labels, loss: Grid, tops: Grid, totals: Grid) -> None
     for row in count(x.shape[0]):
         tops[row] = top = largest(x.at(row))
         totals[row] = total = _sum_of_exps(x.at(row), top)
-        counts = _put_target(x, row, labels, loss)
-        loss[row] = select(counts, top - loss[row] + log(total), 0)
+        counts = _put_target(x, row, labels, loss, top)
+        loss[row] = select(counts, log(total) - loss[row], 0)
 
 
 def cross_entropy(site: Site, **attrs: Any) -> Writer | None:

@@ -2,18 +2,47 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from spmd.mesh.block import Array
-from spmd.rules.native.flow import count, lanes, summed
+from spmd.rules.native.flow import Variable, count, lanes, summed, when
 from spmd.rules.native.functions import sqrt
 from spmd.rules.native.grids import Grid
 from spmd.rules.native.kernel import Kernel
-from spmd.rules.native.numbers import Number
+from spmd.rules.native.numbers import Number, larger, number, smaller
 from spmd.rules.op import Function, Site, Writer
+from spmd.rules.ops.normalization import shrinking
 from spmd.rules.tape import Tape
+
+# A mean of more than this many standard deviations is summed a second time.
+OFFSET = 4
 
 
 def _mean(x: Grid, term: Function) -> Number:
     return summed(x.shape[1], term, x.dtype) / x.shape[1].to(x.dtype)
+
+
+def _statistics(xs: Grid, row: Number, eps: Number, is_centred: bool) -> tuple[Number, Number]:
+    """The mean, or else zero, and the reciprocal of the root mean square around it."""
+    x, size = xs.at(row), xs.shape[1].to(xs.dtype)
+    mean = Variable(_mean(xs, lambda i: x[i]) if is_centred else number(0, xs.dtype))
+
+    def mean_square(term: Function) -> Number:
+        centre = mean.value
+        return _mean(xs, lambda i: (y := term(x[i] - centre if is_centred else x[i])) * y)
+
+    spread = Variable(mean_square(lambda y: y))
+    if is_centred:
+        # As `exact_mean`, for the rare row whose mean's rounding error would show, or whose sum has overflowed.
+        with when(~(mean.value * mean.value <= OFFSET * OFFSET * spread.value) | ~(spread.value < np.inf)):
+            most = np.finfo(xs.dtype).max
+            rough = smaller(most, larger(-most, summed(xs.shape[1], lambda i: x[i] / size, xs.dtype)))
+            mean.value = rough + summed(xs.shape[1], lambda i: (x[i] - rough) / size, xs.dtype)
+            spread.value = mean_square(lambda y: y)
+    rstd, small = Variable(1 / sqrt(spread.value + eps)), shrinking(xs.dtype)
+    with when(spread.value == np.inf):
+        rstd.value = small / sqrt(mean_square(lambda y: y * small) + eps * small * small)
+    return mean.value, rstd.value
 
 
 @Kernel
@@ -21,8 +50,8 @@ def _norm(xs: Grid, scale: Grid, bias: Grid | None, eps: Number, y: Grid, means:
     """With no bias and no means it is the RMS norm."""
 
     def one(row: Number) -> None:
-        x, mean = xs.at(row), 0 if means is None else _mean(xs, lambda i: xs[row, i])
-        rstds[row] = rstd = 1 / sqrt(_mean(xs, lambda i: (x[i] - mean) * (x[i] - mean)) + eps)
+        x, (mean, rstd) = xs.at(row), _statistics(xs, row, eps, means is not None)
+        rstds[row] = rstd
         for i in lanes(xs.shape[1]):
             scaled = (x[i] - mean) * rstd * scale[i]
             y[row, i] = scaled if bias is None else scaled + bias[i]
@@ -54,11 +83,11 @@ def _norm_grad(
     def one(row: Number) -> None:
         dy, x, mean, rstd = dys.at(row), xs.at(row), 0 if means is None else means[row], rstds[row]
         plain = 0 if means is None else _mean(xs, lambda i: dy[i] * scale[i])
-        weighted = _mean(xs, lambda i: dy[i] * scale[i] * (x[i] - mean)) * rstd * rstd
+        weighted = _mean(xs, lambda i: dy[i] * scale[i] * ((x[i] - mean) * rstd))
         for i in lanes(xs.shape[1]):
-            centred, given = x[i] - mean, dy[i]
-            dx[row, i] = rstd * (given * scale[i] - plain - centred * weighted)
-            d_scale[i] += given * centred * rstd
+            normal, given = (x[i] - mean) * rstd, dy[i]
+            dx[row, i] = rstd * (given * scale[i] - plain - normal * weighted)
+            d_scale[i] += given * normal
             if d_bias is not None:
                 d_bias[i] += given
 

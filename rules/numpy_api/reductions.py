@@ -178,8 +178,10 @@ def logsumexp(x: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     dtype = np.logaddexp.resolve_dtypes((x.dtype, x.dtype, None))[-1]
     wide = cast(x, accumulator(dtype))
     largest = np.finfo(wide.dtype).max
-    # Rounding down has no gradient, so none flows through the shift, which cancels anyway.
-    shift = np.minimum(np.floor(np.max(wide, axis, keepdims=True, initial=-largest)), largest)
+    top = np.minimum(np.max(wide, axis, keepdims=True, initial=-largest), largest)
+    # Rounding to its own precision keeps the value and stops the gradient, which would cancel anyway.
+    step = np.spacing(top / 2)
+    shift = top // step * step
     result = cast(np.log(np.sum(np.exp(wide - shift), axis, keepdims=True)) + shift, dtype)
     return result if keepdims else np.squeeze(result, _axes(x, axis))[()]
 

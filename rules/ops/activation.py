@@ -7,15 +7,24 @@ import math
 import numpy as np
 
 from spmd.mesh.block import Array
+from spmd.mesh.reductions import accumulator
 from spmd.rules.native.functions import exp
 from spmd.rules.native.numbers import Number, select
 from spmd.rules.op import op, tuned_in
+from spmd.rules.ops.elementwise import cast
 from spmd.rules.ops.reduction import staged_along
 from spmd.rules.value import Tensor
 
 GELU_SCALE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 # (1 + tanh(u)) / 2 is the sigmoid of 2u, which has these coefficients.
 GELU_LINEAR, GELU_GATE_CUBIC = 2 * GELU_SCALE, 2 * GELU_SCALE * GELU_CUBIC
+# Beyond this x squared the gate is exactly 0 or 1. The gradient stops the square there, lest zero meet infinity.
+GELU_SATURATED = 1e4
+
+
+def widened(x: Tensor) -> Tensor:
+    """Half precision in float32, for a formula of several ops that should be rounded once."""
+    return cast(x, accumulator(x.dtype))
 
 
 def gelu_of(x: Number) -> Number:
@@ -35,8 +44,9 @@ def _(dy: Tensor, x: Tensor) -> Tensor:
 
 @op("..., ... -> ...", linear="dy", precise=True, tuned=tuned_in("activation", "gelu_grad"), overwrites=((0, 0),))
 def gelu_grad(dy: Array, x: Array) -> Array:
-    tanh = np.tanh(GELU_SCALE * (x + GELU_CUBIC * x * x * x))
-    return dy * 0.5 * (1 + tanh + x * (1 - tanh * tanh) * GELU_SCALE * (1 + 3 * GELU_CUBIC * x * x))
+    square = np.minimum(x * x, GELU_SATURATED)
+    tanh = np.tanh(GELU_SCALE * (x + GELU_CUBIC * square * x))
+    return dy * 0.5 * (1 + tanh + x * (1 - tanh * tanh) * GELU_SCALE * (1 + 3 * GELU_CUBIC * square))
 
 
 def relu_of(x: Number) -> Number:
@@ -53,7 +63,7 @@ def relu(x: Array) -> Array:
     return np.maximum(x, x.dtype.type(0))
 
 
-relu.gradient(lambda dy, x, *, out: np.where(out > 0, dy, 0))
+relu.gradient(lambda dy, x, *, out: np.where(out <= 0, 0, dy))
 
 
 @op("... -> ...", precise=True)
@@ -62,7 +72,20 @@ def sigmoid(x: Array) -> Array:
     return np.where(x >= 0, 1, small) / (1 + small)
 
 
-sigmoid.gradient(lambda dy, x, *, out: dy * out * (1 - out))
+sigmoid.gradient(lambda dy, x, *, out: widened(dy) * (wide := widened(out)) * (1 - wide))
+
+
+@op("... -> ...", precise=True)
+def silu(x: Array) -> Array:
+    return x * sigmoid.kernel(x)
+
+
+def silu_slope(x: Tensor, opening: Tensor) -> Tensor:
+    """`opening` is the sigmoid of `x`."""
+    return opening * (1 + x * (1 - opening))
+
+
+silu.gradient(lambda dy, x: widened(dy) * silu_slope(wide := widened(x), sigmoid(wide)))
 
 
 @op("..., ... -> ...", linear="value", precise=True, tuned=tuned_in("activation", "swiglu"))
@@ -78,7 +101,7 @@ def _(dy: Tensor, gate: Tensor, value: Tensor) -> Tensor:
 @op("..., ..., ... -> ..., ...", linear="dy", precise=True, tuned=tuned_in("activation", "swiglu_grad"))
 def swiglu_grad(dy: Array, gate: Array, value: Array) -> tuple[Array, Array]:
     opening = sigmoid.kernel(gate)
-    return dy * value * opening * (1 + gate * (1 - opening)), dy * gate * opening
+    return dy * value * silu_slope(gate, opening), dy * (gate * opening)
 
 
 @op(staged_along, precise=True, tuned=tuned_in("activation", "softmax"), example=lambda d: d.along_an_axis())
@@ -89,4 +112,20 @@ def softmax(x: Array, *, axis: int) -> Array:
 
 @softmax.gradient
 def _(dy: Tensor, x: Tensor, *, out: Tensor, axis: int) -> Tensor:
+    if out.dtype != accumulator(out.dtype):
+        # Rounded weights do not add up to 1, so an offset of `dy` would not cancel.
+        dy, out = widened(dy), widened(out)
+        out = out / out.sum(axis, keepdims=True)
     return out * (dy - (dy * out).sum(axis, keepdims=True))
+
+
+@op(staged_along, precise=True, example=lambda d: d.along_an_axis())
+def log_softmax(x: Array, *, axis: int) -> Array:
+    # Added to the largest value, as in a log-sum-exp, the logarithm would be lost to rounding.
+    shifted = x - x.max(axis, keepdims=True, initial=-np.inf)
+    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+
+
+@log_softmax.gradient
+def _(dy: Tensor, x: Tensor, *, out: Tensor, axis: int) -> Tensor:
+    return (dy := widened(dy)) - np.exp(widened(out)) * dy.sum(axis, keepdims=True)

@@ -71,10 +71,19 @@ def _per_query_head(x: Array, q: Array) -> Array:
 def _scores(
     q: Array, k: Array, mask: tuple[Array, ...], query: Block, causal: bool, scale: float, fill: float
 ) -> Array:
-    scores = scale * (q.swapaxes(1, 2) @ _per_query_head(k, q).mT)
+    scores = (scale * q).swapaxes(1, 2) @ _per_query_head(k, q).mT
     for each in mask:
         scores = np.where(each, scores, fill) if each.dtype == bool else scores + each
     return np.where(np.arange(k.shape[1]) < visible_keys(query, k.shape[1], causal)[:, None], scores, -np.inf)
+
+
+def _softmax(scores: Array, safe: bool) -> tuple[Array, Array]:
+    """The weights, and the log of their sum before it is divided out."""
+    top = scores.max(-1, keepdims=True, initial=np.finfo(scores.dtype).min)
+    weights = np.exp(scores - top)
+    total = weights.sum(-1, keepdims=True)
+    total = np.where(total == 0, 1, total) if safe else total
+    return weights / total, (top + np.log(total))[..., 0]
 
 
 def _dropped(weights: Array, seed: Array, query: Block, rate: float, key: int) -> Array:
@@ -95,15 +104,15 @@ def _dropped(weights: Array, seed: Array, query: Block, rate: float, key: int) -
 )
 def attention(
     q: Array, k: Array, v: Array, seed: Array, *mask: Array,
-    causal: bool, scale: float, fill: float = -np.inf, rate: float = 0.0, key: int = 0, at: Site,
+    causal: bool, scale: float, fill: float = -np.inf, safe: bool = False, rate: float = 0.0, key: int = 0, at: Site,
 ) -> tuple[Array, Array]:  # fmt: skip
-    """Masks are added to the scores. The last may be boolean, and then the score is `fill` where it is False."""
-    scores = _scores(q, k, mask, at.inputs[0], causal, scale, fill)
-    top = scores.max(-1, keepdims=True, initial=-np.inf)
-    weights = np.exp(scores - top)
-    total = weights.sum(-1, keepdims=True)
-    out = _dropped(weights / total, seed, at.inputs[0], rate, key) @ _per_query_head(v, q)
-    return out.swapaxes(1, 2), (top + np.log(total))[..., 0]
+    """Masks are added to the scores. The last may be boolean, and then the score is `fill` where it is False.
+
+    A query whose scores are all -inf gives zero if `safe`, and otherwise NaN, as a softmax written out does.
+    """
+    weights, log_total = _softmax(_scores(q, k, mask, at.inputs[0], causal, scale, fill), safe)
+    out = _dropped(weights, seed, at.inputs[0], rate, key) @ _per_query_head(v, q)
+    return out.swapaxes(1, 2), log_total
 
 
 @attention.gradient
@@ -125,14 +134,13 @@ def _grad_example(d: Draw) -> Example:
 
 def _weights_and_score_grad(
     dy: Array, out: Array, log_total: Array, q: Array, k: Array, v: Array, seed: Array, *mask: Array,
-    causal: bool, scale: float, fill: float, rate: float, key: int, at: Site,
+    causal: bool, scale: float, fill: float, safe: bool, rate: float, key: int, at: Site,
 ) -> tuple[Array, Array]:  # fmt: skip
     query = at.inputs[3]
-    weights = np.exp(_scores(q, k, mask, query, causal, scale, fill) - log_total[..., None])
-    # Under a mask as large as -1e9, rounding has taken the sum out of the log total.
-    weights /= weights.sum(-1, keepdims=True)
+    # The op's results are too rounded to serve: under a mask as large as -1e9, the log total has lost the sum.
+    weights, _ = _softmax(_scores(q, k, mask, query, causal, scale, fill), safe)
     d_weights = _dropped(dy.swapaxes(1, 2) @ _per_query_head(v, q).mT, seed, query, rate, key)
-    d_scores = weights * (d_weights - (dy * out).sum(-1).swapaxes(1, 2)[..., None])
+    d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True))
     if mask and mask[-1].dtype == bool:
         d_scores = np.where(mask[-1], d_scores, 0)
     return _dropped(weights, seed, query, rate, key), d_scores
@@ -146,12 +154,13 @@ def _weights_and_score_grad(
     example=_grad_example,
 )
 def attention_grad(
-    *operands: Array, causal: bool, scale: float, fill: float = -np.inf, rate: float = 0.0, key: int = 0, at: Site
-) -> tuple[Array, Array, Array]:
+    *operands: Array,
+    causal: bool, scale: float, fill: float = -np.inf, safe: bool = False, rate: float = 0.0, key: int = 0, at: Site,
+) -> tuple[Array, Array, Array]:  # fmt: skip
     """The gradients of q, k and v, from dy, the op's results and its operands."""
     dy, _, _, q, k = operands[:5]
     weights, d_scores = _weights_and_score_grad(
-        *operands, causal=causal, scale=scale, fill=fill, rate=rate, key=key, at=at
+        *operands, causal=causal, scale=scale, fill=fill, safe=safe, rate=rate, key=key, at=at
     )
 
     def per_key_head(x: Array) -> Array:
@@ -172,10 +181,13 @@ def attention_grad(
     example=_grad_example,
 )
 def attention_score_grad(
-    *operands: Array, causal: bool, scale: float, fill: float = -np.inf, rate: float = 0.0, key: int = 0, at: Site
-) -> Array:
+    *operands: Array,
+    causal: bool, scale: float, fill: float = -np.inf, safe: bool = False, rate: float = 0.0, key: int = 0, at: Site,
+) -> Array:  # fmt: skip
     """The gradient of the scores. It is computed only for a mask that is itself trained."""
-    return _weights_and_score_grad(*operands, causal=causal, scale=scale, fill=fill, rate=rate, key=key, at=at)[1]
+    return _weights_and_score_grad(
+        *operands, causal=causal, scale=scale, fill=fill, safe=safe, rate=rate, key=key, at=at
+    )[1]
 
 
 @op(

@@ -11,6 +11,7 @@ from spmd.mesh.block import Array
 from spmd.mesh.reductions import accumulator
 from spmd.rules.draw import Draw, Example, example
 from spmd.rules.op import Site, op, tuned_in
+from spmd.rules.ops.indexing import OutOfBounds
 from spmd.rules.signature import Rule
 from spmd.rules.value import Tensor
 
@@ -29,6 +30,21 @@ def sum_exp(x: Array, shift: Array) -> Array:
 @sum_exp.gradient
 def _(dy: Tensor, x: Tensor, shift: Tensor, *, out: Tensor) -> tuple[Tensor, Tensor]:
     return dy[..., None] * np.exp(x - shift[..., None]), -dy * out
+
+
+@op(
+    "... -> ...",
+    tuned=tuned_in("loss", "checked_ids", integers=True),
+    example=lambda d: example(d.ints(d.shape(), 0, 4), count=5),
+)
+def checked_ids(ids: Array, *, count: int) -> Array:
+    """A copy of ids, which must lie in `range(count)`. As an index, a negative one would count from the end."""
+    if (outside := ids[(ids < 0) | (ids >= count)]).size:
+        raise OutOfBounds(
+            f"Id {outside[0]} is out of bounds: ids run from 0 to {count - 1}. "
+            "Replace padding with an id in that range, and mask what it gives."
+        )
+    return ids.copy()
 
 
 def _labelled(d: Draw) -> Example:
@@ -82,7 +98,10 @@ def cross_entropy(
     top = logits.max(-1, initial=-np.inf)
     total = sum_exp(logits, top)
     top = top.astype(total.dtype)
-    loss = top - target_logit(logits, labels, smoothing=smoothing, ignore_index=ignore_index) + np.log(total)
+    # A mean of the logits as they are would be rounded at their offset, which the loss does not depend on.
+    given = logits - top[..., None] if smoothing else logits
+    target = target_logit(given, labels, smoothing=smoothing, ignore_index=ignore_index)
+    loss = (-target if smoothing else top - target) + np.log(total)
     return np.where(labels != ignore_index, loss, 0), top, total
 
 

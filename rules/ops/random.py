@@ -14,6 +14,8 @@ from spmd.rules.op import Site, op, tuned_in
 from spmd.rules.ops.creation import of_shape
 from spmd.rules.signature import Rule
 
+BFLOAT16_DIGITS = 8
+
 
 def _rule(seed: Shape, *, shape: Shape) -> Rule:
     return of_shape(shape, str(seed[0]))
@@ -26,7 +28,7 @@ def _example(d: Draw) -> Example:
 @op(_rule, dtypes=lambda seed, *, dtype: dtype, example=_example)
 def random_uniform(seed: Array, *, shape: Shape, key: int, dtype: DType, at: Site) -> Array:
     """On [0, 1), with no more bits than the dtype holds, so that rounding never gives 1."""
-    digits = {8: 53, 4: 24}.get(dtype.itemsize, 8)
+    digits = min(int(np.finfo(dtype).nmant) + 1, 53) if dtype.kind == "f" else BFLOAT16_DIGITS
     drawn = bits(seed, key, block_indices(at.outputs[0]), shape) >> np.uint64(64 - digits)
     return (drawn * 2.0**-digits).astype(dtype)
 

@@ -7,14 +7,18 @@ before their last is split over `axis` where they would otherwise be whole.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from spmd.api.arrays import as_mesh
 from spmd.errors import Error
 from spmd.graph.marks import as_weight, constrain
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.rules import layers
+from spmd.rules.ops.elementwise import cast
 from spmd.rules.value import Tensor
 
 BatchAxes = str | Sequence[str] | None
@@ -36,6 +40,14 @@ class _Layouts:
         return constrain(x, ",".join("+".join(axes) or "_" for axes in dims))
 
 
+def _affine(x: Tensor, weight: Tensor, bias: Tensor | None, place: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    """`place(x @ weight) + bias`. Float16 is worked in float32, since a rank's part may overflow where the sum fits."""
+    dtype = np.result_type(*(each.dtype for each in (x, weight, bias) if each is not None))
+    x, weight = (cast(each, np.float32) if dtype == np.float16 else each for each in (x, weight))
+    y = place(x @ weight) if place else x @ weight
+    return cast(y if bias is None else y + bias, dtype)
+
+
 def column_parallel_linear(
     x: Tensor,
     weight: Tensor,
@@ -50,8 +62,8 @@ def column_parallel_linear(
     """`x @ weight + bias`, with the outputs split. They stay split unless `gather_output`."""
     layouts = _Layouts(mesh, axis, batch_axes)
     x = layouts.activation(x, sequence=True) if sequence_parallel else x
-    y = x @ as_weight(weight, f"_,{axis}")
-    y = layouts.activation(y if bias is None else y + as_weight(bias, axis), features=True)
+    y = _affine(x, as_weight(weight, f"_,{axis}"), None if bias is None else as_weight(bias, axis))
+    y = layouts.activation(y, features=True)
     return layouts.activation(y) if gather_output else y
 
 
@@ -69,8 +81,8 @@ def row_parallel_linear(
     """`x @ weight + bias`, with the inputs split. `x` comes whole and is cut here, unless `input_is_parallel`."""
     layouts = _Layouts(mesh, axis, batch_axes)
     x = layouts.activation(x if input_is_parallel else layouts.activation(x), features=True)
-    y = layouts.activation(x @ as_weight(weight, f"{axis},_"), sequence=sequence_parallel)
-    return y if bias is None else y + as_weight(bias, "_")
+    reduced = partial(layouts.activation, sequence=sequence_parallel)
+    return _affine(x, as_weight(weight, f"{axis},_"), None if bias is None else as_weight(bias, "_"), reduced)
 
 
 def vocab_parallel_embedding(
