@@ -112,7 +112,12 @@ def logsumexp(x, dim, keepdim=False):
 def activations():
     gelu = partial(functional.gelu, approximate="tanh")
     for shape in ((3, 37), (0, 3)):
-        for name, theirs in (("relu", torch.relu), ("gelu", gelu), ("sigmoid", torch.sigmoid), ("silu", functional.silu)):
+        for name, theirs in (
+            ("relu", torch.relu),
+            ("gelu", gelu),
+            ("sigmoid", torch.sigmoid),
+            ("silu", functional.silu),
+        ):
             yield Case(f"{name} {shape}", getattr(nn, name), theirs, [shape], is_elementwise=True, first="values")
         yield Case(f"swiglu {shape}", nn.swiglu, lambda a, b: functional.silu(a) * b, [shape] * 2, is_elementwise=True)
     yield Case("swiglu halves", nn.swiglu, lambda x: functional.silu(x[:, :19]) * x[:, 19:], [(3, 38)])
@@ -202,10 +207,20 @@ def losses():
         ("empty", labels[:0], {}),
     ):
         reference, shapes = partial(theirs, **options), [(len(given), 37)]
-        yield Case(f"cross_entropy {name}", partial(nn.cross_entropy, **options), reference, shapes, [given], first="logits")
+        yield Case(
+            f"cross_entropy {name}", partial(nn.cross_entropy, **options), reference, shapes, [given], first="logits"
+        )
         if name in ("mean", "smoothed"):
             ours = partial(nn.vocab_parallel_cross_entropy, mesh=MESH, **options)
-            yield Case(f"vocab_parallel_cross_entropy {name}", ours, reference, shapes, [given], first="logits", is_parallel=True)
+            yield Case(
+                f"vocab_parallel_cross_entropy {name}",
+                ours,
+                reference,
+                shapes,
+                [given],
+                first="logits",
+                is_parallel=True,
+            )
 
 
 def kept(shape, rate):
@@ -348,7 +363,9 @@ def extrapolated(run, floats, n):
     power = 10_000 if np.isinf(x).any() else int(np.frexp(np.abs(x[huge]).max())[1])
     units = np.where(np.isinf(x), np.sign(x), np.ldexp(x, -power))
     high, low = (run([*floats[:n], np.where(huge, np.ldexp(units, p), x), *floats[n + 1 :]]) for p in SHRUNK)
-    degrees = (np.nan_to_num(np.log2(np.abs(a / b)), posinf=0, neginf=0) / (SHRUNK[0] - SHRUNK[1]) for a, b in zip(high, low))
+    degrees = (
+        np.nan_to_num(np.log2(np.abs(a / b)), posinf=0, neginf=0) / (SHRUNK[0] - SHRUNK[1]) for a, b in zip(high, low)
+    )
     return [np.ldexp(a, d.round().astype(int) * (power - SHRUNK[0])) for a, d in zip(high, degrees)]
 
 

@@ -44,7 +44,7 @@ def peak_mib(ranks, *args):
 def main(text):
     from spmd.train.sources import find_model
 
-    find_model(MODEL, with_weights=True, with_companions=True)
+    find_model(MODEL, with_weights=True)
     report = {}
     for strategy, (mesh, ranks, _) in RUNS.items():
         on = "--mesh", mesh, "--strategy", strategy

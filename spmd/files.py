@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import codecs
+import errno
 import json
 import os
+import shutil
 import stat
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,7 @@ from spmd.errors import Error
 MAX_JSON_BYTES = 16 << 20
 MAX_JSON_DEPTH = 100
 CHUNK = 1 << 18
+LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 def read_text(path: Path, limit: int | None = None) -> str:
@@ -29,6 +33,7 @@ def text_chunks(path: Path, limit: int | None = None) -> Iterator[str]:
             raise Error(f"{path} is no regular file. Check the path.")
         if limit and facts.st_size > limit:
             raise Error(f"{path} is larger than the limit of {limit >> 20} MiB. Check that it is the right file.")
+        refuse_lfs_pointer(path)
         with path.open("rb") as raw:
             is_utf16 = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
         with path.open(encoding="utf-16" if is_utf16 else "utf-8-sig") as file:
@@ -41,6 +46,12 @@ def text_chunks(path: Path, limit: int | None = None) -> Iterator[str]:
     except UnicodeDecodeError as error:
         near = error.object[max(error.start - 20, 0) : error.end + 10]
         raise Error(f"{path} is not UTF-8 text, near {near!r}. Save it as UTF-8.") from None
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise Error(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in {path.parent}.")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -66,10 +77,56 @@ def refuse_deep(content: Any, path: Path) -> None:
 def require_within(folder: Path, path: Path) -> None:
     """Refuses a link that leads out of a folder which may have come from a stranger."""
     home, target = (Path(os.path.realpath(x)) for x in (folder, path))
-    # Hugging Face's cache links REPOSITORY/snapshots/REVISION/FILE to REPOSITORY/blobs/HASH.
-    is_cached = home.parent.name == "snapshots" and target.parent == home.parent.with_name("blobs")
-    if not (target.is_relative_to(home) or is_cached):
+    if not target.is_relative_to(home):
         raise Error(f"{path} is a link that leads out of {folder}. Put the file itself there, or a hard link to it.")
+
+
+def is_stream(path: Path) -> bool:
+    """A pipe, a device, or a descriptor such as /dev/stdout. It can be written to, but not replaced."""
+    is_descriptor = os.path.abspath(path).startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/"))
+    return is_descriptor or (os.path.exists(path) and not os.path.isfile(path))
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a path to write to. Unless the writing fails, that file then takes the place of `path` in one step."""
+    target = Path(os.path.realpath(path))
+    scratch = target.parent / f".spmd-{os.urandom(8).hex()}{path.suffix}"
+    try:
+        if is_stream(path):
+            yield path
+            return
+        if target.exists() and not os.access(target, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        yield scratch
+        with scratch.open("r+b") as file:
+            os.fsync(file.fileno())
+        with suppress(FileNotFoundError):
+            shutil.copymode(target, scratch)
+        scratch.replace(target)
+    except OSError as error:
+        raise Error(f"Cannot write {path}: {error.strerror}. Give another path.") from None
+    finally:
+        with suppress(OSError):
+            scratch.unlink()
+
+
+def append_line(path: Path, line: str) -> None:
+    """Adds the whole line or nothing, and never to the end of another."""
+    if is_stream(path):
+        with path.open("a", encoding="utf-8") as stream:
+            print(line, file=stream)
+        return
+    with path.open("a+b", buffering=0) as file:
+        size, data = file.seek(0, os.SEEK_END), line.encode() + b"\n"
+        file.seek(max(size - 1, 0))
+        data = data if file.read(1) in (b"", b"\n") else b"\n" + data
+        try:
+            while data:
+                data = data[file.write(data) :]
+        except OSError:
+            file.truncate(size)
+            raise
 
 
 def write_durably(path: Path, data: bytes) -> None:

@@ -94,14 +94,6 @@ def test_a_header_past_the_limit_is_refused(model_folder):
         file_reader(source.model, source.weights, np.dtype("float32"))
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "vocab.json"])
-def test_a_link_cannot_lead_out_of_a_model_folder(model_folder, tmp_path, name):
-    (model_folder / name).touch()
-    (model_folder / name).symlink_to((model_folder / name).rename(tmp_path / "private"))
-    with pytest.raises(spmd.Error, match="a link that leads out of"):
-        find_model(str(model_folder), True)
-
-
 def test_a_folder_of_the_hubs_cache_is_read_through_its_links():
     cached = find_model("distilbert/distilgpt2", True)
     assert find_model(str(cached.weights.parent), True).weights == cached.weights

@@ -9,6 +9,7 @@ import typer
 
 from spmd.cli import options
 from spmd.cli.output import become_ranks, ranks_text, say, say_json
+from spmd.files import replacing
 from spmd.launch.environment import launched_rank
 
 
@@ -21,10 +22,11 @@ def calibrate(
     json: options.Json = False,
 ) -> None:
     """Measure this machine, and write a profile of it for --cluster."""
-    from spmd.report.writing import require_writable
+    from spmd.cli.destinations import refuse_clashes, require_writable
 
     if not launched_rank():
         require_writable(out, "--out")
+        refuse_clashes({"--out": out}, [])
     become_ranks(ranks, virtual=False)
     from spmd.api.host_memory import host_memory
     from spmd.cli.probes import samples
@@ -40,7 +42,8 @@ def calibrate(
     base = Cluster(memory=memory) if nodes == 1 else Cluster(ranks_per_node=per_node, memory=memory)
     cluster = fit(list(samples(nodes, per_node, runs)), base)
     if not launched_rank():
-        write_profile(cluster, out)
+        with replacing(out) as scratch:
+            write_profile(cluster, scratch)
     device, link = cluster.device, cluster.within_node
     say(f"A rank: {device.flops_32bit / 1e9:.1f} GFLOP/s in float32, {size_text(device.bandwidth)}/s of memory.")
     if per_node > 1:

@@ -33,7 +33,7 @@ def export(
     stage_layers: step_options.StageLayers = None,
     recompute: step_options.Recompute = "none",
     dtype: search_options.Dtype = None,
-    dropout: options.Dropout = 0.0,
+    dropout: options.Dropout = None,
     fuse: options.Fuse = True,
     auto: search_options.Auto = False,
     memory: search_options.Memory = None,
@@ -43,20 +43,21 @@ def export(
 ) -> None:
     """Give a plan's layouts to PyTorch, JAX or PaddlePaddle."""
     values: dict[str, Any] = dict(locals())
+    from spmd.cli.destinations import refuse_clashes, require_writable
     from spmd.cli.request import Request
     from spmd.export.layouts import exported
     from spmd.export.listing import listing
     from spmd.mesh.dialects import DIALECTS, dialect_named
-    from spmd.report.writing import refuse_clashes, require_writable, write_text
+    from spmd.report.writing import write_text
 
     if not (framework := to or within):
         raise Error(f"Say which framework to export to: --to {' or '.join(DIALECTS)}.")
     for name in filter(None, (to, within)):
         dialect_named(name)
+    request = Request.of(values | {"auto": within or auto})
     if out:
         require_writable(out, "--out")
-        refuse_clashes({"--out": out}, [target, target.rpartition(":")[0], cluster])
-    request = Request.of(values | {"auto": within or auto})
+        refuse_clashes({"--out": out}, request.inputs())
     view = request.shown(request.plan())
     if view.sizes:
         raise Error(f"An export has fixed sizes, and {next(iter(view.sizes))} is a name. Give numbers in --arg.")

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import gc
 import json
-import os
 import sys
 
 import typer
 
 from spmd.cli import calibrate, check, doctor, export, mistakes, plan, reshard, rule, sweep, train
+from spmd.cli.output import Stdout
 from spmd.errors import CheckError, Error
 from spmd.launch import failures
 from spmd.launch.environment import launched_rank
@@ -40,14 +40,19 @@ def main() -> None:
     # At the default of 700, collecting takes a quarter of the time of the imports, on every rank.
     gc.set_threshold(20_000)
     failures.report_error = _report
+    stdout = Stdout.installed()
     try:
         mistakes.run(app)
+    except SystemExit as ended:
+        if ended.code or not stdout.failure:
+            raise
+        if isinstance(stdout.failure, BrokenPipeError):
+            sys.exit(1)
+        _fail(f"Cannot print the output: {stdout.failure.strerror}. The command has done all the rest.", 2)
     except Error as error:
         _fail(str(error), 1 if isinstance(error, CheckError) else 2)
     except MemoryError:
         _fail("Out of memory. Use a smaller model or batch, or shard it over more hosts.", 2)
-    except BrokenPipeError:
-        os._exit(1)
 
 
 def _fail(message: str, status: int) -> None:

@@ -68,8 +68,19 @@ def parse(command: Any, words: Sequence[str]) -> Any:
         raise Error(_left_over(context.args[0], command, words))
     for parameter in command.params:
         if (value := context.params.get(parameter.name)) and parameter.opts[0] in SPELLED:
-            SPELLED[parameter.opts[0]](str(value))
+            for each in value if parameter.multiple else [value]:
+                SPELLED[parameter.opts[0]](str(each))
+        if parameter.metavar in ("FILE", "DIR") and not parameter.multiple:
+            _refuse_repeats(parameter.opts[0], words)
     return context
+
+
+def _refuse_repeats(flag: str, words: Sequence[str]) -> None:
+    """The parser keeps the last value, so the user would look for a file that was never written."""
+    values = {value for word, value in itertools.pairwise(words) if word == flag}
+    values |= {word.partition("=")[2] for word in words if word.startswith(f"{flag}=")}
+    if len(values) > 1:
+        raise Error(f"{flag} is given as {' and as '.join(sorted(values))}, but takes one path. Give one of them.")
 
 
 def _needs_value(flag: str, parameter: Any) -> str:

@@ -26,7 +26,7 @@ Seq = Annotated[int | None, typer.Option(min=1, help="Tokens per sequence. By de
 Dtype = Annotated[
     str, typer.Option(metavar="NAME", help="float32, float64, or bfloat16 or float16 over float32 master weights.")
 ]
-Dropout = Annotated[float, typer.Option(help="The dropout rate, in place of the config's.")]
+Dropout = Annotated[float | None, typer.Option(help="One dropout rate, in place of the config's.")]
 Args = Annotated[
     list[str] | None,
     typer.Option("--arg", metavar="NAME=SHAPE[:DTYPE]", help="A function's argument, such as x=batch,16:float64."),

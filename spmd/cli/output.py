@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import math
 import os
@@ -17,6 +18,27 @@ from spmd.report.text import joined
 
 # Tells the ranks that their output ends in a terminal this wide, which mpirun's pipes hide from them.
 TERMINAL_WIDTH = "SPMD_TERMINAL_WIDTH"
+
+
+class Stdout(io.FileIO):
+    """Notes a failure to write and goes on, so that a closed pipe or a full disk costs no checkpoint and no file."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            self.failure = self.failure or error
+            return len(data)
+
+    @staticmethod
+    def installed() -> Stdout:
+        # Python has no sys.stdout if the command was started with it closed.
+        raw = Stdout(sys.stdout.fileno(), "w", closefd=False) if sys.stdout else Stdout(os.devnull, "w")
+        encoding, errors = (sys.stdout.encoding, sys.stdout.errors) if sys.stdout else (None, None)
+        sys.stdout = io.TextIOWrapper(io.BufferedWriter(raw), encoding, errors, line_buffering=True)
+        return raw
 
 
 def say(text: str) -> None:

@@ -46,7 +46,7 @@ def plan(
     stage_layers: step_options.StageLayers = None,
     recompute: step_options.Recompute = "none",
     dtype: search_options.Dtype = None,
-    dropout: options.Dropout = 0.0,
+    dropout: options.Dropout = None,
     fuse: options.Fuse = True,
     auto: search_options.Auto = False,
     memory: search_options.Memory = None,
@@ -70,14 +70,18 @@ def plan(
     """Show a plan: its cost, layouts and collectives, and why."""
     values = dict(locals())
     from spmd.cli.against import other_request
+    from spmd.cli.destinations import refuse_clashes, require_writable
     from spmd.cli.request import Request
     from spmd.report.difference import difference, difference_json
     from spmd.report.summary import as_json
 
     files = {flag: path for flag, path in {"--save": save, "--html": html, "--trace": trace}.items() if path}
-    _refuse_mistakes(files, [target.rpartition(":")[0], target, against or "", cluster or ""])
     request = Request.of(values)
     rival = None if against is None else other_request(request, against, context.command)
+    for flag, path in files.items():
+        require_writable(path, flag)
+    if files:
+        refuse_clashes(files, [*request.inputs(), *(rival.inputs() if rival else ())])
     made = request.plan()
     view = request.shown(made)
     if save and view.sizes:
@@ -93,15 +97,6 @@ def plan(
         _write(made, files)
     if json:
         say_json(as_json(view) | facts)
-
-
-def _refuse_mistakes(files: dict[str, Path], sources: list[str]) -> None:
-    """A file that cannot be written is found out before the planning, and none replaces what the command reads."""
-    from spmd.report.writing import refuse_clashes, require_writable
-
-    for flag, path in files.items():
-        require_writable(path, flag)
-    refuse_clashes(files, sources)
 
 
 def _write(made: Plan, files: dict[str, Path]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any
 
 from spmd.api.planning import Plan
@@ -14,7 +15,7 @@ from spmd.mesh.process_mesh import ProcessMesh, parse_mesh
 from spmd.mesh.profiles import find_cluster
 from spmd.report.view import View
 from spmd.train.recipe import train_step
-from spmd.train.sources import find_model
+from spmd.train.sources import find_model, model_files
 from spmd.train.strategies import AUTO, parallelism
 
 FOR_MODELS = {
@@ -44,7 +45,7 @@ class Request:
     stage_layers: str | None = None
     recompute: str = "none"
     dtype: str | None = None
-    dropout: float = 0.0
+    dropout: float | None = None
     fuse: bool = True
     auto: bool = False
     memory: str | None = None
@@ -67,6 +68,14 @@ class Request:
             raise Error(f"Planning {self.target} needs a mesh. Add one, as in --mesh dp=2,tp=2.")
         of_target = self._of_function if targets.is_function(self.target) else self._of_model
         return of_target(parse_mesh(self.mesh), planning)
+
+    def inputs(self) -> list[Path]:
+        """The files and folders that the plan is made from."""
+        if targets.is_function(self.target):
+            read = [Path(targets.file_and_name(self.target)[0])]
+        else:
+            read = [Path(self.target)] if is_saved_plan(self.target) else model_files(self.target)
+        return read + search_options.profile_files(self.cluster)
 
     def shown(self, made: Plan) -> View:
         """The plan's view. From here on, a model's step goes by the model's name."""
@@ -106,5 +115,5 @@ class Request:
         options = self._planning(parallel.auto) | dict(planning)
         model = find_model(self.target, with_weights=False).model
         dtype = self.dtype or ("bfloat16" if find_cluster(self.cluster).device.favours_half else "float32")
-        settings = {"dropout": self.dropout, "micro_batches": self.accumulate, "recompute": self.recompute}
-        return train_step(model, self.batch, self.seq, dtype, **settings).plan(parallel, **options)
+        settings = {"micro_batches": self.accumulate, "recompute": self.recompute}
+        return train_step(model, self.batch, self.seq, dtype, self.dropout, **settings).plan(parallel, **options)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -20,6 +22,10 @@ Dtype = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="float32, float64, float16 or bfloat16. By default float32; bfloat16 on GPUs."),
 ]
+
+
+def profile_files(cluster: str | None) -> list[Path]:
+    return [Path(cluster)] if cluster and os.path.isfile(cluster) else []
 
 
 def planning(auto: bool, memory: str | None, cluster: str | None, time_limit: float | None) -> dict[str, Any]:

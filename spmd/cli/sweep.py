@@ -23,7 +23,7 @@ def sweep(
     cluster: search_options.Cluster = "h100",
     memory: search_options.Memory = None,
     dtype: search_options.Dtype = None,
-    dropout: options.Dropout = 0.0,
+    dropout: options.Dropout = None,
     mesh: Annotated[str | None, typer.Option(metavar="AXES", help="Sizes to keep, such as tp=8,pp=16.")] = None,
     top: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="How many rows to list.")] = 30,
     html: Annotated[

@@ -11,14 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from spmd.api.choosing import goal_of, no_collection
+from spmd.cli.against import other_request
+from spmd.cli.destinations import refuse_clashes, require_writable
+from spmd.cli.mistakes import parse
 from spmd.cli.output import say, say_json, show
+from spmd.cli.request import Request
 from spmd.errors import Error
 from spmd.mesh.process_mesh import parse_mesh
 from spmd.mesh.reductions import dtype_named
 from spmd.report.sweep import sweep_lines
 from spmd.report.sweep_page import sweep_page
 from spmd.report.text import Aside, time_text
-from spmd.report.writing import refuse_clashes, require_writable, write_text
+from spmd.report.writing import write_text
 from spmd.train.recipe import train_step
 from spmd.train.sources import find_model
 from spmd.train.sweep.layouts import Question
@@ -39,7 +43,7 @@ class Job:
     cluster: str
     memory: str | None
     dtype: str | None
-    dropout: float
+    dropout: float | None
     mesh: str | None
     top: int
     html: Path | None
@@ -61,11 +65,10 @@ class Job:
             say(f"Wrote {self.html}. Open it in a browser.")
         if (number := self.opened or self.exported or 1) > len(rows):
             raise Error(f"There is no row {number}. Give one from 1 to {len(rows)}.")
-        name, arguments = "export" if self.exported else "plan", self._arguments(question, rows[number - 1])
-        say(f"\nRow {number} is\n{shlex.join(['spmd', name, *arguments, *(self.more or ())])}\n")
+        command, arguments = self._sequel, self._arguments(question, rows[number - 1])
+        say(f"\nRow {number} is\n{shlex.join(['spmd', command.name, *arguments, *(self.more or ())])}\n")
         if self.opened or self.exported:
-            command = self.context.parent.command.get_command(self.context.parent, name)
-            with command.make_context(name, [*arguments, *(self.more or ())], self.context.parent) as context:
+            with command.make_context(command.name, [*arguments, *(self.more or ())], self.context.parent) as context:
                 command.invoke(context)
         else:
             show([Aside(MORE)])
@@ -81,17 +84,35 @@ class Job:
             raise Error(f"Say which framework to export to, as in --export {self.exported} -- --to torch.")
         if (number := self.opened or self.exported or 0) > self.top:
             raise Error(f"There is no row {number} among the top {self.top}. Raise --top.")
-        if self.html:
-            require_writable(self.html, "--html")
-            refuse_clashes({"--html": self.html}, [self.model, self.cluster])
+        self._refuse_clashes()
+
+    def _refuse_clashes(self) -> None:
+        """Among the sweep's own files and those of the command that follows it."""
+        written, requests = {"--html": self.html}, [Request(self.model, cluster=self.cluster)]
+        if self.more:
+            asked = parse(self._sequel, [self.model, *self.more]).params
+            written |= {f"--{name} after --": asked.get(name) for name in ("save", "html", "trace", "out")}
+            requests.append(Request.of(asked))
+            if asked.get("against"):
+                requests.append(other_request(requests[-1], asked["against"], self._sequel))
+        for option, path in written.items():
+            if path:
+                require_writable(path, option)
+        if any(written.values()):
+            refuse_clashes(written, [path for request in requests for path in request.inputs()])
+
+    @property
+    def _sequel(self) -> Any:
+        """The command that is given a row."""
+        return self.context.parent.command.get_command(self.context.parent, "export" if self.exported else "plan")
 
     def _question(self) -> Question:
         goal, model = goal_of(False, self.memory, self.cluster, None), find_model(self.model, with_weights=False).model
         dtype = self.dtype or ("bfloat16" if goal.cluster.device.favours_half else "float32")
-        seq = train_step(model, self.batch, self.seq, dtype).seq
+        step = train_step(model, self.batch, self.seq, dtype, self.dropout)
         pinned = dict(zip((mesh := parse_mesh(self.mesh)).names, mesh.shape)) if self.mesh else {}
         memory = goal.memory or goal.cluster.memory
-        return Question(model, self.gpus, goal.cluster, self.batch, seq, dtype, memory, self.dropout, pinned)
+        return Question(step.model, self.gpus, goal.cluster, self.batch, step.seq, dtype, memory, step.dropout, pinned)
 
     def _arguments(self, question: Question, row: Row) -> list[str]:
         """Those with which `spmd plan` makes the row's plan."""
@@ -107,7 +128,7 @@ class Job:
             "cluster": self.cluster,
             "memory": self.memory,
             "dtype": self.dtype,
-            "dropout": self.dropout,
+            "dropout": self.dropout is not None and str(self.dropout),
         }
         return [self.model, *(word for flag, value in flags.items() if value for word in (f"--{flag}", str(value)))]
 

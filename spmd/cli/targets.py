@@ -31,6 +31,10 @@ def is_function(target: str) -> bool:
     return target.endswith(".py") or target.rpartition(":")[0].endswith(".py")
 
 
+def file_and_name(target: str) -> tuple[str, str]:
+    return (target, "") if target.endswith(".py") else target.rpartition(":")[::2]
+
+
 @contextmanager
 def users_code() -> Iterator[None]:
     try:
@@ -51,7 +55,7 @@ def plan_function(
     **planning: Any,
 ) -> tuple[Plan, list[Any]]:
     """Plans `file.py:name`. Beside the function, `name_args()` and `name_layouts` give defaults."""
-    file, _, name = target.rpartition(":") if not target.endswith(".py") else (target, "", "")
+    file, name = file_and_name(target)
     names = _run_file(Path(file))
     if not callable(function := names.get(name)):
         own = [key for key, x in names.items() if inspect.isfunction(x) and x.__module__ == names["__name__"]]

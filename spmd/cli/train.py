@@ -30,7 +30,9 @@ def _globs(help: str) -> Any:
 def train(
     context: typer.Context,
     model: Annotated[str, typer.Argument(help="A Hugging Face name, a folder, a config.json, or demo.")],
-    data: Annotated[Path | None, _path("FILE", "Plain text, or JSONL. The demo model brings its own.")] = None,
+    data: Annotated[
+        list[Path] | None, _path("FILE", "Plain text, or JSONL. It may be repeated. The demo model brings its own.")
+    ] = None,
     text_key: Annotated[
         str, typer.Option(metavar="KEY", help="Where a JSONL record has its text.")
     ] = Settings.text_key,
@@ -65,7 +67,9 @@ def train(
     ] = Settings.clip,
     no_decay: Annotated[list[str] | None, _globs("Parameters without weight decay, such as '*.bias'.")] = None,
     freeze: Annotated[list[str] | None, _globs("Parameters that are not trained.")] = None,
-    eval_data: Annotated[Path | None, _path("FILE", "Report the loss on this text at the end.")] = None,
+    eval_data: Annotated[
+        list[Path] | None, _path("FILE", "Report the loss on this text at the end. It may be repeated.")
+    ] = None,
     eval_every: Annotated[int, _count("Also report it every N steps.")] = 0,
     log: Annotated[Path | None, _path("FILE", "Append each step's metrics to this JSONL file.")] = None,
     save: Annotated[Path | None, _path("DIR", "Add a checkpoint to this folder at the end.")] = None,
@@ -95,12 +99,10 @@ def train(
     from spmd.cli.train_job import run
     from spmd.cli.train_options import Job
     from spmd.mesh.process_mesh import parse_mesh
-    from spmd.train.checkpoint_folder import steps_in
-    from spmd.train.checkpoint_index import INDEX
     from spmd.train.data import DEMO_TEXT
     from spmd.train.strategies import AUTO, parallelism
 
-    if data is None and model != "demo":
+    if not data and model != "demo":
         raise Error("Training needs a text. Give --data FILE.")
     if (strategy or auto) and mesh is None:
         raise Error(f"{'--auto' if auto else '--strategy'} needs a mesh to work on. Add one, such as --mesh tp=2.")
@@ -110,7 +112,8 @@ def train(
         return (source := context.get_parameter_source(name)) is not None and source.name == "COMMANDLINE"
 
     values |= {
-        "data": data or DEMO_TEXT,
+        "data": data or [DEMO_TEXT],
+        "eval_data": eval_data or [],
         "parallel": parallel,
         "debug_nans": debug_nans or is_debugging_nans(),
         "given": {x.name: values[x.name] for x in fields(Settings) if is_given(x.name)},
@@ -121,9 +124,6 @@ def train(
     wait_limit()
     if debug_nans:
         os.environ[DEBUG_NANS] = "1"
-    # A scheduler runs one command both the first time and after each pre-emption.
-    if resume and save and resume.resolve() == save.resolve() and not steps_in(save) and not (save / INDEX).exists():
-        values["resume"] = None
     report = run(Job(**{x.name: values[x.name] for x in fields(Job)}))
     stop_signal = report.pop("stopped_by")
     if json:

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from spmd.cli.destinations import real, refuse_clashes, require_writable, require_writable_folder
+from spmd.cli.search_options import profile_files
 from spmd.errors import Error
-from spmd.report.writing import refuse_clashes, require_writable
+from spmd.files import is_stream
 from spmd.train import checkpoint_folder as folders
-from spmd.train.export import refuse_overwriting
+from spmd.train import export as exports
+from spmd.train.checkpoint_index import INDEX
+from spmd.train.extras import hub_library
+from spmd.train.folder_lock import LOCK
+from spmd.train.sources import MODEL_FILES, model_files
 from spmd.train.strategies import Parallelism
 
 
@@ -20,12 +26,12 @@ class Job:
     """Most fields are options of the command. `given` has those of a `Recipe` that were on the command line."""
 
     model: str
-    data: Path
+    data: Sequence[Path]
     parallel: Parallelism
     given: Mapping[str, Any]
     planning: Mapping[str, Any]
     steps: int
-    eval_data: Path | None
+    eval_data: Sequence[Path]
     eval_every: int
     log: Path | None
     save: Path | None
@@ -41,38 +47,79 @@ class Job:
     trace: Path | None
     virtual: bool
 
+    @property
+    def resumes_in_place(self) -> bool:
+        return bool(self.resume and self.save and real(self.resume) == real(self.save))
+
+    @property
+    def is_resumed(self) -> bool:
+        """A scheduler runs one command both the first time and after each pre-emption."""
+        return self.resume is not None and (not self.resumes_in_place or bool(folders.steps_in(self.resume)))
+
     def refuse_mistakes(self) -> None:
         """A result that cannot be written should not be found out after the training."""
-        for flag, path in {"--data": self.data, "--eval-data": self.eval_data}.items():
-            if path and not os.path.isfile(path):
-                raise Error(f"There is no file {path}. Give {flag} a text file.")
-        model = [*Path(self.model).iterdir()] if os.path.isdir(self.model) else [self.model]
-        read = [self.data, self.eval_data, self.planning.get("cluster"), *(x for x in model if x != self.log)]
-        refuse_clashes({"--log": self.log, "--trace": self.trace}, read)
+        for flag, paths in {"--data": self.data, "--eval-data": self.eval_data}.items():
+            if missing := [path for path in paths if not os.path.isfile(path)]:
+                raise Error(f"There is no file {missing[0]}. Give {flag} a text file.")
         if self.eval_every and not self.eval_data:
             raise Error("--eval-every needs a text to evaluate on. Give --eval-data FILE.")
         if self.debug_nans and (self.profile or self.trace):
             raise Error("--debug-nans reads every value, which would be all that a profile shows. Give one of them.")
-        if self.trace:
-            require_writable(self.trace, "--trace")
         if (self.save_every or self.keep) and not self.save:
             raise Error("--save-every and --keep need a folder. Give --save DIR.")
-        for flag, folder in {
-            "--save": self.save,
-            "--export": self.export,
-            "--log": self.log and self.log.parent,
-        }.items():
+        if self.save:
+            # Without the library the checkpoint could be written, but not read.
+            hub_library("safetensors")
+        self._refuse_clashes()
+        if self.trace:
+            require_writable(self.trace, "--trace")
+        log_folder = self.log.parent if self.log and not is_stream(self.log) and not self.log.exists() else None
+        for flag, folder in {"--save": self.save, "--export": self.export, "--log": log_folder}.items():
             if folder:
-                _require_writable(folder, flag)
-        if self.resume:
+                require_writable_folder(folder, flag)
+        self.refuse_used_folders()
+
+    def refuse_used_folders(self) -> None:
+        """What this finds holds only once the job has the folders to itself."""
+        if self.resume and self.is_resumed:
             folders.candidates(self.resume)
-        if self.save and folders.steps_in(self.save) and not (self.resume and self.resume.samefile(self.save)):
-            raise Error(f"{self.save} holds checkpoints already. Add --resume {self.save}, or save to another folder.")
+        if save := self.save:
+            if (own := folders.steps_in(save)) and not self.resumes_in_place:
+                raise Error(f"{save} holds checkpoints already. Add --resume {save}, or save to another folder.")
+            later = range(max(own, default=0) + 1, self.steps + 1)
+            if taken := [step for step in folders.named_steps(save) if step in later]:
+                raise Error(f"{folders.place_of(save, taken[0])} is no checkpoint, but has the name of one. Rename it.")
         if self.export:
-            refuse_overwriting(self.export)
+            exports.refuse_overwriting(self.export)
+
+    def _refuse_clashes(self) -> None:
+        written = {"--save": self.save, "--export": self.export, "--log": self.log, "--trace": self.trace}
+        read = [*self.data, *self.eval_data, *model_files(self.model), *profile_files(self.planning.get("cluster"))]
+        if self.resume and not self.resumes_in_place:
+            read.append(self.resume)
+        if self.resume and os.path.isdir(self.resume):
+            read += [folders.place_of(self.resume, step) for step in folders.steps_in(self.resume)]
+        refuse_clashes(written, read)
+        if self.save and (self.save / INDEX).exists() and any(self.save.glob("rank-*.safetensors")):
+            raise Error(f"{self.save} is one checkpoint. Give --save a folder for checkpoints.")
+        for flag, path in ((flag, path) for flag, path in written.items() if path):
+            for other, place in written.items():
+                if place and flag != other and flag in ("--log", "--trace") and _is_inside(place, path):
+                    raise Error(f"{flag} names the file {path}, which {other} needs as a folder. Give another path.")
+            if owner := self._owner_of(path):
+                raise Error(f"{flag} would write to {path}, which {owner} uses. Give it a path of its own.")
+
+    def _owner_of(self, path: Path) -> str | None:
+        """The option whose folder keeps this name for its own files, although it may not have them yet."""
+        for flag, folder in {"--save": self.save, "--resume": self.resume, "--export": self.export}.items():
+            if folder and _is_inside(path, folder):
+                name = real(path).relative_to(real(folder)).parts[0]
+                if flag == "--export" and name in (*MODEL_FILES, exports.UNFINISHED, LOCK):
+                    return flag
+                if flag != "--export" and (folders.STEP.fullmatch(name) or name in (folders.UNFINISHED, LOCK)):
+                    return flag
+        return None
 
 
-def _require_writable(folder: Path, flag: str) -> None:
-    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
-    if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK | os.X_OK):
-        raise Error(f"{flag} cannot write in {folder}, as {nearest} is no writable folder. Give another.")
+def _is_inside(path: Path, folder: Path) -> bool:
+    return real(folder) in real(path).parents

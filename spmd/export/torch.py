@@ -94,7 +94,9 @@ class Layouts:
         for group in optimizer.param_groups:
             for x in (x for x in group["params"] if x.requires_grad and x in names):
                 state = optimizer.state[x]
-                state.setdefault("step", torch.zeros((), device=x.device if group["fused"] or group["capturable"] else "cpu"))
+                state.setdefault(
+                    "step", torch.zeros((), device=x.device if group["fused"] or group["capturable"] else "cpu")
+                )
                 for key in list(MOMENTS)[: 3 if group["amsgrad"] else 2]:
                     moment = state[key] if key in state else torch.zeros_like(x)
                     state[key] = self._placed(moment, f"{MOMENTS[key]}.{names[x]}")

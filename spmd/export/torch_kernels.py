@@ -84,7 +84,9 @@ def dropout(x: Any, p: float = 0.5, training: bool = True, inplace: bool = False
         return _joined(functional.dropout(x.to_local(), p), x.device_mesh, x.placements, x.shape)
 
 
-def attention(query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0.0, *args: Any, **options: Any) -> Any:
+def attention(
+    query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0.0, *args: Any, **options: Any
+) -> Any:
     """It keeps the query's splits of the batch, and of the heads as far as they divide those of the key."""
     mesh, heads, placements = query.device_mesh, key.shape[1], []
     for size, placement in zip(mesh.shape, query.placements):

@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 import os
 import warnings
+import zlib
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from spmd.api.agreement import refuse_unequal_copies
 from spmd.api.arrays import as_mesh, pick_transport
 from spmd.errors import Error, suggest
 from spmd.files import require_within, write_durably
@@ -27,6 +30,7 @@ from spmd.rules.value import TensorType
 from spmd.train import checkpoint_folder as folders
 from spmd.train.checkpoint_index import INDEX, Index, TooNew, read_index
 from spmd.train.extras import hub_library
+from spmd.train.folder_lock import kept
 from spmd.train.tensor_files import CODES, Stored, contents, file_crc, write_tensors
 from spmd.train.together import Team
 
@@ -36,10 +40,39 @@ Folder = str | os.PathLike[str]
 def save(folder: Folder, state: Any, *, step: int, mesh: ProcessMesh | str, comm: Any = None) -> Path:
     """Adds a checkpoint of `state`, which is nested arrays, to the folder. Every rank must call this.
 
-    It returns the checkpoint's own folder, which appears whole or not at all.
+    It returns the checkpoint's own folder, which appears whole or not at all. From the first call until the process
+    ends, no other job can save to the folder.
     """
-    mesh = as_mesh(mesh)
-    return write(Path(folder), state, step, Team(mesh, pick_transport(mesh, comm)))
+    mesh, folder = as_mesh(mesh), Path(folder)
+    team, arrays = Team(mesh, pick_transport(mesh, comm)), leaves(state)
+    # Without the library the checkpoint could be written, but not read.
+    hub_library("safetensors")
+    _refuse_differences(arrays, step, team)
+    with ExitStack() as locks:
+        team.once(lambda: locks.enter_context(kept(folder)), f"Cannot save to {folder}: {{}}. Give another folder.")
+        return write(folder, state, step, team)
+
+
+def _refuse_differences(arrays: Mapping[str, Any], step: Any, team: Team) -> None:
+    """Of values that ranks should hold alike only one copy is written, so the others would be lost."""
+
+    def kind(x: Any) -> str:
+        return f"{x.dtype} {x.shape} {x.layout}" if isinstance(x, ShardedArray) else f"{_plain(x).dtype} {np.shape(x)}"
+
+    kinds = [(path, kind(x)) for path, x in arrays.items()]
+    advice = "Give every rank the same step, and a state with the same keys, shapes, dtypes and layouts."
+    team.agree(f"a save of step {step}, of arrays with checksum {zlib.crc32(repr(kinds).encode()):08x}", advice)
+    if len(team.transport.ranks) < team.mesh.size:
+        copies = {path: x if isinstance(x, ShardedArray) else _plain(x) for path, x in arrays.items()}
+        advice = "Give every rank the same value, or use spmd.from_local to save a part for each."
+        refuse_unequal_copies(copies, team.mesh, team.transport, advice)
+
+
+def _plain(x: Any) -> Array:
+    if isinstance(x, np.ma.MaskedArray):
+        raise Error("A checkpoint cannot hold a masked array. Save its data and its mask as two arrays.")
+    whole = np.asarray(x)
+    return whole if whole.dtype.isnative else whole.astype(whole.dtype.newbyteorder("="))
 
 
 def load(
@@ -75,16 +108,15 @@ def load(
 
 
 def write(folder: Path, state: Any, step: int, team: Team, notes: Mapping[str, Any] | None = None) -> Path:
+    """The job must hold the folder."""
     if not isinstance(step, int | np.integer) or not 0 <= step < 10**18:
         raise Error(f"step is {step!r}. Give a whole number that is not negative.")
-    # Without the library the checkpoint could be written, but not read.
-    hub_library("safetensors")
     arrays = {path: _sharded(path, x, team) for path, x in leaves(state).items()}
     place, unfinished = folders.place_of(folder, step), folder / folders.UNFINISHED
     failing = f"Cannot save to {folder}: {{}}. Its earlier checkpoints are intact. Free some space, or give another."
 
     def begin() -> None:
-        if place.exists():
+        if os.path.lexists(place):
             raise Error(f"{place} exists already. Save a later step, or to another folder.")
         folders.begin(folder)
 
@@ -115,8 +147,7 @@ def write(folder: Path, state: Any, step: int, team: Team, notes: Mapping[str, A
 
 def _sharded(path: str, x: Any, team: Team) -> ShardedArray:
     if not isinstance(x, ShardedArray):
-        whole = np.asarray(x)
-        whole = whole.astype(whole.dtype.newbyteorder("=")) if not whole.dtype.isnative else whole
+        whole = _plain(x)
         blocks = dict.fromkeys(team.transport.ranks, whole)
         x = ShardedArray(replicated(team.mesh, whole.shape), whole.dtype, blocks, team.transport, team.mesh)
     if x.dtype.name not in CODES or path == "__metadata__":

@@ -16,7 +16,7 @@ from spmd.mesh.notation import parse_layout
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.train.tensor_files import CODES
 
-FORMAT, VERSION, INDEX = "spmd-checkpoint", 1, "index.json"
+FORMAT, VERSION, INDEX = "spmd-checkpoint", 2, "index.json"
 
 
 class TooNew(Error):
@@ -31,12 +31,13 @@ class Index:
     tensors: Mapping[str, tuple[str, DistAttr]]
     crcs: Mapping[int, int]
     notes: Mapping[str, Any]
+    version: int = VERSION
 
     def to_bytes(self) -> bytes:
         meshes = list(dict.fromkeys(layout.mesh for _, layout in self.tensors.values()))
         content = {
             "format": FORMAT,
-            "version": VERSION,
+            "version": self.version,
             "step": self.step,
             "notes": self.notes,
             "crc32": {str(rank): crc for rank, crc in self.crcs.items()},
@@ -55,8 +56,8 @@ def read_index(folder: Path) -> Index:
         raise Error(f"{path} is no index of a checkpoint.")
     if content.pop("index_crc32", None) != _crc(content):
         raise Error(f"{path} does not match its checksum.")
-    if content.get("version") != VERSION:
-        raise TooNew(f"{path} has format version {content.get('version')!r}; this spmd reads {VERSION}. Upgrade spmd.")
+    if (version := content.get("version")) not in range(1, VERSION + 1):
+        raise TooNew(f"{path} has format version {version!r}; this spmd reads up to {VERSION}. Upgrade spmd.")
     try:
         meshes = [ProcessMesh(x["ranks"], **dict(x["axes"])) for x in content["meshes"]]
         tensors = {
@@ -66,7 +67,7 @@ def read_index(folder: Path) -> Index:
         if any(dtype not in CODES or layout.partial or layout.has_halo for dtype, layout in tensors.values()):
             raise ValueError("a dtype or layout that is never saved")
         crcs = {_count(int(rank)): _count(crc) for rank, crc in content["crc32"].items()}
-        return Index(_count(content["step"]), tensors, crcs, dict(content["notes"]))
+        return Index(_count(content["step"]), tensors, crcs, dict(content["notes"]), content["version"])
     except (Error, AttributeError, LookupError, TypeError, ValueError) as error:
         raise Error(f"{path} is malformed ({type(error).__name__}: {error}).") from None
 

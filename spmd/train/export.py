@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from spmd.errors import Error
@@ -12,46 +14,69 @@ from spmd.mesh.block import Array
 from spmd.planner.sharded import gathered_on
 from spmd.rules.value import TensorType
 from spmd.train.optimizer import State
-from spmd.train.sources import BYTE_LEVEL, CONFIG, WEIGHTS, ModelSource
+from spmd.train.sources import BYTE_LEVEL, CONFIG, MODEL_FILES, WEIGHTS, ModelSource
 from spmd.train.tensor_files import write_tensors
 from spmd.train.together import Team
 
+UNFINISHED = ".unfinished-export"
+
 
 def refuse_overwriting(folder: Path) -> None:
-    if taken := [name for name in (CONFIG, WEIGHTS) if (folder / name).exists()]:
+    """A file that the export would not replace is refused too, since it would be read as part of the model."""
+    if taken := [name for name in MODEL_FILES if os.path.lexists(folder / name)]:
         raise Error(f"{folder} already has a {taken[0]}. Export to another folder, or remove that model first.")
 
 
-def export(folder: Path, source: ModelSource, state: State, team: Team) -> None:
-    """The first rank gathers one tensor at a time. Half precision is exported as its float32 master."""
+def export(folder: Path, source: ModelSource, companions: Mapping[str, bytes], state: State, team: Team) -> None:
+    """The first rank gathers one tensor at a time. Half precision is exported as its float32 master.
+
+    The job must hold the folder. The files get their names only once all are written, and the config comes last.
+    """
     masters = state["params"] | state["master"]
     dtype = max((x.dtype for x in masters.values()), key=lambda dtype: dtype.itemsize)
-    wholes = (gathered_on(team.first, x) for x in masters.values())
+    wholes, unfinished = (gathered_on(team.first, x) for x in masters.values()), folder / UNFINISHED
+    config = {**source.config, "dtype": dtype.name, "torch_dtype": dtype.name, BYTE_LEVEL: True}
+    config["tie_word_embeddings"] = source.model.tied
+    if source.tokenizer:
+        del config[BYTE_LEVEL]
+    small = {**companions, CONFIG: json.dumps(config, indent=2).encode() + b"\n"}
 
     def arrays() -> Iterator[Array]:
         return (x.astype(dtype, copy=False) for x in wholes if x is not None)
 
-    def write(rank: int) -> None:
-        unfinished = folder / f".{WEIGHTS}.unfinished"
+    def write() -> None:
+        _discard(unfinished)
+        unfinished.mkdir(parents=True)
+        write_tensors(unfinished / WEIGHTS, {name: TensorType(x.shape, dtype) for name, x in masters.items()}, arrays())
+        for name, data in small.items():
+            write_durably(unfinished / name, data)
+
+    def work(rank: int) -> None:
         try:
             if rank == team.first:
-                folder.mkdir(parents=True, exist_ok=True)
-                write_tensors(unfinished, {name: TensorType(x.shape, dtype) for name, x in masters.items()}, arrays())
-                for path in source.companions:
-                    write_durably(folder / path.name, path.read_bytes())
-                config = {**source.config, "dtype": dtype.name, "torch_dtype": dtype.name, BYTE_LEVEL: True}
-                if source.tokenizer:
-                    del config[BYTE_LEVEL]
-                write_durably(folder / CONFIG, json.dumps(config, indent=2).encode() + b"\n")
-                unfinished.rename(folder / WEIGHTS)
-                sync_folder(folder)
+                write()
         except OSError:
-            for path in (unfinished, folder / CONFIG):
-                path.unlink(missing_ok=True)
+            _discard(unfinished)
             raise
         finally:
             # The other ranks send their blocks here, and must not be left waiting if the writing has failed.
             for _ in wholes:
                 pass
 
-    team.each(write, f"Cannot export to {folder}: {{}}. Free some space, or give another folder.")
+    def commit() -> None:
+        if taken := [name for name in MODEL_FILES if os.path.lexists(folder / name)]:
+            raise Error(f"A {taken[0]} has appeared in {folder}. The model is in {unfinished}; move it from there.")
+        for name in (WEIGHTS, *small):
+            (unfinished / name).rename(folder / name)
+        _discard(unfinished)
+        sync_folder(folder)
+
+    team.each(work, f"Cannot export to {folder}: {{}}. Free some space, or give another folder.")
+    team.once(commit, f"Cannot move the model from {unfinished} to {folder}: {{}}.")
+
+
+def _discard(unfinished: Path) -> None:
+    with suppress(OSError):
+        for name in () if unfinished.is_symlink() else MODEL_FILES:
+            (unfinished / name).unlink(missing_ok=True)
+        unfinished.rmdir()

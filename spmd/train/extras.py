@@ -8,6 +8,7 @@ from types import ModuleType
 from spmd.errors import Error
 
 PURPOSES = {
+    "filelock": "Saving or exporting",
     "huggingface_hub": "Fetching a model",
     "safetensors": "A checkpoint or a file of weights",
     "tokenizers": "A model's tokenizer",
@@ -18,4 +19,5 @@ def hub_library(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError:
+        name = name.partition(".")[0]
         raise Error(f"{PURPOSES[name]} needs {name}. Install it with: pip install 'spmd-planner[hub]'.") from None

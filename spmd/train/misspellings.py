@@ -25,6 +25,8 @@ class Consulted(dict[str, Any]):
         for key, value in self.items():
             # A word more or less makes another key, such as use_sliding_window beside sliding_window.
             alike = sorted(other for other in absent if abs(len(other) - len(key)) <= 2 and key not in self.asked)
+            # Configs have many of these, and they differ by a letter or two.
+            alike *= not key.endswith("_token_id")
             if meant := difflib.get_close_matches(key.lower(), alike, n=1, cutoff=0.82):
                 raise Error(f"{origin} has the unknown key {key!r}. Did you mean {meant[0]!r}? Correct or remove it.")
             if isinstance(value, Consulted):

@@ -14,6 +14,7 @@ from spmd.train.style import PLAIN, Style
 # Activations named `stream.*` are `[batch, seq, hidden]` between the sub-blocks; strategies lay them out.
 STREAM = "stream"
 MAX_LAYERS = 4096
+HEAD = "lm_head.weight"
 
 
 def layer_end(layer: int) -> str:
@@ -49,14 +50,21 @@ class Model(Protocol):
     @property
     def max_seq(self) -> int: ...
 
+    @property
+    def dropouts(self) -> tuple[float, ...]:
+        """The config's rate at each place that has dropout."""
+
     def resized(self, layers: int, tied: bool) -> Model: ...
 
+    def with_dropouts(self, rates: tuple[float, ...]) -> Model: ...
+
     def weights(self) -> dict[str, Weight]:
-        """By their Hugging Face names."""
+        """By their Hugging Face names. The first is the embedding of the tokens."""
 
     def logits(
         self, params: Mapping[str, Tensor], ids: Tensor, random: Random, dropout: float, style: Style = PLAIN
-    ) -> Tensor: ...
+    ) -> Tensor:
+        """`dropout` is the highest rate. The others keep the proportion to it that they have in `dropouts`."""
 
 
 class Config:
@@ -65,8 +73,9 @@ class Config:
     def __init__(self, values: Mapping[str, Any], origin: str) -> None:
         self.values, self.origin = values, origin
 
-    def count(self, key: str, default: int | None = None, limit: int = 2**31) -> int:
-        value = default if self.values.get(key) is None else self.values[key]
+    def count(self, key: str, default: int | None = None, limit: int = 2**31, if_null: int | None = None) -> int:
+        value = self.values.get(key, default)
+        value = if_null if value is None else value
         value = int(value) if isinstance(value, float) and value.is_integer() else value
         if value is None:
             raise Error(f"{self.origin} gives no {key}. Add it.")
@@ -79,6 +88,11 @@ class Config:
         if type(value) not in (int, float) or not 0 <= value < float("inf"):
             raise Error(f"{self.origin}: {key} is {value!r}. Give a number that is not negative.")
         return float(value)
+
+    def rate(self, key: str, default: float) -> float:
+        if (value := self.number(key, default)) >= 1:
+            raise Error(f"{self.origin}: {key} is {value!r}. Give at least 0 and less than 1.")
+        return value
 
     def section(self, key: str) -> Config:
         values = self.values.get(key) or {}

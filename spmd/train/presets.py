@@ -28,7 +28,8 @@ def _llama3(layers: int, hidden: int, inner: int, heads: int) -> dict[str, Any]:
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "demo": {"model_type": "gpt2", "n_layer": 2, "n_embd": 64, "n_head": 4, "vocab_size": 256, "n_positions": 64},
+    "demo": {"model_type": "gpt2", "n_layer": 2, "n_embd": 64, "n_head": 4, "vocab_size": 256, "n_positions": 64}
+    | dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), 0.0),
     "llama3-8b": _llama3(32, 4096, 14336, 32),
     "llama3-70b": _llama3(80, 8192, 28672, 64),
     "llama3-405b": _llama3(126, 16384, 53248, 128),

@@ -19,10 +19,16 @@ DTYPES = ("float32", "float64", "bfloat16", "float16")
 FIXED = ("batch", "seq", "seed", "dtype", "freeze", "no_decay")
 
 
-def train_step(model: Model, batch: int, seq: int | None, dtype: str, **settings: Any) -> TrainStep:
+def train_step(
+    model: Model, batch: int, seq: int | None, dtype: str, dropout: float | None = None, **settings: Any
+) -> TrainStep:
+    """`dropout` takes the place of all the config's rates."""
     if dtype not in DTYPES:
         raise Error(f"Cannot train in {dtype!r}. {suggest(dtype, DTYPES)}")
-    return TrainStep(model, batch, seq or min(DEFAULT_SEQ, model.max_seq), dtype=dtype, **settings)
+    if dropout is not None:
+        model = model.with_dropouts((dropout,) * len(model.dropouts))
+    seq = seq or min(DEFAULT_SEQ, model.max_seq)
+    return TrainStep(model, batch, seq, dtype=dtype, dropout=max(model.dropouts), **settings)
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,8 @@ def resumed(saved: Any, given: Mapping[str, Any], origin: str) -> Recipe:
 
 def _fits(setting: tuple[str, Any]) -> bool:
     (name, value), defaults = setting, asdict(Recipe())
+    if name == "dropout":
+        return value is None or type(value) is float
     if name not in defaults or type(value) is not type(defaults[name]):
         return False
     if isinstance(value, list):

@@ -14,7 +14,7 @@ class Settings:
     accumulate: int = 0
     recompute: str = "none"
     dtype: str = "float32"
-    dropout: float = 0.0
+    dropout: float | None = None
     seed: int = 0
     lr: float = 1e-4
     warmup: int = 0

@@ -4,35 +4,36 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from spmd.errors import Error, suggest
-from spmd.files import read_json, require_within
-from spmd.train.extras import hub_library
+from spmd.files import read_json
+from spmd.train.companions import COMPANIONS
+from spmd.train.hub import Repository, cache_of
 from spmd.train.misspellings import Consulted
 from spmd.train.model import Config, Model
 from spmd.train.models.gpt2 import GPT2
-from spmd.train.models.llama import Llama
+from spmd.train.models.llama import FAMILIES, Llama
 from spmd.train.presets import PRESETS
+from spmd.train.tokenizer_files import SETTINGS, TOKENIZER, TokenizerFiles
 
 ARCHITECTURES: dict[str, Callable[[Config], Model]] = {
     "gpt2": GPT2.from_config,
-    **dict.fromkeys(("llama", "mistral", "qwen2"), Llama.from_config),
+    **dict.fromkeys(FAMILIES, Llama.from_config),
 }
-CONFIG, TOKENIZER, WEIGHTS = "config.json", "tokenizer.json", "model.safetensors"
+# Transformers' eos_token_id, where a config leaves it out.
+END_TOKENS = {"gpt2": 50256, "llama": 2, "mistral": 2}
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
 # A key of an exported config: the model has no tokenizer, since each byte is a token.
 BYTE_LEVEL = "spmd_byte_level"
 # Lists the files of a model that is saved in several.
 WEIGHTS_INDEX = f"{WEIGHTS}.index.json"
-# What an exported model takes along, where the source has it.
-COMPANIONS = (
-    TOKENIZER, "tokenizer_config.json", "special_tokens_map.json", "vocab.json", "merges.txt", "tokenizer.model",
-    "generation_config.json", "chat_template.jinja",
-)  # fmt: skip
+MODEL_FILES = (CONFIG, WEIGHTS, WEIGHTS_INDEX, *COMPANIONS)
+PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 @dataclass(frozen=True)
@@ -42,40 +43,54 @@ class ModelSource:
     model: Model
     config: Mapping[str, Any]
     weights: Path | None = None
-    tokenizer: Path | None = None
+    tokenizer: TokenizerFiles | None = None
 
     @property
-    def companions(self) -> list[Path]:
-        paths = [self.tokenizer.with_name(name) for name in COMPANIONS] if self.tokenizer else []
-        return [path for path in paths if path.is_file()]
+    def asks_to_tie(self) -> bool:
+        """A head of its own in the weights overrules this."""
+        return _from_config(self.config, CONFIG).model.tied
 
     @property
     def end_token(self) -> int | None:
-        """The token that follows a document."""
-        end = self.config.get("eos_token_id")
+        """The token that follows a record. Bytes have none."""
+        end = self.config.get("eos_token_id", END_TOKENS.get(self.config["model_type"]))
         end = end[0] if isinstance(end, list) and end else end
-        return end if type(end) is int and 0 <= end < self.model.vocab else None
+        return end if self.tokenizer and type(end) is int and 0 <= end < self.model.vocab else None
 
 
-def find_model(name: str, with_weights: bool, with_companions: bool = False) -> ModelSource:
-    """Without `with_weights` only the config is fetched."""
+def find_model(name: str, with_weights: bool) -> ModelSource:
+    """Without `with_weights` only the config is fetched. Links are followed."""
     if name in PRESETS:
         return _from_config(PRESETS[name], name)
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if os.path.isfile(path):
-        _refuse_links_out(path.parent, COMPANIONS)
-        tokenizer = path.with_name(TOKENIZER)
-        return replace(_from_config(read_json(path), name), tokenizer=tokenizer if tokenizer.is_file() else None)
+        source = _from_config(read_json(path), name)
+        return _with_tokenizer(source, path.parent) if os.path.lexists(path.with_name(TOKENIZER)) else source
     if os.path.isdir(path):
-        _refuse_links_out(path, COMPANIONS)
-        return _from_folder(lambda file: _in_folder(path, file), with_weights)
-    if name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        return _from_folder(path, None, with_weights)
+    if not _is_repository(name):
         raise Error(f"There is no file or folder {name!r}. Give a config.json, a model folder or a Hugging Face name.")
-    source = _from_folder(lambda file: _downloaded(name, file), with_weights)
-    for file in COMPANIONS if with_companions else ():
-        with suppress(Error):
-            _downloaded(name, file)
-    return source
+    repository = Repository(name, CONFIG)
+    return _from_folder(repository.folder, repository, with_weights)
+
+
+def model_files(name: str) -> list[Path]:
+    """The files and folders that the model is read from, or would be if they were there. It fetches nothing."""
+    path = Path(os.path.expanduser(name))
+    if name in PRESETS:
+        return []
+    if os.path.isfile(path):
+        return [path, *map(path.with_name, (*MODEL_FILES, *PICKLES))]
+    if os.path.isdir(path):
+        return [path, *(path / file for file in MODEL_FILES)]
+    if not _is_repository(name):
+        return []
+    snapshots = [*cache_of(name).glob("snapshots/*")]
+    return [cache_of(name), *(file for snapshot in snapshots for file in model_files(str(snapshot)))]
+
+
+def _is_repository(name: str) -> bool:
+    return not name.endswith(".json") and bool(REPOSITORY.fullmatch(name))
 
 
 def shards(index: Path) -> list[str]:
@@ -89,29 +104,53 @@ def shards(index: Path) -> list[str]:
     return sorted({*files.values()})
 
 
-def _from_folder(find: Callable[[str], Path], with_weights: bool) -> ModelSource:
-    source = _from_config(read_json(config := find(CONFIG)), str(config))
+def _from_folder(folder: Path, repository: Repository | None, with_weights: bool) -> ModelSource:
+    """A repository's files are fetched into the folder as they are needed."""
+
+    def has(file: str, is_usual: bool = False) -> bool:
+        if repository:
+            repository.fetch(file, is_usual)
+        return os.path.lexists(folder / file)
+
+    def needed(file: str, way_out: str = "Save the model and its tokenizer there.") -> Path:
+        if not has(file, is_usual=True):
+            if repository and repository.is_offline:
+                raise Error(f"The cache has no {file} of {repository.name}. Unset HF_HUB_OFFLINE to fetch it.")
+            place = f"The repository {repository.name}" if repository else f"The folder {folder}"
+            raise Error(f"{place} has no {file}. {way_out}")
+        if not os.path.exists(path := folder / file):
+            raise Error(f"{path} is a link to {os.readlink(path)}, which is not there. Fetch or copy the model again.")
+        return path
+
+    source = _from_config(read_json(needed(CONFIG)), str(folder / CONFIG))
     if not with_weights:
         return source
-    weights = _weights(find, config)
-    return replace(
-        source, weights=weights, tokenizer=None if source.config.get(BYTE_LEVEL) is True else find(TOKENIZER)
-    )
-
-
-def _weights(find: Callable[[str], Path], config: Path) -> Path:
     # An index that is at hand already spares a request for a single file that does not exist.
-    if config.with_name(WEIGHTS).is_file() or not (index := config.with_name(WEIGHTS_INDEX)).is_file():
-        try:
-            return find(WEIGHTS)
-        except Error as lacking:
-            try:
-                index = find(WEIGHTS_INDEX)
-            except Error:
-                raise lacking from None
-    for file in shards(index):
-        find(file)
-    return index
+    order = sorted((WEIGHTS, WEIGHTS_INDEX), key=lambda file: not os.path.lexists(folder / file))
+    name = next(filter(has, order), WEIGHTS)
+    if not os.path.lexists(folder / name) and any(
+        os.path.lexists(folder / file) or (repository and repository.has(file)) for file in PICKLES
+    ):
+        model = repository.name if repository else str(folder)
+        raise Error(
+            f"{model} has its weights only as {PICKLES[0]}, a pickle, which can run code. If you trust it, convert it "
+            f"to safetensors with transformers: AutoModelForCausalLM.from_pretrained({model!r}).save_pretrained(DIR), "
+            "and save its tokenizer there too."
+        )
+    weights = needed(name, f"Save the weights there, or name {folder / CONFIG} to start from random ones.")
+    for file in shards(weights) if name == WEIGHTS_INDEX else ():
+        needed(file)
+    if source.config.get(BYTE_LEVEL) is True:
+        return replace(source, weights=weights)
+    needed(TOKENIZER, "Make one with transformers: AutoTokenizer.from_pretrained(MODEL).save_pretrained(DIR).")
+    for file in COMPANIONS:
+        has(file, is_usual=file == SETTINGS)
+    return _with_tokenizer(replace(source, weights=weights), folder)
+
+
+def _with_tokenizer(source: ModelSource, folder: Path) -> ModelSource:
+    files = TokenizerFiles(folder / TOKENIZER, source.config["model_type"], source.config.get("tokenizer_class"))
+    return replace(source, tokenizer=files)
 
 
 def _from_config(values: Mapping[str, Any], origin: str) -> ModelSource:
@@ -119,7 +158,10 @@ def _from_config(values: Mapping[str, Any], origin: str) -> ModelSource:
     if "model_type" not in values:
         raise Error(f"{origin} has no model_type, so it is no model's config. {suggest('model_type', values)}")
     try:
-        config.one_of("quantization_config", None)
+        config.one_of("is_causal", True, None)
+        for key in ("quantization_config", "per_layer_config", "transformers_weights", "configuration_files"):
+            config.one_of(key, None)
+        _refuse_odd_end(values.get("eos_token_id"), origin)
         source = ModelSource(ARCHITECTURES[config.one_of("model_type", *ARCHITECTURES)](config), values)
     except Error as error:
         consulted.refuse_misspellings(origin)
@@ -129,28 +171,6 @@ def _from_config(values: Mapping[str, Any], origin: str) -> ModelSource:
     return source
 
 
-def _refuse_links_out(folder: Path, files: Iterable[str]) -> None:
-    for file in files:
-        require_within(folder, folder / file)
-
-
-def _in_folder(folder: Path, file: str) -> Path:
-    require_within(folder, folder / file)
-    if not (folder / file).is_file():
-        way_out = f" To start from random weights, name {folder / CONFIG}." if file == WEIGHTS else ""
-        raise Error(f"The folder {folder} has no {file}. Save the model and its tokenizer there.{way_out}")
-    return folder / file
-
-
-def _downloaded(repository: str, file: str) -> Path:
-    hub = hub_library("huggingface_hub")
-    if isinstance(cached := hub.try_to_load_from_cache(repository, file), str):
-        return Path(cached)
-    try:
-        return Path(hub.hf_hub_download(repository, file))
-    except Exception as error:
-        raise Error(
-            f"{repository!r} is no folder, no built-in model ({', '.join(PRESETS)}), and its {file} cannot be "
-            f"fetched from Hugging Face ({type(error).__name__}). Check the name and the network, or give a folder. "
-            "Names look like distilbert/distilgpt2."
-        ) from error
+def _refuse_odd_end(end: Any, origin: str) -> None:
+    if end is not None and not all(type(token) is int for token in (end if isinstance(end, list) else [end])):
+        raise Error(f"{origin}: eos_token_id is {end!r}. Give a whole number, a list of them, or null.")

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from spmd.errors import Error
+from spmd.files import refuse_lfs_pointer
 from spmd.mesh.block import Array, Block, Shape
 from spmd.mesh.pieces import chunks, shared_pieces, view
 from spmd.mesh.reductions import dtype_named
@@ -37,15 +38,33 @@ class Stored(NamedTuple):
         """Fills the part of `target` that this tensor, which is the block `source` of the whole, has."""
         if out.size and math.prod(self.shape) and (pieces := shared_pieces(source, target)):
             # Mapped for each tensor, so that the pages it touches do not add up.
-            mapped = np.memmap(self.path, dtype_named(self.dtype), "r", self.offset, math.prod(self.shape))
+            mapped = self._mapped(0, math.prod(self.shape))
             for piece in pieces:
-                part = view(np.asarray(mapped).reshape(self.shape), piece.source)
+                part = view(mapped.reshape(self.shape), piece.source)
                 np.copyto(view(out, piece.target), part, casting="unsafe")
+
+    def equals(self, other: Stored) -> bool:
+        """Whether both are floats of the same shape and values."""
+        if self.shape != other.shape or not all("float" in x.dtype for x in (self, other)):
+            return False
+        size, step = math.prod(self.shape), CHUNK_BYTES // 8
+        spans = ((start, min(step, size - start)) for start in range(0, size, step))
+        return all((self._mapped(*span).astype(float) == other._mapped(*span).astype(float)).all() for span in spans)
+
+    def _mapped(self, start: int, count: int) -> Array:
+        dtype = dtype_named(self.dtype)
+        try:
+            return np.asarray(np.memmap(self.path, dtype, "r", self.offset + start * dtype.itemsize, count))
+        except (OSError, ValueError) as error:
+            raise Error(f"{self.path} changed while it was being read ({error}). Try again.") from None
 
 
 def contents(path: Path) -> dict[str, Stored]:
     safetensors = hub_library("safetensors")
+    if path.exists() and not path.is_file():
+        raise Error(f"{path} is no regular file. Check the path.")
     try:
+        refuse_lfs_pointer(path)
         # The library refuses a header that is too large, or that does not fit the file.
         with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from spmd.errors import Error, suggest
 from spmd.files import text_chunks
-from spmd.train.tokenizer import PIECE, pieces
+from spmd.train.tokenizer import PIECE, Piece, Tokenizer
 
 JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json")
 MAX_RECORD = 64 << 20
@@ -18,21 +18,24 @@ def is_jsonl(path: Path) -> bool:
     return path.suffix.lower() in JSONL_SUFFIXES
 
 
-def text_groups(path: Path, key: str) -> Iterator[list[str]]:
-    """Of a JSONL file, the texts under `key` of some records at a time. Of a plain one, a single piece at a time."""
-    if not is_jsonl(path):
-        yield from ([piece] for piece in pieces(_stripped(text_chunks(path))))
-        return
-    group, size = list[str](), 0
-    for record in _records(path, key):
-        group.append(record)
-        if (size := size + len(record) + 16) >= PIECE:
+def text_groups(path: Path, key: str, tokenizer: Tokenizer) -> Iterator[list[Piece]]:
+    """Some pieces at a time. A plain file is one document, and a JSONL file has one under `key` in each record."""
+    documents: Iterable[Iterable[str]] = (
+        ([record] for record in _records(path, key)) if is_jsonl(path) else [_stripped(text_chunks(path), path)]
+    )
+    group, size, is_empty = list[Piece](), 0, True
+    for piece in (piece for document in documents for piece in tokenizer.pieces(document)):
+        group.append(piece)
+        is_empty = False
+        if (size := size + len(piece.text) + 16) >= PIECE:
             yield group
             group, size = [], 0
+    if is_empty:
+        raise Error(f"{path} has no record with any text under {key!r}. Check the file and --text-key.")
     yield from [group] * bool(group)
 
 
-def _stripped(chunks: Iterator[str]) -> Iterator[str]:
+def _stripped(chunks: Iterator[str], path: Path) -> Iterator[str]:
     """Blank lines around the text depend on the editor, and must not change the batches."""
     blank, has_begun = list[str](), False
     for chunk in chunks:
@@ -41,6 +44,8 @@ def _stripped(chunks: Iterator[str]) -> Iterator[str]:
             yield from (*blank, text)
             blank, has_begun = [], True
         blank.append(chunk[len(text) :])
+    if not has_begun:
+        raise Error(f"{path} has no text. Check that it is the right file.")
     yield "\n"
 
 

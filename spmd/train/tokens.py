@@ -8,6 +8,8 @@ import os
 import tempfile
 import weakref
 import zlib
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -16,51 +18,69 @@ from spmd.errors import Error
 from spmd.mesh.block import Array
 from spmd.train.texts import is_jsonl, text_groups
 from spmd.train.together import Team
-from spmd.train.tokenizer import Tokenizer
+from spmd.train.tokenizer import Piece, Tokenizer
 
 
 class Tokens:
     """Indexed like an array of int32. Every rank must make it, and index it alike.
 
-    Each record of a JSONL file has its text under `key`, and is followed by the token `end`, or a line end.
+    The files follow each other. Each record of a JSONL file has its text under `key`, and ends with the token `end`,
+    or else with a line end.
     """
 
     def __init__(
-        self, path: Path, tokenizer: Path | None, vocab: int, team: Team, key: str = "text", end: int | None = None
+        self,
+        paths: Sequence[Path],
+        tokenizer: Tokenizer,
+        vocab: int,
+        team: Team,
+        key: str = "text",
+        end: int | None = None,
     ) -> None:
-        self.path, self.text_crc, self._team, self._vocab = path, 0, team, vocab
-        self._dtype, self._encoder = np.min_scalar_type(vocab - 1), Tokenizer(tokenizer)
-        separator = self._encoder.encode("\n") if end is None or tokenizer is None else np.array([end], np.int32)
-        self._separator = separator if is_jsonl(path) else separator[:0]
+        self.text_crc, self._team, self._vocab = 0, team, vocab
+        self._dtype, self._tokenizer, self._end = np.min_scalar_type(vocab - 1), tokenizer, end
         # Where each piece starts in the text, and, for those of this process, in its file.
         self._starts, self._offsets = [0], dict[int, int]()
-        self._failing = (
-            f"Cannot keep the tokens of {path} in {tempfile.gettempdir()}: {{}}. Set TMPDIR to another folder."
-        )
+        self._failing = f"Cannot keep the tokens in {tempfile.gettempdir()}: {{}}. Set TMPDIR to another folder."
         # It has no name, so nothing is left of it however the process ends.
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        groups = text_groups(path, key)
-        while self._add(list(itertools.islice(groups, team.mesh.size))):
-            pass
+        for path in paths:
+            groups = text_groups(path, key, tokenizer)
+            while self._add(path, list(itertools.islice(groups, team.mesh.size))):
+                pass
 
-    def _add(self, groups: list[list[str]]) -> bool:
-        """Takes a piece for each rank. Returns whether there were any."""
+    def _add(self, path: Path, groups: list[list[Piece]]) -> bool:
+        """Takes a group for each rank. Returns whether there were any."""
         team, first = self._team, len(self._starts) - 1
-        for text in itertools.chain(*groups):
-            self.text_crc = zlib.crc32(text.encode(), self.text_crc)
-        team.agree(f"{self.path.name} with checksum {self.text_crc:08x}", "Give every host the same file.")
+        for piece in itertools.chain(*groups):
+            self.text_crc = zlib.crc32(piece.text.encode(), self.text_crc)
+        team.agree(f"{path.name} with checksum {self.text_crc:08x}", "Give every host the same file.")
         work = dict(zip(team.mesh.ranks, enumerate(groups, first)))
-        counts = team.each(lambda rank: self._store(*work[rank]) if rank in work else 0, self._failing)
+        counts = team.each(lambda rank: self._store(path, *work[rank]) if rank in work else 0, self._failing)
         for rank in work:
             self._starts.append(self._starts[-1] + counts[rank])
         return bool(groups)
 
-    def _store(self, number: int, texts: list[str]) -> int:
-        tokens = np.concatenate([part for text in texts for part in (self._encoder.encode(text), self._separator)])
+    @cached_property
+    def _separator(self) -> Array:
+        """What follows a record, after the tokens that the tokenizer itself closes it with."""
+        if self._tokenizer.frame[1] and self._end in (None, self._tokenizer.frame[1][-1]):
+            return np.zeros(0, np.int32)
+        if self._end is not None:
+            return np.array([self._end], np.int32)
+        return self._tokenizer.unframed("\n")
+
+    def _store(self, path: Path, number: int, pieces: list[Piece]) -> int:
+        parts, has_records = list[Array](), is_jsonl(path)
+        for piece in pieces:
+            parts.append(self._tokenizer.encode_piece(piece))
+            if has_records and piece.is_last:
+                parts.append(self._separator)
+        tokens = np.concatenate(parts)
         if tokens.max(initial=0) >= self._vocab:
             raise Error(
-                f"{self.path} gives token id {tokens.max()}, past the model's vocabulary of {self._vocab}. "
+                f"{path} gives token id {tokens.max()}, past the model's vocabulary of {self._vocab}. "
                 "Use the model's own tokenizer, or a larger vocab_size."
             )
         self._offsets[number] = self._file.tell()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +14,9 @@ from spmd.mesh.reductions import DType
 from spmd.rules.op import Site, freeze
 from spmd.rules.ops.random import random_normal
 from spmd.rules.tape import AT_ONCE
-from spmd.train.model import Model
+from spmd.train.model import HEAD, Model
 from spmd.train.sources import WEIGHTS_INDEX, shards
-from spmd.train.tensor_files import contents
+from spmd.train.tensor_files import Stored, contents
 
 Reader = Callable[[str, Block], Array]
 
@@ -45,13 +45,32 @@ def random_reader(model: Model, seed: int, dtype: DType) -> Reader:
     return read
 
 
+def _stored(path: Path) -> dict[str, Stored]:
+    files = [path.with_name(file) for file in shards(path)] if path.name == WEIGHTS_INDEX else [path]
+    return {key: x for file in files for key, x in contents(file).items()}
+
+
+def _find(stored: Mapping[str, Stored], name: str) -> Stored | None:
+    # A base model's file lacks the prefix that the model with a head has.
+    return stored.get(name) or stored.get(name.partition(".")[2])
+
+
+def as_stored(model: Model, path: Path) -> Model:
+    """As in transformers, a head that differs from the embedding is not tied to it, whatever the config says."""
+    stored = _stored(path)
+    table, head = _find(stored, next(iter(model.weights()))), stored.get(HEAD)
+    is_own = model.tied and table and head and not table.equals(head)
+    return model.resized(model.layers, False) if is_own else model
+
+
 def file_reader(model: Model, path: Path, dtype: DType) -> Reader:
     """`path` is a safetensors file, or the index of several. One that does not fit the model is refused at once."""
-    files = [path.with_name(file) for file in shards(path)] if path.name == WEIGHTS_INDEX else [path]
-    stored, tensors = {key: x for file in files for key, x in contents(file).items()}, {}
-    for name, weight in model.weights().items():
-        # A base model's file lacks the prefix that the model with a head has.
-        if (tensor := stored.get(name) or stored.get(name.partition(".")[2])) is None:
+    stored, tensors, weights = _stored(path), {}, model.weights()
+    if model.tied and HEAD in stored and not _find(stored, embedding := next(iter(weights))):
+        # A file may hold the tied tensor under either name.
+        stored[embedding] = stored.pop(HEAD)
+    for name, weight in weights.items():
+        if (tensor := _find(stored, name)) is None:
             raise Error(f"{path} has no tensor {name!r}, which its config calls for. {suggest(name, stored)}")
         if tensor.shape != weight.shape:
             raise Error(f"{path} has {name} of shape {tensor.shape}, but its config calls for {weight.shape}.")

@@ -36,4 +36,6 @@ def write_exports(folder):
             plan = step.plan(parallelism(strategy, parse_mesh(mesh)))
             content = exported(plan._shown.chosen.lowered, model, "torch")
             text = json.dumps(content)
-            (folder / f"{model}-{name}.json").write_text(text.replace("Shard(0)", "Replicate()") if name == "whole" else text)
+            (folder / f"{model}-{name}.json").write_text(
+                text.replace("Shard(0)", "Replicate()") if name == "whole" else text
+            )

@@ -89,7 +89,7 @@ def test_damage_is_caught_and_the_newest_whole_checkpoint_is_taken(tmp_path, dam
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda index: index.update(version=2), "format version 2"),
+        (lambda index: index.update(version=3), "format version 3"),
         (lambda index: index.update(crc32={"../../other": 1}), "malformed"),
         (lambda index: index["tensors"]["gate"].update(dtype="object"), "malformed"),
         (lambda index: index["tensors"]["gate"].update(shape=[16], layout="x"), "do not hold gate"),
@@ -129,7 +129,7 @@ def test_a_write_that_fails_on_one_rank_fails_on_all_and_leaves_only_the_earlier
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
     with pytest.raises(spmd.Error, match="File too large"):
         spmd.save(spmd_tmp_path, state, step=2, mesh=spmd_mesh)
-    assert [path.name for path in spmd_tmp_path.iterdir()] == ["step-00000001"]
+    assert [path.name for path in spmd_tmp_path.iterdir() if path.is_dir()] == ["step-00000001"]
     assert np.asarray(spmd.load(spmd_tmp_path, state, mesh=spmd_mesh)).sum() == 10_000
 
 
@@ -142,3 +142,24 @@ def test_the_example_goes_on_from_four_ranks_on_three_as_if_in_one_process(tmp_p
     alone = losses(1, "tp=1", "alone", 20)
     assert losses(4, "dp=2,tp=2", "moved", 10) + losses(3, "tp=3", "moved", 20) == alone
     assert alone[1] < alone[0] / 2
+
+
+@pytest.mark.spmd(mesh="x=2")
+def test_what_differs_between_ranks_is_not_saved(spmd_mesh, spmd_tmp_path):
+    rank = spmd.rank()
+    for state, step, message in [
+        ({"w": np.eye(1, 10**6, 10**6 - 1 - rank)}, 1, "w differs between ranks"),
+        ({"seen": 5 + rank}, 1, "seen differs between ranks"),
+        ({"w": np.zeros((2, 3) if rank else (3, 2))}, 1, "the same keys, shapes"),
+        ({f"w{rank}": np.zeros(2)}, 1, "the same keys, shapes"),
+        ({"w": np.zeros(2)}, rank, "the same step"),
+    ]:
+        with pytest.raises(spmd.Error, match=message):
+            spmd.save(spmd_tmp_path, state, step=step, mesh=spmd_mesh)
+    assert not list(spmd_tmp_path.glob("step-*"))
+    spmd.save(spmd_tmp_path, {"w": np.full(2, np.nan)}, step=1, mesh=spmd_mesh)
+
+
+def test_a_masked_array_is_not_saved_without_its_mask(tmp_path):
+    with pytest.raises(spmd.Error, match="mask"):
+        spmd.save(tmp_path, np.ma.array([1.0, 2.0], mask=[0, 1]), step=1, mesh="x=1")

@@ -13,6 +13,7 @@ from spmd.train import data, tokenizer
 from spmd.train.data import DEMO_TEXT, Batches, in_order, shuffled
 from spmd.train.sources import find_model
 from spmd.train.together import Team
+from spmd.train.tokenizer import Tokenizer
 from spmd.train.tokens import Tokens
 from spmd.train.weights import file_reader
 
@@ -21,7 +22,7 @@ RECORDS = '{"text": "caf\u00e9"}\n\n{"id": 2, "text": "a\u2028b"}'
 
 def on_three_ranks(path, tokenizer, vocab, *more):
     mesh = spmd.ProcessMesh(x=3)
-    return Tokens(path, tokenizer, vocab, Team(mesh, VirtualTransport(mesh.ranks)), *more)
+    return Tokens([path], Tokenizer(tokenizer), vocab, Team(mesh, VirtualTransport(mesh.ranks)), *more)
 
 
 def read_tokens(*args):

@@ -12,11 +12,11 @@ from spmd.errors import Error
 from spmd.graph.marks import named
 from spmd.rules import layers as nn
 from spmd.rules.value import Tensor
-from spmd.train.model import MAX_LAYERS, STREAM, Config, Weight, layer_end
+from spmd.train.model import HEAD, MAX_LAYERS, STREAM, Config, Weight, layer_end
 from spmd.train.style import PLAIN, Style
 
 Params = Mapping[str, Tensor]
-TOKENS, POSITIONS, HEAD = "transformer.wte.weight", "transformer.wpe.weight", "lm_head.weight"
+TOKENS, POSITIONS = "transformer.wte.weight", "transformer.wpe.weight"
 
 
 @dataclass(frozen=True)
@@ -30,26 +30,34 @@ class GPT2:
     eps: float = 1e-5
     std: float = 0.02
     tied: bool = True
+    # Of the embedding, the attention weights and the residual branches.
+    dropouts: tuple[float, ...] = (0.0, 0.0, 0.0)
 
     @staticmethod
     def from_config(config: Config) -> GPT2:
-        config.one_of("activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+        config.one_of("activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_python_tanh")
         config.one_of("scale_attn_weights", True)
         config.one_of("scale_attn_by_inverse_layer_idx", False)
         config.one_of("add_cross_attention", False)
-        hidden, heads = config.count("n_embd"), config.count("n_head")
+
+        def size(key: str, alias: str, default: int, limit: int = 2**31) -> int:
+            """Transformers also takes the name that other models use, and prefers it."""
+            return config.count(alias if alias in config.values else key, default, limit)
+
+        hidden, heads = size("n_embd", "hidden_size", 768), size("n_head", "num_attention_heads", 12)
         if hidden % heads:
             raise Error(f"{config.origin}: n_embd={hidden} is no multiple of n_head={heads}. Change one of them.")
         return GPT2(
-            layers=config.count("n_layer", limit=MAX_LAYERS),
+            layers=size("n_layer", "num_hidden_layers", 12, MAX_LAYERS),
             hidden=hidden,
             heads=heads,
-            inner=config.count("n_inner", 4 * hidden),
+            inner=config.count("n_inner", if_null=4 * hidden),
             vocab=config.count("vocab_size", 50257),
-            max_seq=config.count("n_positions", 1024),
+            max_seq=size("n_positions", "max_position_embeddings", 1024),
             eps=config.number("layer_norm_epsilon", 1e-5),
             std=config.number("initializer_range", 0.02),
             tied=config.flag("tie_word_embeddings", True),
+            dropouts=tuple(config.rate(key, 0.1) for key in ("embd_pdrop", "attn_pdrop", "resid_pdrop")),
         )
 
     @property
@@ -58,6 +66,9 @@ class GPT2:
 
     def resized(self, layers: int, tied: bool) -> GPT2:
         return replace(self, layers=layers, tied=tied)
+
+    def with_dropouts(self, rates: tuple[float, ...]) -> GPT2:
+        return replace(self, dropouts=rates)
 
     def weights(self) -> dict[str, Weight]:
         h, by_head = self.hidden, f"({self.heads}:tp)({self.hidden // self.heads})"
@@ -88,7 +99,8 @@ class GPT2:
         return weights | norm("transformer.ln_f") | ({} if self.tied else {HEAD: table})
 
     def logits(self, params: Params, ids: Tensor, random: nn.Random, dropout: float, style: Style = PLAIN) -> Tensor:
-        batch, seq = ids.shape
+        (batch, seq), highest = ids.shape, max(self.dropouts)
+        embedding, attention, residual = (dropout * (rate / highest if highest else 1) for rate in self.dropouts)
 
         def norm(x: Tensor, name: str) -> Tensor:
             return nn.layer_norm(x, params[f"{name}.weight"], params[f"{name}.bias"], self.eps)
@@ -97,20 +109,20 @@ class GPT2:
             return x @ params[f"{name}.weight"] + params[f"{name}.bias"]
 
         def added(x: Tensor, branch: Tensor) -> Tensor:
-            return x + style.dropout(branch, dropout, random)
+            return x + style.dropout(branch, residual, random)
 
         def block(x: Tensor, layer: int) -> Tensor:
             at = f"transformer.h.{layer}"
             qkv = linear(style.cheap(norm)(x, f"{at}.ln_1"), f"{at}.attn.c_attn")
             q, k, v = (part.reshape(batch, seq, self.heads, -1) for part in np.split(qkv, 3, -1))
-            mixed = style.attention(q, k, v, dropout, random, layer).reshape(x.shape)
+            mixed = style.attention(q, k, v, attention, random, layer).reshape(x.shape)
             x = named(added(x, linear(mixed, f"{at}.attn.c_proj")), f"{STREAM}.{layer}.attn")
             wide = style.cheap(nn.gelu)(linear(style.cheap(norm)(x, f"{at}.ln_2"), f"{at}.mlp.c_fc"))
             return added(x, linear(wide, f"{at}.mlp.c_proj"))
 
         table = params[TOKENS]
         x = nn.embedding(table, ids) + params[POSITIONS][:seq]
-        x = named(style.dropout(x, dropout, random), layer_end(-1))
+        x = named(style.dropout(x, embedding, random), layer_end(-1))
         for layer in range(self.layers):
             x = named(style.layer(layer, block)(x, layer), layer_end(layer))
         return norm(x, "transformer.ln_f") @ (table if self.tied else params[HEAD]).T

@@ -5,6 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
 
 from spmd.errors import Error
 from spmd.graph.marks import named
@@ -12,18 +15,37 @@ from spmd.rules import layers as nn
 from spmd.rules.ops.contraction import einsum
 from spmd.rules.ops.rotary import rotary
 from spmd.rules.value import Tensor
-from spmd.train.model import MAX_LAYERS, STREAM, Config, Weight, layer_end
+from spmd.train.model import HEAD, MAX_LAYERS, STREAM, Config, Weight, layer_end
 from spmd.train.style import PLAIN, Style
 
-TOKENS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+TOKENS = "model.embed_tokens.weight"
 QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 OUT, MLP = "self_attn.o_proj", ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
 MAX_HEAD_DIM = 1 << 16
 
 
+class Defaults(NamedTuple):
+    """What transformers takes for the keys that differ between the model types, where a config leaves them out."""
+
+    inner: int
+    kv_heads: int | None
+    vocab: int
+    max_seq: int
+
+
+FAMILIES = {
+    "llama": Defaults(11008, None, 32000, 2048),
+    "mistral": Defaults(14336, 8, 32000, 131072),
+    "qwen2": Defaults(22016, 32, 151936, 32768),
+}
+
+
 @dataclass(frozen=True)
 class Llama:
-    """`frequencies` are the rotary ones, one for each pair of a head's elements. `biased` names projections."""
+    """`frequencies` are the rotary ones, one for each pair of a head's elements. `biased` names projections.
+
+    The row `pad` of the embedding gets no gradient from being looked up.
+    """
 
     layers: int
     hidden: int
@@ -37,43 +59,56 @@ class Llama:
     std: float = 0.02
     tied: bool = False
     biased: tuple[str, ...] = ()
+    pad: int | None = None
+    # Of the attention weights.
+    dropouts: tuple[float, ...] = (0.0,)
 
     @staticmethod
     def from_config(config: Config) -> Llama:
         config.one_of("hidden_act", "silu", "swish")
         config.one_of("rope_interleaved", False)
         config.one_of("use_sliding_window", False)
-        family, hidden = config.values["model_type"], config.count("hidden_size")
-        heads = config.count("num_attention_heads")
-        kv_heads = config.count("num_key_value_heads", 8 if family == "mistral" else heads)
-        head_dim = config.count("head_dim", hidden // heads, MAX_HEAD_DIM)
+        family, hidden = config.values["model_type"], config.count("hidden_size", 4096)
+        defaults, heads = FAMILIES[family], config.count("num_attention_heads", 32)
+        kv_heads = config.count("num_key_value_heads", defaults.kv_heads, if_null=heads)
+        head_dim = config.count("head_dim", limit=MAX_HEAD_DIM, if_null=hidden // heads)
         if heads % kv_heads or head_dim % 2:
             raise Error(
                 f"{config.origin}: num_attention_heads={heads} must be a multiple of num_key_value_heads={kv_heads}, "
                 f"and head_dim={head_dim} must be even. Correct them."
             )
-        max_seq = config.count("max_position_embeddings", 2048)
+        layers, vocab = config.count("num_hidden_layers", 32, MAX_LAYERS), config.count("vocab_size", defaults.vocab)
+        if config.values.get("layer_types") not in (None, ["full_attention"] * layers):
+            raise Error(f"{config.origin}: layer_types must be 'full_attention' for each layer. spmd lacks the others.")
+        max_seq = positions = config.count("max_position_embeddings", defaults.max_seq)
         if family == "mistral" and config.values.get("sliding_window", 4096) is not None:
             # Up to the window's length, a sliding window is plain causal attention.
             max_seq = min(max_seq, config.count("sliding_window", 4096))
-        biased = (*QKV, OUT) * config.flag("attention_bias", False) + MLP * config.flag("mlp_bias", False)
+        biased: tuple[str, ...] = QKV if family == "qwen2" else ()
+        if family == "llama":
+            biased = (*QKV, OUT) * config.flag("attention_bias", False) + MLP * config.flag("mlp_bias", False)
         return Llama(
-            layers=config.count("num_hidden_layers", limit=MAX_LAYERS),
+            layers=layers,
             hidden=hidden,
             heads=heads,
             kv_heads=kv_heads,
-            inner=config.count("intermediate_size"),
-            vocab=config.count("vocab_size"),
+            inner=config.count("intermediate_size", defaults.inner),
+            vocab=vocab,
             max_seq=max_seq,
-            frequencies=_frequencies(config, head_dim),
+            frequencies=_frequencies(config, head_dim, positions),
             eps=config.number("rms_norm_eps", 1e-6),
             std=config.number("initializer_range", 0.02),
             tied=config.flag("tie_word_embeddings", False),
-            biased=QKV if family == "qwen2" else biased,
+            biased=biased,
+            pad=_pad(config, vocab),
+            dropouts=(config.rate("attention_dropout", 0.0),),
         )
 
     def resized(self, layers: int, tied: bool) -> Llama:
         return replace(self, layers=layers, tied=tied)
+
+    def with_dropouts(self, rates: tuple[float, ...]) -> Llama:
+        return replace(self, dropouts=rates)
 
     def weights(self) -> dict[str, Weight]:
         h, head_dim = self.hidden, 2 * len(self.frequencies)
@@ -121,17 +156,37 @@ class Llama:
             return x + linear(wide, at, MLP[2])
 
         table = params[TOKENS]
-        x = named(nn.embedding(table, ids), layer_end(-1))
+        x = named(_embedded(table, ids, self.pad), layer_end(-1))
         for layer in range(self.layers):
             x = named(style.layer(layer, block)(x, layer), layer_end(layer))
         return einsum(norm(x, "model.norm"), table if self.tied else params[HEAD], equation="bsk,nk->bsn")
 
 
-def _frequencies(config: Config, head_dim: int) -> tuple[float, ...]:
+def _embedded(table: Tensor, ids: Tensor, pad: int | None) -> Tensor:
+    rows = nn.embedding(table, ids)
+    if pad is None:
+        return rows
+    # A float64's mantissa times 2**53 is whole, so the floor keeps every value, and passes no gradient.
+    mantissa, exponent = np.frexp(nn.embedding(table, np.int32(pad)).astype(np.float64))
+    constant = np.ldexp(np.floor(mantissa * 2.0**53), exponent - 53).astype(rows.dtype)
+    return np.where((ids == pad)[..., None], constant, rows)
+
+
+def _pad(config: Config, vocab: int) -> int | None:
+    if (pad := config.values.get("pad_token_id")) is None:
+        return None
+    if type(pad) is not int or not -vocab <= pad < vocab:
+        raise Error(f"{config.origin}: pad_token_id is {pad!r}. Give a token below vocab_size={vocab}, or null.")
+    return pad % vocab
+
+
+def _frequencies(config: Config, head_dim: int, max_seq: int) -> tuple[float, ...]:
     # Transformers 5 writes rope_parameters, with the base inside it.
     rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+    if nested := [key for key, value in rope.values.items() if isinstance(value, dict)]:
+        raise Error(f"{rope.origin} has its own values for {nested[0]}, which spmd lacks. Give one set for all layers.")
     for part in (config, rope):
-        part.one_of("partial_rotary_factor", 1.0)
+        part.one_of("partial_rotary_factor", 1.0, None)
     base = rope.positive("rope_theta", config.positive("rope_theta", 10000.0))
     plain = [base ** (-i / head_dim) for i in range(0, head_dim, 2)]
     kind = rope.one_of("rope_type" if "rope_type" in rope.values else "type", "default", "linear", "llama3")
@@ -142,6 +197,6 @@ def _frequencies(config: Config, head_dim: int) -> tuple[float, ...]:
     if low >= high:
         raise Error(f"{rope.origin}: low_freq_factor={low} must be less than high_freq_factor={high}. Correct them.")
     # Waves that fit the original context more than `high` times stay; those that fit it less than `low` slow down.
-    context = rope.count("original_max_position_embeddings")
+    context = config.count(key := "original_max_position_embeddings", rope.count(key, max_seq))
     kept = (min(max((context * frequency / math.tau - low) / (high - low), 0), 1) for frequency in plain)
     return tuple(frequency * (share + (1 - share) / factor) for frequency, share in zip(plain, kept))
