@@ -331,7 +331,7 @@ def draws():
         )
 
     def theirs(x, name):
-        """In any dtype these are our float64 draws. A uniform one is a multiple of half an ulp of 1, as PyTorch's is."""
+        """In any dtype these are our float64 draws. A uniform one is a multiple of half an ulp of 1, as in PyTorch."""
         drawn, step = torch.from_numpy(getattr(nn.Random(1), name)(x.shape, np.float64)), torch.finfo(x.dtype).eps / 2
         return x * ((drawn / step).floor() * step if name == "uniform" else drawn).to(x.dtype)
 

@@ -256,7 +256,13 @@ class Value:
         frame = sys._getframe(1)
         caller = frame.f_back if frame.f_globals.get("__name__") == "abc" and frame.f_back else frame
         is_ours = caller.f_globals.get("__name__", "").startswith("spmd.")
-        return type(self) if is_ours and not is_user_file(caller.f_code.co_filename) else self.stands_for
+        if is_ours and not is_user_file(caller.f_code.co_filename):
+            return type(self)
+        # An abstract class also accepts the real class, which has the methods of both arrays and numbers.
+        asked = frame.f_locals.get("cls") if caller is not frame else None
+        if asked and issubclass(type(self), asked) and not issubclass(self.stands_for, asked):
+            raise Error(f"Whether a traced value is {asked.__name__} cannot be told. Test np.ndim(x) instead.")
+        return self.stands_for
 
     @property
     def ndim(self) -> int:

@@ -153,7 +153,7 @@ class Plan(Shown):
             version = self._origin.version_for(args, given, self._last_shape)
             effects, edits = version.traced.effects, version.traced.edits
             try:
-                if version.written or version.cause or edits:
+                if version.written or version.cause or edits or version.tests_identity:
                     version.refuse_shared(dict(zip(self._origin.names, args)), given)
                 results = self._run(version, given, consume=True)
                 for name in version.written:

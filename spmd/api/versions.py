@@ -85,6 +85,7 @@ class Version:
         self.written = [name.removeprefix(WRITTEN) for name in traced.graph.outputs if name.startswith(WRITTEN)]
         self.nesting = Nesting([traced.results])
         self.cause = traced.effects and traced.effects.cause
+        self.tests_identity = bool(traced.guards and traced.guards.arrays and traced.guards.outside.identity_test)
         # The last structure of arguments that was found to fit.
         self.accepted: TreeShape | None = None
 
@@ -95,6 +96,12 @@ class Version:
             return
         changed = [getattr(place, "array", None) for place in effects.changes]
         for name, x in given.items():
+            if isinstance(x, np.ndarray) and (test := guards.outside.identity_test) and guards.outside.has(x):
+                raise Error(
+                    f"The function can reach {name} in two ways, such as an argument and a global, and compares "
+                    "objects by identity. Pass a copy, or use only the argument.",
+                    test.source,
+                )
             others = guards.arrays if name in self.written else [y for y in changed if y is not None]
             if isinstance(x, np.ndarray) and any(np.may_share_memory(x, y) and np.shares_memory(x, y) for y in others):
                 raise _shared(name)

@@ -174,7 +174,7 @@ def replace_globals(code: CodeType, space: dict[str, Any]) -> None:
     with _lock:
         for name in names_in(code).globals:
             value = space.get(name, MISSING)
-            is_type = name == "type" and value is MISSING
+            is_type = value is type or (name == "type" and value is MISSING)
             if stand_in := _TYPE if is_type else _STAND_INS.get(id(value)):
                 _replaced.append((space, name, value))
                 space[name] = stand_in

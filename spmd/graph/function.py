@@ -12,7 +12,7 @@ import numpy as np
 from spmd.errors import Error, Source, is_user_file
 from spmd.graph.constructors import traced_constructors
 from spmd.graph.effects import Edits, Effects, Outputs
-from spmd.graph.guards import Guards, is_in_c_order
+from spmd.graph.guards import Guards, aliases_in, is_in_c_order
 from spmd.graph.handles import Traced
 from spmd.graph.ir import Graph
 from spmd.graph.patterns import Pattern
@@ -129,7 +129,9 @@ def trace(
     kinds = {path: type_of(given[path]) for path in (*order, *given) if path in given}
     fixed = {path: given[path] for path, kind in kinds.items() if kind is None}
     handles = {path: _input(tracer, path, kind, given[path]) for path, kind in kinds.items() if kind}
-    traced = map_leaves(lambda path, leaf: handles.get(path, leaf), dict(arguments))
+    # While planning, one array often stands in for several of its shape.
+    aliases = aliases_in(given) if is_call else {}
+    traced = map_leaves(lambda path, leaf: handles.get(aliases.get(path, path), leaf), dict(arguments))
     effects = None if getattr(function, "is_pure", False) else Effects(function)
     before = [(path, x, None if (items := children(x)) is None else dict(items)) for path, x in nodes(traced)]
     try:
@@ -150,7 +152,7 @@ def trace(
     finally:
         if effects and not is_call:
             effects.undo()
-    guards = Guards(arguments, fixed, tracer, effects.observer.outside) if effects else None
+    guards = Guards(arguments, fixed, aliases, tracer, effects.observer.outside) if effects else None
     ignored = frozenset(tracer.ignored)
     return TracedFunction(graph, fixed, template, ignored, guards, effects, edits if edits.contents else None)
 

@@ -23,18 +23,30 @@ def kind_of(node: Any) -> Any:
     return node is None
 
 
+def aliases_in(given: Mapping[str, Any]) -> dict[str, str]:
+    """For each array that is passed more than once, from its later paths to its first."""
+    first: dict[int, str] = {}
+    arrays = ((path, x) for path, x in given.items() if isinstance(x, np.ndarray) or hasattr(x, "layout"))
+    return {path: first[id(x)] for path, x in arrays if first.setdefault(id(x), path) != path}
+
+
 class Guards:
     """`fixed` are the arguments that are part of the trace, and `outside` is all else that the function has read."""
 
     def __init__(
-        self, arguments: Mapping[str, Any], fixed: Mapping[str, Any], tracer: Tracer, outside: Outside
+        self,
+        arguments: Mapping[str, Any],
+        fixed: Mapping[str, Any],
+        aliases: Mapping[str, str],
+        tracer: Tracer,
+        outside: Outside,
     ) -> None:
         found = dict(nodes(dict(arguments)))
         self.kinds = {path: kind_of(node) for path, node in found.items()}
         self.records = tuple(f"{path}." for path, node in found.items() if is_record(node))
         self.fixed, self.numbers, self.errstate = fixed, tracer.numbers, tracer.errstate
-        self.places, self.arrays = outside.places, outside.arrays
-        # Only `has` is asked of it, to tell whether an argument can be reached both ways.
+        self.places, self.arrays, self.aliases = outside.places, outside.arrays, aliases
+        # It tells whether an argument can be reached both ways.
         self.outside = outside
         arrays = [name for name in tracer.inputs if tracer.relies_on_memory_order]
         self.orders = {name: is_in_c_order(found[name]) for name in arrays}
@@ -63,6 +75,8 @@ class Guards:
         for name, was_in_c_order in self.orders.items():
             if is_in_c_order(given[name]) != was_in_c_order:
                 return False
+        if (self.aliases or self.outside.identity_test) and aliases_in(given) != self.aliases:
+            return False
         return self.numbers.hold(given)
 
 

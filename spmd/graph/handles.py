@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from spmd.errors import Error
+from spmd.errors import Error, is_user_file
 from spmd.graph.ir import Var
-from spmd.rules.value import Tensor, TensorType, Value, Write
+from spmd.rules.value import RECORDER, Tensor, TensorType, Value, Write
 
 if TYPE_CHECKING:
     from spmd.graph.tracer import Tracer
 
+_PRINTERS = ("logging", "pprint")
 _AMBIGUOUS = (
     "NumPy reshapes a transposed or sliced array into a view or a copy, depending on its strides, "
     "and a write has made the difference visible. Call .copy() on the reshaped array."
@@ -41,6 +43,11 @@ class Traced(Value):
         self.is_scalar = not self.shape
 
     def __repr__(self) -> str:
+        # Debuggers and our own messages may see that it is traced. The function may not.
+        caller = sys._getframe(1)
+        is_functions = is_user_file(caller.f_code.co_filename) or caller.f_globals.get("__name__") in _PRINTERS
+        if RECORDER.get() and is_functions:
+            return repr(self._plain("be printed"))
         return f"<traced {TensorType(self.shape, self.dtype)}>"
 
     @property

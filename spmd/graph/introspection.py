@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import sys
 import types
 from collections.abc import Mapping
@@ -39,22 +40,29 @@ class Names(NamedTuple):
     cells: dict[str, int]
     imports: dict[str, int]
     reflects: bool
+    compares_identity: bool
+    catches: bool
 
 
 @functools.lru_cache(maxsize=1 << 12)
 def names_in(code: types.CodeType) -> Names:
-    found = Names({}, {}, {}, {}, False)
+    found = Names({}, {}, {}, {}, False, False, False)
     kinds = {"GLOBAL": found.globals, "NAME": found.globals, "DEREF": found.cells, "CLOSURE": found.cells}
-    matches = False
-    for x in dis.get_instructions(code):
+    instructions = [*dis.get_instructions(code)]
+    for x in instructions:
         line = (x.positions and x.positions.lineno) or code.co_firstlineno
         if x.opname == "IMPORT_NAME":
             found.imports.setdefault(x.argval, line)
         elif x.opcode in dis.hasname or x.opcode in dis.hasfree:
             kinds.get(x.opname.rpartition("_")[2], found.attributes).setdefault(x.argval, line)
-        matches |= x.opname == "MATCH_CLASS"
+    opnames = {x.opname for x in instructions}
     in_format = {"format", "format_map"} & found.attributes.keys() and any("." in str(x) for x in code.co_consts)
-    return found._replace(reflects=matches or bool(in_format) or not _REFLECTION.isdisjoint(code.co_names))
+    compared = (last for last, x in itertools.pairwise(instructions) if x.opname == "IS_OP")
+    return found._replace(
+        reflects="MATCH_CLASS" in opnames or bool(in_format) or not _REFLECTION.isdisjoint(code.co_names),
+        compares_identity="id" in found.globals or any(x.opname != "LOAD_CONST" for x in compared),
+        catches="PUSH_EXC_INFO" in opnames,
+    )
 
 
 def package_of(module: Any) -> str:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,6 +13,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from spmd.errors import Error, is_user_file, user_line
+from spmd.graph.handles import Traced
 from spmd.graph.introspection import has_effect, is_standard, names_in, package_of
 from spmd.graph.outside import Outside
 from spmd.graph.places import Cache, Place, Route
@@ -18,6 +21,7 @@ from spmd.graph.places import Cache, Place, Route
 OURS, STANDARD, LIBRARY, USERS = range(4)
 # These read the attributes of the objects that they are given.
 _REFLECTING = ("dataclasses", "copy", "copyreg", "pickle", "json")
+_NUMPY_SETTINGS = ("seterr", "seterrcall", "set_printoptions")
 
 OBSERVER: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
@@ -49,11 +53,12 @@ class Observer:
         self._ours: set[int] = set()
         self._entered: dict[int, CodeType] = {}
         self._import: FrameType | None = None
+        self._catching: set[int] = set()
 
     @contextmanager
     def observing(self, roots: Mapping[str, Any] | None = None) -> Iterator[None]:
         self.outside.note_shared_generators(user_line())
-        previous, token = sys.getprofile(), OBSERVER.set(self)
+        previous, token, had_tracer = sys.getprofile(), OBSERVER.set(self), sys.gettrace() is not None
         try:
             for name, root in {"": self.function, **(roots or {})}.items():
                 self.outside.reach(root, Route(name, user_line(), True))
@@ -64,6 +69,8 @@ class Observer:
             if hasattr(previous, "enable"):
                 # cProfile, whose hook is not a Python function.
                 previous.enable()  # type: ignore[union-attr]
+            if not had_tracer and sys.gettrace() is _trace_nothing:
+                sys.settrace(None)
             OBSERVER.reset(token)
             self.outside.release()
 
@@ -97,8 +104,13 @@ class Observer:
                 self.outside.note_shared_generators(user_line())
                 if self._is_called_by_function(frame):
                     self.outside.note_module(frame.f_locals["name"], Route("", user_line(), True))
-        elif event == "call" and id(frame.f_code) not in self._entered:
-            self._enter(frame, frame.f_code)
+        elif event == "call":
+            if id(frame.f_code) not in self._entered:
+                self._enter(frame, frame.f_code)
+            # A debugger keeps its own hook.
+            if id(frame.f_code) in self._catching and sys.gettrace() in (None, _trace_nothing):
+                sys.settrace(_trace_nothing)
+                frame.f_trace, frame.f_trace_lines = _note_rejection, False
         elif event == "c_call" and has_effect(argument) and self._is_called_by_function(frame):
             self._note_effect(argument.__qualname__)
 
@@ -108,6 +120,8 @@ class Observer:
             self._entered[id(code)] = code
             if kind != OURS:
                 self.outside.enter(code, frame.f_globals, kind == USERS)
+                if kind == USERS and names_in(code).catches:
+                    self._catching.add(id(code))
                 if self._on_entry:
                     self._on_entry(code, frame.f_globals)
         elif code.co_name == "_find_and_load":
@@ -115,6 +129,9 @@ class Observer:
         elif (module, code.co_name) == ("random", "seed"):
             if frame.f_locals.get("a") is None and self._is_called_by_function(frame):
                 self._note_effect("random.Random without a seed")
+        elif code.co_name in _NUMPY_SETTINGS and package_of(module) == "numpy":
+            if frame.f_back and self.kind_of(frame.f_back.f_globals) in (LIBRARY, USERS):
+                self._note_effect(f"np.{code.co_name}")
         elif package_of(module) in _REFLECTING and names_in(code).reflects and self._is_called_by_function(frame):
             self.outside.reflect(Route("", user_line(), True))
 
@@ -129,6 +146,21 @@ class Observer:
         self.effect = self.effect or route
         if name != "print":
             self.irreproducible = self.irreproducible or route
+
+
+def _trace_nothing(*_: Any) -> None:
+    """Python calls a frame's own trace function only while there is a global one."""
+
+
+def _note_rejection(frame: FrameType, event: str, argument: Any) -> Any:
+    """Compiled code tells a traced value from an array by its real class. The function may not catch that error."""
+    if event == "exception" and isinstance(error := argument[1], TypeError):
+        innermost = [*traceback.walk_tb(argument[2])][-1][0]
+        in_json = innermost.f_globals.get("__name__") == "json.encoder" and type(innermost.f_locals.get("o")) is Traced
+        if in_json or re.search(rf"\b{Traced.__name__}\b", str(error)):
+            # An error notes itself for the tracer when it is made.
+            Error(f"This needs a real array or number, not a traced one ({error}). Do it outside the function.")
+    return _note_rejection
 
 
 def undo(changes: list[Place], has_traced: Callable[[Place], bool] = lambda _: False) -> None:

@@ -7,7 +7,9 @@ can undo it, and guards the trace: while it holds, calling the function again wo
 
 from __future__ import annotations
 
+import builtins
 import collections
+import enum
 import functools
 import gc
 import io
@@ -36,7 +38,9 @@ from spmd.graph.places import (
     Slot,
     StandIn,
     State,
+    decimal_state,
     generator_state,
+    stream_state,
 )
 from spmd.graph.tree import children, rebuilt
 from spmd.mesh.block import Array
@@ -49,7 +53,7 @@ MAX_COPIED_BYTES = 32 << 20
 
 # These never change, or else only through calls that the observer sees.
 _INERT = (
-    *PLAIN, slice, io.IOBase, np.ufunc, Value, Symbolic, types.CodeType, types.EllipsisType, types.GenericAlias,
+    *PLAIN, slice, np.ufunc, Value, Symbolic, types.CodeType, types.EllipsisType, types.GenericAlias,
     types.UnionType, types.MemberDescriptorType, types.GetSetDescriptorType, types.MethodDescriptorType,
     types.WrapperDescriptorType, StandIn, operator.itemgetter, type(np.sum),
 )  # fmt: skip
@@ -80,6 +84,8 @@ class Outside:
         # The identities of the code under `functools.cache`, whose results outlive the trace.
         self.cached: set[int] = set()
         self.large: list[Array] = []
+        # Where code first asks whether two objects are the same one.
+        self.identity_test: Route | None = None
         self._protected: list[Array] = []
         self._seen: dict[int, Any] = {}
         self._pending: list[tuple[Any, Route]] = []
@@ -91,7 +97,9 @@ class Outside:
         self._entered: dict[types.CodeType, bool] = {}
         self._inner: set[types.CodeType] = set()
         self._copied = 0
-        self._shared: dict[str, Place] = {}
+        self._shared: dict[str, Place] = {
+            "np.seterr": State(Route("np.seterr", None, True), np.geterr, lambda state: np.seterr(**state))
+        }
 
     def has(self, x: Any) -> bool:
         return id(x) in self._seen
@@ -130,9 +138,12 @@ class Outside:
         def at(line: int) -> Route:
             return Route("", Source(code.co_filename, line) if is_user_file(code.co_filename) else None, own)
 
-        module = self._namespace(space, Route("", None, True))
+        module, fallback = (self._namespace(x, Route("", None, True)) for x in (space, vars(builtins)))
         for name, line in names.globals.items():
             self._pending += module.note(name, at(line))
+            self._pending += () if name in space else fallback.note(name, at(line))
+        if names.compares_identity and own:
+            self.identity_test = self.identity_test or at(code.co_firstlineno)
         if "globals" in names.globals or "eval" in names.globals:
             self._pending += module.note_all(at(code.co_firstlineno))
         for name, line in names.imports.items():
@@ -176,7 +187,7 @@ class Outside:
         """`x` with `function(value)` for each traced value in it, and in the objects that the function made."""
         if isinstance(x, Value):
             return function(x)
-        if self.has(x) or isinstance(x, (*_INERT, type, types.ModuleType)):
+        if self.has(x) or isinstance(x, (*_INERT, io.IOBase, type, types.ModuleType)):
             return x
         if id(x) in visited:
             return visited[id(x)]
@@ -209,7 +220,9 @@ class Outside:
             self._pending += [(x, route.to(step)) for x, step in zip(items, steps)]
 
     def _visit(self, x: Any, kind: type, route: Route) -> None:
-        if issubclass(kind, types.FunctionType):
+        if "decimal" in (kind.__module__, callable(x) and kind in (type, type(len)) and x.__module__):
+            self._visit_decimal(x, route)
+        elif issubclass(kind, types.FunctionType):
             self._visit_function(x, route)
         elif issubclass(kind, types.ModuleType):
             if package_of(x.__name__) not in ("numpy", "spmd", "ml_dtypes"):
@@ -217,7 +230,10 @@ class Outside:
         elif issubclass(kind, type):
             if not is_standard_class(x) and package_of(x.__module__) != "spmd":
                 self._add_object(x, route)
-                self._hold([*x.__bases__, kind], route)
+                members = x.__members__.values() if issubclass(x, enum.Enum) else ()
+                self._hold([*x.__bases__, kind, *members], route)
+        elif issubclass(kind, io.IOBase):
+            self._visit_stream(x, route)
         elif wrapper := next((base for base in kind.__mro__ if base in _WRAPPERS), None):
             parts = [getattr(x, name) for name in _WRAPPERS[wrapper]]
             self._pending += [(part, route) for part in parts if not isinstance(part, types.ModuleType)]
@@ -233,6 +249,32 @@ class Outside:
             self._visit_object(x, kind, route)
         elif kind.__name__ == "_local" or kind.__name__ == "Event":
             self.unguarded = self.unguarded or route
+
+    def _visit_decimal(self, x: Any, route: Route) -> None:
+        decimal = sys.modules["decimal"]
+        if isinstance(x, decimal.Context):
+            self.places.append(decimal_state(lambda: x, route))
+        if not self.has(decimal.getcontext) or x is decimal.getcontext:
+            self._seen[id(decimal.getcontext)] = decimal.getcontext
+            self.places.append(decimal_state(decimal.getcontext, route._replace(name="the decimal context")))
+
+    def _visit_stream(self, stream: Any, route: Route) -> None:
+        """What is only written to needs no guard: the observer sees each write."""
+        if stream is sys.stdout or stream is sys.stderr or stream.closed or not stream.readable():
+            return
+        if state := stream_state(stream, route):
+            self.places.append(state)
+        else:
+            self._refuse_iterator(route)
+            self.unguarded = self.unguarded or route
+
+    def _refuse_iterator(self, route: Route) -> None:
+        if route.own and not self.may_consume:
+            raise Error(
+                f"The function takes items from {route.name}, an iterator from outside it, so planning would use one "
+                "up. Take the item outside the function, and pass it as an argument.",
+                route.source,
+            )
 
     def _visit_function(self, function: types.FunctionType, route: Route) -> None:
         code, space = function.__code__, function.__globals__
@@ -283,14 +325,10 @@ class Outside:
             self._hold(x, route)
         elif kind is types.MappingProxyType:
             self._hold(gc.get_referents(x), route)
-        elif isinstance(x, Iterator) and storage_of(kind)[1] and route.own and not self.may_consume:
-            raise Error(
-                f"The function takes items from {route.name}, an iterator from outside it, so planning would use one "
-                "up. Take the item outside the function, and pass it as an argument.",
-                route.source,
-            )
         else:
             is_opaque = storage_of(kind)[1] and kind is not types.SimpleNamespace
+            if is_opaque and isinstance(x, Iterator):
+                self._refuse_iterator(route)
         if package_of(kind.__module__) == "spmd":
             # Only optimizers and their like are settings that a user may change. Arrays and plans change unseen.
             is_opaque = hasattr(kind, "layout") or hasattr(kind, "layouts")
@@ -355,7 +393,7 @@ class Outside:
 
 def _is_unobserved(kind: type) -> bool:
     """Whether a class has methods that read attributes without the observer seeing their names."""
-    if package_of(kind.__module__) == "spmd":
+    if package_of(kind.__module__) in ("spmd", "enum"):
         return True
     has_methods = any(isinstance(x, types.FunctionType) for x in vars(kind).values())
     return has_methods and is_standard_class(kind) and package_of(kind.__module__) not in _INERT_MODULES

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import io
 import operator
 import random
 import sys
@@ -255,6 +256,38 @@ def _plain(state: Any) -> Any:
     if isinstance(state, dict):
         return {key: _plain(x) for key, x in state.items()}
     return state.tobytes() if isinstance(state, np.ndarray) else state
+
+
+def stream_state(stream: Any, route: Route) -> Place | None:
+    """That of a stream which can be read. None if there is no way back to where it is now."""
+    if isinstance(stream, io.StringIO | io.BytesIO):
+
+        def write(state: tuple[Any, int]) -> None:
+            stream.seek(0)
+            stream.truncate()
+            stream.write(state[0])
+            stream.seek(state[1])
+
+        return State(route, lambda: stream.closed or (stream.getvalue(), stream.tell()), write)
+
+    def position() -> Any:
+        try:
+            return stream.tell()
+        except (OSError, ValueError):
+            # It is closed, or a text file between two calls of `next`.
+            return None
+
+    return State(route, position, stream.seek) if stream.seekable() and position() is not None else None
+
+
+def decimal_state(context: Callable[[], Any], route: Route) -> Place:
+    """Its flags only tell what has happened, and change no result."""
+
+    def read() -> dict[str, Any]:
+        names = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
+        return {name: getattr(context(), name) for name in names} | {"traps": dict(context().traps)}
+
+    return State(route, read, lambda state: [setattr(context(), *item) for item in state.items()])
 
 
 def generator_state(x: Any, route: Route) -> Place | None:

@@ -1,12 +1,10 @@
 """`Layouts` trains a transformers model as the unsharded one trains, or refuses. The cases run on two gloo ranks."""
 
 import json
-import os
 import subprocess
 import sys
+from fnmatch import fnmatch
 from pathlib import Path
-
-import pytest
 
 from spmd.export.layouts import exported
 from spmd.mesh.process_mesh import parse_mesh
@@ -39,3 +37,34 @@ def write_exports(folder):
             (folder / f"{model}-{name}.json").write_text(
                 text.replace("Shard(0)", "Replicate()") if name == "whole" else text
             )
+
+
+REFUSED = {
+    "own *": "use no DistributedSampler",
+    "optimizer made first": "Make it after",
+    "save_pretrained": "pass state_dict=state",
+    "generate": "no key-value cache",
+    "applied twice": "already sharded",
+    "another model's optimizer": "Call apply on its model first",
+    "RMSprop prepared": "without prepare",
+    "fused SGD, *": "without fused=True",
+    "GradScaler, fused, *-zero": "without fused=True",
+    "Adafactor, *p": "Use AdamW",
+}
+
+
+def test_each_way_to_train_gives_the_unsharded_weights_or_is_refused(tmp_path):
+    write_exports(tmp_path)
+    launch = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"
+    line = [sys.executable, *launch, Path(__file__).with_name("torch_cases.py"), tmp_path]
+    done = subprocess.run(line, capture_output=True, text=True, timeout=TIMEOUT)
+    assert done.returncode == 0, done.stderr
+    first, second = json.loads(done.stdout.splitlines()[-1])
+
+    def is_right(name, outcome):
+        if way_out := next((text for glob, text in REFUSED.items() if fnmatch(name, glob)), None):
+            return str(outcome).startswith("spmd.errors.Error: torch_cases.py") and way_out in outcome
+        return not isinstance(outcome, str) and outcome < 1e-6
+
+    assert first == second and len(first) > 90
+    assert {name: outcome for name, outcome in first.items() if not is_right(name, outcome)} == {}

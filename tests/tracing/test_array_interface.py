@@ -3,10 +3,11 @@
 import copy
 import functools
 import inspect
+import json
 import math
 import pickle
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Real
 
 import numpy as np
@@ -127,6 +128,11 @@ REFUSED = {
     "caught-mask": (catches(lambda x: x[x > 2].sum()), [X], "mask's values"),
     "caught-round": (catches(lambda x: round(x.max())), [X], "Python number"),
     "caught-pickle": (catches(lambda x: pickle.loads(pickle.dumps(x))), [X], "pickled"),
+    "caught-buffer": (catches(lambda x: len(memoryview(x))), [X], "real array.*The function caught this"),
+    "caught-method": (catches(lambda x: np.ndarray.sum(x)), [X], "real array"),
+    "caught-json": (catches(lambda x: len(json.dumps(x.sum()))), [X], "real array"),
+    "iterable": (lambda x: x * isinstance(x[0], Iterable), [X], "np.ndim"),
+    "in-a-list": (lambda x: print([x]) or x, [X], "Return it, and print"),
     "memory-order": (lambda a: a.T.ravel("K"), [A], "order='C' or"),
     "any-order": (lambda a: a.T.reshape(-1, order="A"), [A], "order='C' or"),
     "flatten": (lambda a: a.T.flatten("K"), [A], "order='C' or"),
@@ -179,6 +185,7 @@ def changes_an_operand_later(x):
     return y
 
 
+CLASS_OF = type
 AGREED = {
     "atleast_3d": (writing(np.atleast_3d), A),
     "rot90": (writing(np.rot90), A),
@@ -191,6 +198,7 @@ AGREED = {
     "set-real": (sets("real", 7), A),
     "isinstance": (lambda x: x * 2 if isinstance(x, np.ndarray) else x, X),
     "type": (lambda x: x * 2 if type(x) is np.ndarray else x, X),
+    "type-by-another-name": (lambda x: x * 2 if CLASS_OF(x) is np.ndarray else x, X),
     "dispatch": (doubled, X),
     "scalar-classes": (
         lambda x: [isinstance(x[0], k) + x for k in (np.ndarray, np.floating, float, Real, Sequence)],

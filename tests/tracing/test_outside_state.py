@@ -1,12 +1,16 @@
 """What a function reads and writes besides its arrays: a plan's call does the same, or refuses."""
 
+import builtins
 import collections
 import contextvars
 import cProfile
 import dataclasses
 import datetime
+import decimal
+import enum
 import functools
 import importlib
+import io
 import itertools
 import logging
 import math
@@ -202,6 +206,8 @@ def changes():
     space, module, k = types.SimpleNamespace(k=1), types.ModuleType("settings"), 1
     child, adam, module.k = Child(), spmd.optim.Adam(groups={"*": {"lr": 0.5}}), 1
 
+    kinds, text, context = enum.Enum("Kinds", {"A": [1]}), io.StringIO("a"), decimal.Context(prec=2)
+
     def rebind():
         nonlocal k
         k = 3
@@ -234,6 +240,11 @@ def changes():
         "method": (lambda: child(1), lambda: setattr(Child, "__call__", lambda self, x: 3)),
         "context": (VARIABLE.get, lambda: VARIABLE.set(VARIABLE.get() + 1)),
         "environment": (lambda: len(os.getenv("K", "")), lambda: os.environ.update(K="abc")),
+        "enum": (lambda: kinds["A"].value[0], lambda: kinds.A.value.insert(0, 3)),
+        "builtin": (lambda: BUILT_IN, lambda: setattr(builtins, "BUILT_IN", 3)),  # noqa: F821
+        "text": (lambda: len(text.getvalue()), lambda: text.write("abc")),
+        "decimal": (lambda: float(decimal.Decimal(1) / 3), lambda: setattr(decimal.getcontext(), "prec", 3)),
+        "decimal-context": (lambda: float(context.divide(1, 3)), lambda: setattr(context, "prec", 3)),
         "optimizer": (stepped, lambda: adam.groups["*"].update(lr=0.25)),
     }
 
@@ -241,11 +252,54 @@ def changes():
 @pytest.mark.parametrize("name", changes())
 def test_whatever_the_function_reads_is_guarded(name, monkeypatch):
     monkeypatch.setenv("K", "a")
+    monkeypatch.setattr(builtins, "BUILT_IN", 1, raising=False)
     read, change = changes()[name]
-    plan, before = planned(lambda x: x * read()), values(X * read())
-    assert values(plan(X)) == before
-    change()
-    assert values(plan(X)) == values(X * read()) != before
+    with decimal.localcontext():
+        plan, before = planned(lambda x: x * read()), values(X * read())
+        assert values(plan(X)) == before
+        change()
+        assert values(plan(X)) == values(X * read()) != before
+
+
+@pytest.mark.parametrize("read", [next, lambda stream: stream.readline()], ids=["next", "readline"])
+@pytest.mark.parametrize("kind", ["file", "memory"])
+def test_planning_takes_no_line_from_a_stream(kind, read, tmp_path):
+    (path := tmp_path / "lines").write_bytes(b"2\n3\n")
+    with path.open("rb") if kind == "file" else io.BytesIO(path.read_bytes()) as stream:
+        plan = planned(lambda x: x * int(read(stream)))
+        assert [values(plan(X)), values(plan(X))] == [values(2 * X), values(3 * X)]
+
+
+def test_a_pipe_is_refused_and_a_buffer_gets_only_the_writes_of_calls():
+    (reading, writing), log = os.pipe(), io.StringIO()
+    with open(reading) as pipe, open(writing, "w"), pytest.raises(spmd.Error, match=HERE + "takes items from pipe"):
+        planned(lambda x: x * int(pipe.readline()))
+    planned(lambda x: x * log.write("a"))(X)
+    assert log.getvalue() == "a"
+
+
+def test_numpys_error_state_is_set_by_calls_alone():
+    def quieten(x):
+        np.seterr(divide="ignore")
+        return x + 1
+
+    plan = planned(quieten)
+    for _ in range(3):
+        assert np.geterr()["divide"] == "warn"
+        with np.errstate():
+            plan(X)
+            assert np.geterr()["divide"] == "ignore"
+
+
+def test_an_array_that_is_passed_twice_is_one_object():
+    def function(a, b):
+        return a + b if a is b else a - b
+
+    plan = planned(function, X, X)
+    for b in (X, X.copy(), X):
+        assert values(plan(X, b)) == values(function(X, b))
+    with pytest.raises(spmd.Error, match=HERE + "compares objects by identity"):
+        planned(lambda a: function(a, TABLE))(TABLE)
 
 
 def test_a_file_is_read_at_each_call(tmp_path):
