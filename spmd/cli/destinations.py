@@ -12,7 +12,7 @@ from spmd.files import is_stream
 from spmd.report.writing import FilePath
 
 # How a page, a trace, a log, a saved plan and exported layouts begin.
-REPORT = re.compile(rb'<!doctype html>|\{\s*"(traceEvents|step)":|\{\s*"format":\s*"spmd|\Z')
+REPORT = re.compile(rb'<!doctype html>|\{\s*"(traceEvents|step)":|\{\s*"format":\s*"spmd |\Z')
 
 
 def require_writable(path: FilePath, option: str) -> None:

@@ -287,7 +287,11 @@ def decimal_state(context: Callable[[], Any], route: Route) -> Place:
         names = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
         return {name: getattr(context(), name) for name in names} | {"traps": dict(context().traps)}
 
-    return State(route, read, lambda state: [setattr(context(), *item) for item in state.items()])
+    def write(state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(context(), name, value)
+
+    return State(route, read, write)
 
 
 def generator_state(x: Any, route: Route) -> Place | None:

@@ -141,7 +141,8 @@ def _add_tokens(
     names = [*map(content, special)]
     if is_old:
         given = [content(entry) for entries in _special_tokens(settings, older) for entry in entries]
-        numbered = {n: token(text, special=text in given) for text, n in files.beside(ADDED_TOKENS).items()}
+        listed = files.beside(ADDED_TOKENS).items()
+        numbered = {n: token(text, special=text in given, normalized=text not in given) for text, n in listed}
         numbered |= {entry["id"]: token(entry) for entry in description.get("added_tokens", ())}
     else:
         numbered = {int(number): token(entry) for number, entry in settings["added_tokens_decoder"].items()}
