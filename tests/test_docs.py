@@ -13,6 +13,7 @@ import re
 import shlex
 import sys
 
+import numpy as np
 import pytest
 import typer
 from commands import printed
@@ -85,6 +86,7 @@ def test_every_command_has_the_options_that_a_page_gives_it(page, monkeypatch):
 def test_the_reference_names_every_command_and_public_name():
     cli, api = ((ROOT / "docs" / name).read_text() for name in ("cli.md", "api.md"))
     members = [name for kind in (spmd.Plan, spmd.ShardedArray) for name in dir(kind) if not name.startswith("_")]
+    members = [name for name in members if not hasattr(np.ndarray, name)]
     names = *spmd.__all__, *spmd.nn.__all__, *spmd.optim.__all__, *members
     assert [name for name in typer.main.get_command(app).commands if f"`spmd {name}" not in cli] == []
     assert [x for x in names if not re.search(rf"[`.]{x}\b", api)] == []

@@ -30,8 +30,9 @@ def test_the_examples_match_one_process_under_mpirun(example, mesh):
 
 
 def test_a_failed_check_exits_with_1(tmp_path):
-    (file := tmp_path / "noisy.py").write_text("n = iter(range(9))\ndef noisy(x):\n    return x + next(n)\n")
-    assert cli_json("check", f"{file}:noisy", "--mesh", "x=2", "--arg", "x=4", status=1)["ok"] is False
+    wrong_on_blocks = "import spmd\ncentred = spmd.op('n -> n')(lambda x: x - x.mean())\nf = lambda x: centred(x)\n"
+    (file := tmp_path / "wrong.py").write_text(wrong_on_blocks)
+    assert cli_json("check", f"{file}:f", "--mesh", "x=2", "--arg", "x=4", "--layout", "x=x", status=1)["ok"] is False
 
 
 def test_train_under_the_users_own_mpirun():

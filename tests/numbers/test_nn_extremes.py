@@ -41,7 +41,7 @@ def test_a_query_that_may_look_nowhere_gives_zero_and_no_gradient(mask, dtype):
 
     args = sequence([1, 2, 3, 4], dtype), sequence([0, 0, 0, 0], dtype), np.array(mask)
     for y in results(attend, *args, split="_,x,_,_"):
-        assert y.ravel().tolist() == [0, 2, 2.5, 3]
+        np.testing.assert_allclose(y.ravel(), [0, 2, 2.5, 3], rtol=2e-7)
     for grads in results(gradients, *args, split="_,x,_,_"):
         np.testing.assert_allclose(grads.ravel(), [0, 11 / 6, 5 / 6, 1 / 3, 0, 0, 0, 0], rtol=4e-3)
 

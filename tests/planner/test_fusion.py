@@ -113,12 +113,12 @@ def test_a_gradient_written_by_hand_is_added_in_place():
     assert [str(step.op) for step in computed(plan)] == ["linear_grad_add"]
     plan.check(*args)
     totals = plan(*args)
-    memory = [total.local for total in totals]
+    memory = [total.local.ctypes.data for total in totals]
     tracemalloc.start()
     totals = plan(*totals, *args[2:])
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert all(total.local is block for total, block in zip(totals, memory))
+    assert [total.local.ctypes.data for total in totals] == memory
     assert peak < args[0].nbytes / 2
 
 

@@ -8,6 +8,7 @@ from spmd.mesh.hops import Hop
 from spmd.mesh.process_mesh import parse_mesh
 from spmd.planner.plan import Compute, Move
 from spmd.rules.op import Op
+from spmd.rules.value import RECORDER
 from spmd.train.models.gpt2 import GPT2
 from spmd.train.optimizer import AdamW
 from spmd.train.step import TrainStep
@@ -64,9 +65,9 @@ def test_losses_do_not_depend_on_the_mesh_and_fall():
 def test_a_step_updates_the_state_in_place():
     run = trainer("tp=2", "tp")
     run.step(BATCH)
-    before = {name: x.local for name, x in run.state["params"].items()}
+    before = {name: x.local.ctypes.data for name, x in run.state["params"].items()}
     run.step(BATCH)
-    assert all(x.local is before[name] for name, x in run.state["params"].items())
+    assert all(x.local.ctypes.data == before[name] for name, x in run.state["params"].items())
 
 
 def assert_caught(run, change):
@@ -86,7 +87,7 @@ def test_float64_decides_which_side_a_float32_gradient_is_off_on(monkeypatch, si
 
     def slightly_off(step, state, batch):
         loss, grads = exact(step, state, batch)
-        is_off = isinstance(loss, np.generic) == (side == "reference") and loss.dtype == np.float32
+        is_off = (RECORDER.get() is None) == (side == "reference") and loss.dtype == np.float32
         return loss, grads | ({name: grads[name] * 1.0002} if is_off else {})
 
     monkeypatch.setattr(TrainStep, "loss_and_grads", slightly_off)
@@ -155,6 +156,6 @@ def test_micro_batches_give_the_whole_batchs_step_for_no_more_communication():
 def test_half_precision_parameters_are_updated_in_place_too():
     step, parallel = TrainStep(MODEL, 5, 7, dtype="float16"), parallelism("tp", parse_mesh("tp=2"))
     run = Trainer(step, parallel, random_reader(MODEL, 0, step.master_dtype))
-    memory = {id(x.local) for x in run.state["params"].values()}
+    memory = {x.local.ctypes.data for x in run.state["params"].values()}
     run.step(BATCH)
-    assert {id(x.local) for x in run.state["params"].values()} == memory
+    assert {x.local.ctypes.data for x in run.state["params"].values()} == memory
