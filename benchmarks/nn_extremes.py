@@ -20,6 +20,9 @@ float32. The first are ulps of each element of a result. The second, and both in
 that it is computed with. To that is added SLACK times what the exact result moves when the operands move by a wide
 ulp. Logits do not move, and the equal values of a norm's input stay equal.
 
+A row-parallel product in bfloat16 sends each rank's part in bfloat16, as Megatron does, and so rounds once more than
+PyTorch on one device. Its result is also allowed half an ulp of the sum of its terms' magnitudes.
+
 One difference is meant: the mean loss over no labels is 0, where PyTorch's is NaN.
 """
 
@@ -433,6 +436,8 @@ class Reference:
         largest = self.largest(own, index)
         allowed = slack + ULPS * ulp(self.info, largest if index else own)
         allowed = allowed + WIDE_ULPS * (ulp(self.wide, largest) + ulp(self.wide, self.terms(index)))
+        if self.case.function == "row_parallel_linear" and self.info.dtype == DTYPES["bfloat16"] and not index:
+            allowed = allowed + ulp(self.info, finite_size(self.floats[0]) @ finite_size(self.floats[1])) / 2
         rounds_up = np.isinf(ours) & (np.sign(ours) * wanted + allowed >= float(self.info.max))
         return (np.abs(ours - wanted) <= allowed) | (ours == wanted) | (np.isnan(ours) & np.isnan(wanted)) | rounds_up
 
