@@ -28,9 +28,10 @@ from spmd.mesh.notation import parse_layout
 from spmd.mesh.reshard import most_received, plan_reshard
 from spmd.planner.answers import infer
 from spmd.planner.compare import mismatch
-from spmd.planner.interpreter import Interpreter
-from spmd.planner.plan import Compute, walk
-from spmd.planner.sharded import reshard_blocks
+from spmd.planner.program import Compute, walk
+from spmd.runtime.arrays import reshard_blocks
+from spmd.runtime.cpu.backend import CPU
+from spmd.runtime.executor import Interpreter
 from spmd.sim.verify import random_blocks
 from spmd.sim.virtual import VirtualTransport
 
@@ -72,7 +73,7 @@ class Replay:
     def fault(self):
         plan, transport = self.answer.plan, VirtualTransport(self.mesh.ranks)
         blocks = [random_blocks(x, layout, self.rng) for x, layout in zip(self.arrays, self.given_inputs)]
-        results = Interpreter(plan, transport).run(dict(zip(plan.inputs, blocks)))
+        results = Interpreter(plan, CPU, transport).run(dict(zip(plan.inputs, blocks)))
         # Float32 parts carry their rounding into a wider result.
         floor = 1e4 if any(x.dtype == np.float32 for x in self.arrays) else 1e-2
         for (name, slot), expected in zip(plan.outputs.items(), self.expected):

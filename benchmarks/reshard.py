@@ -21,7 +21,7 @@ import spmd
 from spmd.mesh.cluster import Cluster, Link
 from spmd.mesh.notation import parse_layout
 from spmd.mesh.reshard import plan_reshard
-from spmd.planner.sharded import reshard_blocks
+from spmd.runtime.arrays import reshard_blocks
 from spmd.sim.verify import random_blocks
 from spmd.sim.virtual import VirtualTransport
 

@@ -17,10 +17,9 @@ from spmd.launch.waiting import wait
 from spmd.launch.window import Window
 from spmd.mesh.block import Array
 from spmd.mesh.pieces import chunks
-from spmd.planner.moves import in_chunks, reduce_scatter
-from spmd.planner.transport import Blocks, Meetings, Message
-from spmd.rules.kernels.pieces import copy_each
-from spmd.rules.tape import AT_ONCE, Tape
+from spmd.runtime.collectives import in_chunks, reduce_scatter
+from spmd.runtime.commands import AT_ONCE, Tape
+from spmd.runtime.communicator import Blocks, Meetings, Message
 
 BYTES_IN_FLIGHT = 4 << 20
 # Within a host, MPI's own messages and all-reduce win only while latency dominates.
@@ -124,10 +123,10 @@ class MpiTransport:
         is_light = all(x.nbytes <= SMALL_MESSAGE or self._by_tray(x) for x in sends + receives)
         with tape.scope():
             sources, targets = [home(x, self.rank) for x in sends], [home(x, x.peer) for x in receives]
-            copy_each(tape, [(x, place) for x, _, place in packing(sends, sources)])
+            tape.copy_each([(x, place) for x, _, place in packing(sends, sources)])
             tape.call(self._swap, wire(sends, sources), wire(receives, targets), 0, is_light)
             arrivals = [*packing(receives, targets)]
-            copy_each(tape, [(arrived, x) for x, take, arrived in arrivals if not take])
+            tape.copy_each([(arrived, x) for x, take, arrived in arrivals if not take])
             for _, take, arrived in arrivals:
                 if take:
                     take(arrived)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -16,16 +15,12 @@ from spmd.errors import Error, suggest
 from spmd.mesh.block import Array, Block
 from spmd.mesh.reductions import REDUCTIONS, DType, accumulator, is_float
 from spmd.rules.draw import Draw, Example
-from spmd.rules.native.numbers import is_native
 from spmd.rules.signature import Rule, Signature, bind
 from spmd.rules.symbols import Symbolic
-from spmd.rules.tape import Tape
 from spmd.rules.value import RECORDER, Tensor, TensorType, Value, recorder
 
 Attrs = tuple[tuple[str, Any], ...]
 Function = Callable[..., Any]
-# Takes a `Tape` to put its calls on, the operands, and then C-ordered arrays to write the results into.
-Writer = Callable[..., object]
 
 # The least and the greatest value of something.
 Interval = tuple[float, float]
@@ -66,13 +61,10 @@ class Op:
         As a function it may ask for the factors' `sizes`, and for the `splits` of some over a `mesh`.
     view: a result may share memory with the first operand.
     precise: half precision is computed in float32.
-    tuned: makes a faster `Writer` for a site, or returns None to leave it to the kernel. For a view it is
-        given only the operands, and returns the results.
-    overwrites: (result, operand) pairs that the `Writer` lets share a buffer.
+    overwrites: (result, operand) pairs that may share a buffer, which every backend's kernel must allow.
     merges: it takes any number of groups of this many operands, each with this many results, before the
         operands that they share. Lowered calls that follow each other then become one.
-    element: for an op that may join a generated loop, gives from the operands' dtypes a function of `Number`s,
-        a ufunc whose own loop is called, or None.
+    elementwise: each element of a result follows from the operands' elements in its place.
     reduces: the kind of reduction that it is, over its attribute `axis`.
     lands: its result is its first operand, with the second in the place that this gives for a site.
     commutative: its two operands may change places.
@@ -90,10 +82,9 @@ class Op:
     flops: float | Function = 0
     view: bool = False
     precise: bool = False
-    tuned: Callable[..., Writer | None] | None = None
     overwrites: tuple[tuple[int, int], ...] = ()
     merges: tuple[int, int] | None = None
-    element: Function | None = None
+    elementwise: bool = False
     reduces: str = ""
     lands: Function | None = None
     commutative: bool = False
@@ -189,41 +180,11 @@ class Op:
             )
         return tuple(results)
 
-    def writer(self, attrs: Attrs, site: Site) -> Writer | None:
-        if self.tuned is None:
-            return None
-        sides = (tuple(map(accumulator, side)) for side in (site.input_dtypes, site.output_dtypes))
-        wide = Site(site.inputs, site.outputs, *sides) if self.precise else site
-        write = call(self.tuned, [wide], dict(attrs))
-        return _through_float32(write, len(site.inputs)) if write and wide != site else write
-
-    def any_writer(self, attrs: Attrs, site: Site) -> Writer:
-        """The tuned kernel, or else the plain one, whose results are then copied."""
-
-        def plain(*arrays: Array) -> None:
-            for out, result in zip(arrays[len(site.inputs) :], self.run(arrays[: len(site.inputs)], attrs, site)):
-                np.copyto(out, result)
-
-        return self.writer(attrs, site) or (lambda tape, *arrays: tape.call(plain, *arrays))
-
     def overwritten(self, results: int) -> list[tuple[int, int]]:
         """`overwrites`, for a call with this many results."""
         taken, given = self.merges or (0, results)
         pairs = [(result, operand) for result, operand in self.overwrites if result < given]
         return [(result + given * n, operand + taken * n) for n in range(results // given) for result, operand in pairs]
-
-
-def _through_float32(write: Writer, operands: int) -> Writer:
-    """Lets a tuned kernel, and so BLAS, serve half precision."""
-
-    def widened(tape: Tape, *arrays: Array) -> None:
-        inputs, outputs = arrays[:operands], arrays[operands:]
-        wide = [x if x.dtype == accumulator(x.dtype) else tape.scratch(x.shape, np.float32) for x in outputs]
-        write(tape, *(x if x.dtype == accumulator(x.dtype) else tape.copied(x, np.float32) for x in inputs), *wide)
-        for out, result in zip(outputs, wide):
-            tape.copy(result, out)
-
-    return widened
 
 
 def _keeps_parts(operand: DType, result: DType) -> bool:
@@ -278,24 +239,6 @@ def op(rule: Rule | Function | str, name: str = "", **facts: Any) -> Callable[[F
         return declared
 
     return declare
-
-
-def tuned_in(module: str, name: str, integers: bool = False) -> Callable[..., Writer | None]:
-    """A kernel of `spmd.rules.kernels` for floats of one precision, and perhaps for integers.
-
-    It is imported when it first runs, so that planning does not wait for it.
-    """
-
-    def make(site: Site, **attrs: Any) -> Writer | None:
-        dtypes = site.input_dtypes + site.output_dtypes
-        floats = {dtype for dtype in dtypes if is_float(dtype)}
-        if len(floats) > 1 or not all(map(is_native, dtypes)) or not all(all(block.shape) for block in site.inputs):
-            return None
-        if site.output_dtypes[0].kind not in ("fiu" if integers else "f"):
-            return None
-        return call(getattr(importlib.import_module(f"spmd.rules.kernels.{module}"), name), [site], attrs)
-
-    return make
 
 
 def moves(operands: str) -> dict[str, str]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from spmd.mesh.cluster import Cluster, Device, Link
 from spmd.planner.costs import step_seconds, step_work
-from spmd.planner.plan import Compute, Move, Plan
+from spmd.planner.program import Compute, Move, Plan
 from spmd.sim.timeline import BETWEEN_NODES, WITHIN_NODE, lane_of
 
 # A step on fewer bytes than this shows only the time that it takes to start.

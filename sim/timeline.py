@@ -12,7 +12,7 @@ from spmd.mesh.hops import SEND
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.planner.costs import step_seconds
 from spmd.planner.pipeline.schedules import Span
-from spmd.planner.plan import Compute, Move, Pass, Plan, Repeat, Schedule, Step
+from spmd.planner.program import Compute, Move, Pass, Plan, Repeat, Schedule, Step
 from spmd.rules.ops.elementwise import copy
 
 COMPUTE, WITHIN_NODE, BETWEEN_NODES = "compute", "within node", "between nodes"

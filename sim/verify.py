@@ -14,16 +14,17 @@ from spmd.mesh.dist_attr import DistAttr, replicated
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reductions import identity, is_float
 from spmd.planner.compare import mismatch, tolerance
-from spmd.planner.interpreter import Interpreter
 from spmd.planner.lower import lower
 from spmd.planner.problem import Given, Problem, keeping
 from spmd.planner.propagate import Solution
-from spmd.planner.sharded import reshard_blocks
 from spmd.rules.draw import Draw, Example
 from spmd.rules.op import Op, freeze
 from spmd.rules.signature import Rule
 from spmd.rules.strategies import Call, Strategy, legal_strategies
 from spmd.rules.value import Tensor, TensorType
+from spmd.runtime.arrays import reshard_blocks
+from spmd.runtime.cpu.backend import CPU
+from spmd.runtime.executor import Interpreter
 from spmd.sim.virtual import VirtualTransport
 
 MESHES = (ProcessMesh(x=3), ProcessMesh(x=2, y=2))
@@ -79,7 +80,7 @@ def run_strategy(
         VirtualTransport(mesh.ranks),
     )
     blocks = {name: random_blocks(x, layout, rng) for name, x, layout in zip(graph.inputs, operands, strategy.inputs)}
-    results = Interpreter(plan, transport).run(blocks).values()
+    results = Interpreter(plan, CPU, transport).run(blocks).values()
     return [
         list(reshard_blocks(result, layout, replicated(mesh, kind.shape), kind.dtype, transport).values())
         for result, layout, kind in zip(results, strategy.outputs, node.results)

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from spmd.errors import Error
 from spmd.mesh.block import Array
 from spmd.mesh.reductions import REDUCTIONS, accumulator
-from spmd.planner.transport import Blocks, Message
-from spmd.rules.tape import AT_ONCE, Tape
+from spmd.runtime.commands import AT_ONCE, Tape
+from spmd.runtime.communicator import Blocks, Message
 
 MAX_VIRTUAL_RANKS = 1024
 

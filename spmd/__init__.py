@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from spmd.mesh.dist_attr import DistAttr
     from spmd.mesh.process_mesh import ProcessMesh
     from spmd.planner.pipeline.settings import Pipeline
-    from spmd.planner.sharded import ShardedArray
+    from spmd.runtime.arrays import ShardedArray
     from spmd.train.checkpoint import load, save
 
 __all__ = [
@@ -45,7 +45,7 @@ _HOMES = {
     "mesh.dist_attr": ("DistAttr",),
     "mesh.process_mesh": ("ProcessMesh",),
     "planner.pipeline.settings": ("Pipeline",),
-    "planner.sharded": ("ShardedArray",),
+    "runtime.arrays": ("ShardedArray",),
     "train.checkpoint": ("load", "save"),
 }
 

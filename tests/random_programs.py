@@ -16,7 +16,7 @@ from random_draws import axes, axis, filled, index, partner, random_layout, rand
 import spmd
 from spmd import nn
 from spmd.planner.compare import mismatch
-from spmd.planner.plan import Compute, walk
+from spmd.planner.program import Compute, walk
 from spmd.rules.draw import Draw
 from spmd.rules.ops.elementwise import UFUNCS
 from spmd.sim.verify import random_blocks

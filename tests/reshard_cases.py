@@ -7,8 +7,8 @@ import spmd
 from spmd.mesh.cluster import Cluster, Link
 from spmd.mesh.dist_attr import replicated
 from spmd.mesh.reductions import REDUCTIONS
-from spmd.planner.sharded import reshard_blocks
 from spmd.rules.draw import Draw
+from spmd.runtime.arrays import reshard_blocks
 from spmd.sim.verify import random_blocks
 
 NO_LATENCY = Cluster(Link(0, 1e9), Link(0, 1e9))

@@ -8,9 +8,7 @@ import numpy as np
 
 from spmd.mesh.block import Array
 from spmd.mesh.reductions import accumulator
-from spmd.rules.native.functions import exp
-from spmd.rules.native.numbers import Number, select
-from spmd.rules.op import op, tuned_in
+from spmd.rules.op import op
 from spmd.rules.ops.elementwise import cast
 from spmd.rules.ops.reduction import staged_along
 from spmd.rules.value import Tensor
@@ -27,11 +25,7 @@ def widened(x: Tensor) -> Tensor:
     return cast(x, accumulator(x.dtype))
 
 
-def gelu_of(x: Number) -> Number:
-    return x / (1 + exp(-x * (GELU_LINEAR + GELU_GATE_CUBIC * x * x)))
-
-
-@op("... -> ...", precise=True, tuned=tuned_in("activation", "gelu"))
+@op("... -> ...", precise=True)
 def gelu(x: Array) -> Array:
     """The tanh form, as in GPT-2."""
     return 0.5 * x * (1 + np.tanh(GELU_SCALE * (x + GELU_CUBIC * x * x * x)))
@@ -42,23 +36,14 @@ def _(dy: Tensor, x: Tensor) -> Tensor:
     return gelu_grad(dy, x)
 
 
-@op("..., ... -> ...", linear="dy", precise=True, tuned=tuned_in("activation", "gelu_grad"), overwrites=((0, 0),))
+@op("..., ... -> ...", linear="dy", precise=True, overwrites=((0, 0),))
 def gelu_grad(dy: Array, x: Array) -> Array:
     square = np.minimum(x * x, GELU_SATURATED)
     tanh = np.tanh(GELU_SCALE * (x + GELU_CUBIC * square * x))
     return dy * 0.5 * (1 + tanh + x * (1 - tanh * tanh) * GELU_SCALE * (1 + 3 * GELU_CUBIC * square))
 
 
-def relu_of(x: Number) -> Number:
-    return select(x <= 0, 0, x)
-
-
-@op(
-    "... -> ...",
-    element=lambda x: relu_of,
-    tuned=lambda site: lambda tape, x, out: tape.call(np.maximum, x, x.dtype.type(0), out=out),
-    overwrites=((0, 0),),
-)
+@op("... -> ...", elementwise=True, overwrites=((0, 0),))
 def relu(x: Array) -> Array:
     return np.maximum(x, x.dtype.type(0))
 
@@ -88,7 +73,7 @@ def silu_slope(x: Tensor, opening: Tensor) -> Tensor:
 silu.gradient(lambda dy, x: widened(dy) * silu_slope(wide := widened(x), sigmoid(wide)))
 
 
-@op("..., ... -> ...", linear="value", precise=True, tuned=tuned_in("activation", "swiglu"))
+@op("..., ... -> ...", linear="value", precise=True)
 def swiglu(gate: Array, value: Array) -> Array:
     return gate * sigmoid.kernel(gate) * value
 
@@ -98,13 +83,13 @@ def _(dy: Tensor, gate: Tensor, value: Tensor) -> Tensor:
     return swiglu_grad(dy, gate, value)
 
 
-@op("..., ..., ... -> ..., ...", linear="dy", precise=True, tuned=tuned_in("activation", "swiglu_grad"))
+@op("..., ..., ... -> ..., ...", linear="dy", precise=True)
 def swiglu_grad(dy: Array, gate: Array, value: Array) -> tuple[Array, Array]:
     opening = sigmoid.kernel(gate)
     return dy * value * silu_slope(gate, opening), dy * (gate * opening)
 
 
-@op(staged_along, precise=True, tuned=tuned_in("activation", "softmax"), example=lambda d: d.along_an_axis())
+@op(staged_along, precise=True, example=lambda d: d.along_an_axis())
 def softmax(x: Array, *, axis: int) -> Array:
     weights = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
     return weights / weights.sum(axis, keepdims=True)

@@ -12,7 +12,7 @@ from spmd.mesh.factors import DimLayout, latest_centre
 from spmd.mesh.reductions import accumulator
 from spmd.rules.counter import bits, drop_below
 from spmd.rules.draw import Draw, Example, example
-from spmd.rules.op import Site, op, tuned_in
+from spmd.rules.op import Site, op
 from spmd.rules.signature import Rule
 from spmd.rules.symbols import same
 from spmd.rules.value import Tensor
@@ -99,7 +99,6 @@ def _dropped(weights: Array, seed: Array, query: Block, rate: float, key: int) -
     flops=_flops(over_d=1, over_e=1),
     precise=True,
     saved=1,
-    tuned=tuned_in("attention", "attention"),
     example=_example,
 )
 def attention(
@@ -150,7 +149,6 @@ def _weights_and_score_grad(
     lambda *shapes: Rule(f"{_grad_operands(shapes)} -> {QUERY}, {KEY}, {VALUE}", reduced="s g"),
     flops=_flops(over_d=3, over_e=2),
     precise=True,
-    tuned=tuned_in("attention", "attention_grad"),
     example=_grad_example,
 )
 def attention_grad(

@@ -10,7 +10,7 @@ import numpy as np
 
 from spmd.mesh.block import Array, Shape
 from spmd.rules.draw import Draw, Example, example
-from spmd.rules.op import Attrs, Op, Site, Writer, call, op
+from spmd.rules.op import Attrs, Op, Site, call, op
 from spmd.rules.ops.elementwise import UFUNCS
 from spmd.rules.ops.reduction import REDUCE
 from spmd.rules.signature import Rule, names, spell
@@ -64,16 +64,9 @@ def _example(d: Draw) -> Example:
     return example(x, d.floats(d.broadcastable(x.shape)), chain=Chain(links, (2, 4)))
 
 
-def _one_loop(site: Site, *, chain: Chain) -> Writer:
-    from spmd.rules.kernels.chain import one_loop
-
-    return one_loop(site, chain)
-
-
 @op(
     _rule,
     dtypes=lambda *operands, chain: tuple(kind.dtype for kind in _result_types(len(operands), chain)),
-    tuned=_one_loop,
     example=_example,
 )
 def fused(*operands: Array, chain: Chain, at: Site) -> tuple[Array, ...]:

@@ -9,7 +9,7 @@ import numpy as np
 from spmd.errors import Error
 from spmd.mesh.block import Array, Shape
 from spmd.rules.draw import Draw, Example, example
-from spmd.rules.op import Site, Writer, op
+from spmd.rules.op import op
 from spmd.rules.signature import Rule, spell
 from spmd.rules.value import Tensor
 
@@ -29,17 +29,7 @@ def _einsum_example(d: Draw) -> Example:
     return example(*(d.floats(tuple(sizes[c] for c in term)) for term in terms_of(equation)[:2]), equation=equation)
 
 
-def _product_into(terms: list[str], site: Site, shapes: tuple[Shape, ...] = ()) -> Writer | None:
-    from spmd.rules.kernels.blas import contraction
-
-    return contraction(terms[0], terms[1], terms[2], site, shapes)
-
-
-def _einsum_into(site: Site, *, equation: str) -> Writer | None:
-    return _product_into(terms_of(equation), site)
-
-
-@op(_einsum_rule, linear="x, y", flops=2, precise=True, tuned=_einsum_into, example=_einsum_example)
+@op(_einsum_rule, linear="x, y", flops=2, precise=True, example=_einsum_example)
 def einsum(x: Array, y: Array, *, equation: str) -> Array:
     """Two operands, in which each letter stands once. A letter that the result lacks is in both."""
     # In C order, since NumPy sums pairwise only along a contiguous dim.
@@ -52,7 +42,7 @@ def _einsum_gradient(dy: Tensor, x: Tensor, y: Tensor, *, equation: str) -> tupl
     return einsum(dy, y, equation=f"{result},{right}->{left}"), einsum(x, dy, equation=f"{left},{result}->{right}")
 
 
-def _matmul_terms(x: Shape, y: Shape, batch: Shape) -> tuple[list[str], tuple[Shape, ...]]:
+def matmul_terms(x: Shape, y: Shape, batch: Shape) -> tuple[list[str], tuple[Shape, ...]]:
     """The einsum that a matmul is, and the operands' shapes without the dims that they broadcast."""
     letters = string.ascii_uppercase[: len(batch)]
     kept = [
@@ -73,13 +63,7 @@ def _matmul_example(d: Draw) -> Example:
     return example(d.floats((*d.broadcastable(batch), m, k)), d.floats((*d.broadcastable(batch), k, n)))
 
 
-def _matmul_into(site: Site) -> Writer | None:
-    x, y = site.inputs
-    terms, shapes = _matmul_terms(x.shape, y.shape, site.outputs[0].shape[:-2])
-    return _product_into(terms, site, shapes)
-
-
-@op(_matmul_rule, linear="x, y", flops=2, precise=True, tuned=_matmul_into, example=_matmul_example)
+@op(_matmul_rule, linear="x, y", flops=2, precise=True, example=_matmul_example)
 def matmul(x: Array, y: Array) -> Array:
     return x @ y
 
@@ -87,6 +71,6 @@ def matmul(x: Array, y: Array) -> Array:
 @matmul.gradient
 def _(dy: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     # As an einsum, the sum over a shared operand's batch is part of the product.
-    (left, right, result), shapes = _matmul_terms(x.shape, y.shape, dy.shape[:-2])
+    (left, right, result), shapes = matmul_terms(x.shape, y.shape, dy.shape[:-2])
     dx, dw = _einsum_gradient(dy, x.reshape(shapes[0]), y.reshape(shapes[1]), equation=f"{left},{right}->{result}")
     return dx.reshape(x.shape), dw.reshape(y.shape)

@@ -9,10 +9,11 @@ import numpy as np
 from spmd.mesh.block import Array, Shape
 from spmd.mesh.reductions import DType
 from spmd.rules.draw import example
-from spmd.rules.native.numbers import INDEX
 from spmd.rules.op import Site, op
 from spmd.rules.signature import Rule, names, spell
 from spmd.rules.value import Tensor
+
+INDEX = np.dtype(np.int64)
 
 
 class Literal:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,7 @@ import numpy as np
 from spmd.mesh.block import Array
 from spmd.mesh.reductions import DType, accumulator
 from spmd.rules.draw import Draw, Example, example
-from spmd.rules.native.numbers import select
-from spmd.rules.native.ufunc_loops import find_loop
-from spmd.rules.op import ANY, Function, Interval, Op, Site, Writer, moves, op
+from spmd.rules.op import ANY, Function, Interval, Op, moves, op
 from spmd.rules.signature import spell
 from spmd.rules.value import Tensor
 
@@ -32,17 +29,8 @@ def ufunc(
     commutative: bool = False,
     gain: Callable[..., Interval] | None = None,
     monotone: bool = False,
-    **inline: Function,
 ) -> None:
-    """Declares a ufunc with operands `x` and `y`. Examples are drawn from `domain`, as integers if it is.
-
-    `inline` has its form in a generated loop, by the kinds of dtype that it serves: `fiu=operator.add`.
-    """
-
-    def element(*dtypes: DType) -> Function | None:
-        if forms := [form for kinds, form in inline.items() if dtypes[0].kind in kinds and len({*dtypes}) == 1]:
-            return forms[0]
-        return function if function.nout == 1 and find_loop(function, dtypes) else None
+    """Declares a ufunc with operands `x` and `y`. Examples are drawn from `domain`, as integers if it is."""
 
     def draw(d: Draw) -> Example:
         values: Function = d.ints if isinstance(domain[0], int) else d.floats
@@ -54,23 +42,14 @@ def ufunc(
         name=function.__name__,
         linear=linear,
         dtypes=lambda *given: function.resolve_dtypes((*given, *[None] * function.nout))[function.nin :],
-        tuned=lambda site: lambda tape, *xs: tape.call(function, *xs[: function.nin], out=xs[function.nin :]),
         overwrites=tuple((0, operand) for operand in range(function.nin)),
-        element=element,
+        elementwise=True,
         commutative=commutative,
         gain=gain,
         monotone=monotone,
         example=draw,
     )((lambda x: function(x)) if function.nin == 1 else (lambda x, y: function(x, y)))
     UFUNCS[function].backward = gradient
-
-
-def _same(x: Any) -> Any:
-    return x
-
-
-def _intrinsic(name: str) -> Function:
-    return operator.methodcaller("through", name)
 
 
 def _negated() -> Interval:
@@ -125,16 +104,14 @@ def _power(dy: Tensor, x: Tensor, y: Tensor, *, out: Tensor) -> tuple[Tensor, Te
     return np.where(is_flat, 0, dy * slope), dy * (out * np.log(np.where(is_zero, 1, x)))
 
 
-ufunc(np.add, lambda dy, x, y: (dy, dy), linear="x + y", commutative=True, fiu=operator.add, b=operator.or_)
-ufunc(np.subtract, lambda dy, x, y: (dy, -dy), linear="x + y", gain=_negated, fiu=operator.sub)
+ufunc(np.add, lambda dy, x, y: (dy, dy), linear="x + y", commutative=True)
+ufunc(np.subtract, lambda dy, x, y: (dy, -dy), linear="x + y", gain=_negated)
 ufunc(
     np.multiply,
     lambda dy, x, y: (dy * y, dy * x),
     linear={"sum": "x, y", "prod": "x + y"},
-    gain=_same,
+    gain=lambda other: other,
     commutative=True,
-    fiu=operator.mul,
-    b=operator.and_,
 )
 ufunc(
     np.divide,
@@ -142,10 +119,9 @@ ufunc(
     linear="x",
     gain=_inverted,
     domain=POSITIVE,
-    f=operator.truediv,
 )
-ufunc(np.negative, lambda dy, x: -dy, linear="x", gain=_negated, fiu=operator.neg)
-ufunc(np.positive, lambda dy, x: dy, linear=moves("x"), fiu=_same)
+ufunc(np.negative, lambda dy, x: -dy, linear="x", gain=_negated)
+ufunc(np.positive, lambda dy, x: dy, linear=moves("x"))
 ufunc(np.conjugate, lambda dy, x: dy, linear="x", gain=lambda: (-1, 1))
 ufunc(
     np.maximum,
@@ -153,7 +129,6 @@ ufunc(
     linear={"max": "x + y"},
     commutative=True,
     monotone=True,
-    fiub=lambda x, y: select((x > y) | (x != x), x, y),
 )
 ufunc(
     np.minimum,
@@ -161,7 +136,6 @@ ufunc(
     linear={"min": "x + y"},
     commutative=True,
     monotone=True,
-    fiub=lambda x, y: select((x < y) | (x != x), x, y),
 )
 ufunc(np.fmax, _first_chosen)
 ufunc(np.fmin, _first_chosen)
@@ -177,11 +151,11 @@ ufunc(np.copysign, lambda dy, x, y, *, out: (dy * (out / np.where(x == 0, 1, x))
 ufunc(np.nextafter, lambda dy, x, y: (np.where(x == y, 0, dy), None))
 ufunc(np.heaviside, lambda dy, x, y: (None, np.where(x == 0, dy, 0)))
 ufunc(np.ldexp, lambda dy, x, y: (np.ldexp(dy, y), None), linear="x", gain=lambda: ANY, domain=SMALL_INTEGERS)
-ufunc(np.absolute, _magnitude, fiu=abs)
-ufunc(np.fabs, _magnitude, f=abs)
-ufunc(np.square, lambda dy, x: 2 * dy * x, fiu=lambda x: x * x)
-ufunc(np.reciprocal, lambda dy, x, *, out: -dy * out * out, domain=POSITIVE, f=lambda x: 1 / x)
-ufunc(np.sqrt, lambda dy, x, *, out: dy / (2 * out), domain=POSITIVE, f=_intrinsic("sqrt"))
+ufunc(np.absolute, _magnitude)
+ufunc(np.fabs, _magnitude)
+ufunc(np.square, lambda dy, x: 2 * dy * x)
+ufunc(np.reciprocal, lambda dy, x, *, out: -dy * out * out, domain=POSITIVE)
+ufunc(np.sqrt, lambda dy, x, *, out: dy / (2 * out), domain=POSITIVE)
 ufunc(np.cbrt, lambda dy, x, *, out: dy / (3 * out * out), domain=POSITIVE)
 ufunc(np.exp, lambda dy, x, *, out: dy * out)
 ufunc(np.exp2, lambda dy, x, *, out: dy * out * LN2)
@@ -210,49 +184,24 @@ ufunc(np.modf, lambda dy, x: dy[0])
 ufunc(np.frexp, lambda dy, x, *, out: np.ldexp(dy[0], -out[1]))
 ufunc(np.divmod, lambda dy, x, y, *, out: (dy[1], dy[1] if dy[1] is None else -dy[1] * out[0]), domain=POSITIVE)
 
-for _steps in (np.sign, np.spacing):
+for _steps in (np.sign, np.spacing, np.floor, np.ceil, np.trunc, np.rint):
     ufunc(_steps, _flat)
-for _rounding in (np.floor, np.ceil, np.trunc, np.rint):
-    ufunc(_rounding, _flat, f=_intrinsic(_rounding.__name__))
 ufunc(np.floor_divide, _flat, domain=POSITIVE)
-ufunc(np.less, fiub=operator.lt)
-ufunc(np.less_equal, fiub=operator.le)
-ufunc(np.greater, fiub=operator.gt)
-ufunc(np.greater_equal, fiub=operator.ge)
-ufunc(np.isnan, f=lambda x: x != x)
-ufunc(np.isinf, f=lambda x: abs(x) == np.inf)
-ufunc(np.isfinite, f=lambda x: abs(x) < np.inf)
-ufunc(np.signbit)
-ufunc(np.equal, domain=TRUTHS, fiub=operator.eq)
-ufunc(np.not_equal, domain=TRUTHS, fiub=operator.ne)
-ufunc(np.logical_and, domain=TRUTHS, b=operator.and_)
-ufunc(np.logical_or, domain=TRUTHS, b=operator.or_)
-ufunc(np.logical_xor, domain=TRUTHS, b=operator.xor)
-ufunc(np.logical_not, domain=TRUTHS, b=operator.invert)
-ufunc(np.bitwise_and, domain=SMALL_INTEGERS, iub=operator.and_)
-ufunc(np.bitwise_or, domain=SMALL_INTEGERS, iub=operator.or_)
-ufunc(np.bitwise_xor, domain=SMALL_INTEGERS, iub=operator.xor)
-ufunc(np.invert, domain=SMALL_INTEGERS, iub=operator.invert)
+for _test in (np.less, np.less_equal, np.greater, np.greater_equal, np.isnan, np.isinf, np.isfinite, np.signbit):
+    ufunc(_test)
+for _logic in (np.equal, np.not_equal, np.logical_and, np.logical_or, np.logical_xor, np.logical_not):
+    ufunc(_logic, domain=TRUTHS)
+for _bits in (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert):
+    ufunc(_bits, domain=SMALL_INTEGERS)
 for _whole in (np.bitwise_count, np.left_shift, np.right_shift, np.gcd, np.lcm):
     ufunc(_whole, domain=SMALL_INTEGERS)
-
-
-@cache
-def _cast_element(x: DType, *, dtype: DType) -> Function | None:
-    # What a float past an integer's range becomes is up to NumPy.
-    return None if x.kind == "f" and dtype.kind in "iu" else operator.methodcaller("to", dtype)
-
-
-def _cast_into(site: Site) -> Writer:
-    return lambda tape, x, out: tape.copy(x, out)
 
 
 @op(
     "... -> ...",
     linear=moves("x"),
     dtypes=lambda x, *, dtype: dtype,
-    tuned=_cast_into,
-    element=_cast_element,
+    elementwise=True,
     monotone=True,
     example=lambda d: example(
         d.floats(d.shape()).astype(d.choice(["float32", "float64"])),
@@ -279,7 +228,7 @@ def _where_example(d: Draw) -> Example:
     "..., ..., ... -> ...",
     linear=moves("x + y"),
     dtypes=lambda condition, x, y: x,
-    element=lambda *dtypes: select,
+    elementwise=True,
     example=_where_example,
 )
 def where(condition: Array, x: Array, y: Array) -> Array:
@@ -289,7 +238,7 @@ def where(condition: Array, x: Array, y: Array) -> Array:
 where.gradient(lambda dy, condition, x, y: (None, np.where(condition, dy, 0), np.where(condition, 0, dy)))
 
 
-@op("... -> ...", linear=moves("x"), view=True, element=lambda x: _same)
+@op("... -> ...", linear=moves("x"), view=True, elementwise=True)
 def identity(x: Array) -> Array:
     return x
 
@@ -297,7 +246,7 @@ def identity(x: Array) -> Array:
 identity.gradient(lambda dy, x: dy)
 
 
-@op("... -> ...", linear=moves("x"), tuned=_cast_into, overwrites=((0, 0),), element=lambda x: _same)
+@op("... -> ...", linear=moves("x"), overwrites=((0, 0),), elementwise=True)
 def copy(x: Array) -> Array:
     return x.copy()
 

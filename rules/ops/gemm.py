@@ -8,12 +8,12 @@ import numpy as np
 
 from spmd.mesh.block import Array, Shape
 from spmd.rules.draw import Draw, Example, example
-from spmd.rules.op import op, tuned_in
-from spmd.rules.ops.activation import gelu, gelu_of, relu, relu_of
+from spmd.rules.op import op
+from spmd.rules.ops.activation import gelu, relu
 from spmd.rules.signature import Rule
 
-# Each op that may follow a product, and its form inside a kernel.
-ACTIVATIONS = {declared.name: (declared, form) for declared, form in ((gelu, gelu_of), (relu, relu_of))}
+# The ops that may follow a product.
+ACTIVATIONS = {declared.name: declared for declared in (gelu, relu)}
 
 
 def _operands(trans_x: bool, trans_y: bool) -> str:
@@ -32,7 +32,6 @@ def _example(d: Draw, **attrs: Any) -> Example:
     linear="x + bias, y + bias",
     flops=2,
     precise=True,
-    tuned=tuned_in("gemm", "gemm_epilogue"),
     example=_example,
 )
 def gemm_bias(x: Array, y: Array, bias: Array, *, trans_x: bool = False, trans_y: bool = False) -> Array:
@@ -47,7 +46,6 @@ def _activated_rule(*shapes: Shape, trans_x: bool, trans_y: bool, keep: bool) ->
     _activated_rule,
     flops=2,
     precise=True,
-    tuned=tuned_in("gemm", "gemm_epilogue"),
     example=lambda d: _example(d, activation=d.choice([*ACTIVATIONS]), keep=d.choice((False, True))),
 )
 def gemm_bias_activation(
@@ -62,7 +60,7 @@ def gemm_bias_activation(
 ) -> tuple[Array, ...]:
     """With `keep` it also returns the activation's operand, which the backward pass needs."""
     biased = gemm_bias.kernel(x, y, bias, trans_x=trans_x, trans_y=trans_y)
-    return (ACTIVATIONS[activation][0].kernel(biased), biased)[: 1 + keep]
+    return (ACTIVATIONS[activation].kernel(biased), biased)[: 1 + keep]
 
 
 def _grad_rule(total: Shape, x: Shape, dy: Shape, *bias_total: Shape, transposed: bool) -> Rule:
@@ -82,7 +80,6 @@ def _grad_example(d: Draw) -> Example:
     dtypes=lambda total, x, dy, *bias_total: (total, *bias_total),
     flops=2,
     precise=True,
-    tuned=tuned_in("gemm", "linear_grad_add"),
     overwrites=((0, 0), (1, 3)),
     example=_grad_example,
 )

@@ -12,7 +12,7 @@ from spmd.errors import Error
 from spmd.mesh.block import Array, Block, Shape
 from spmd.mesh.reductions import neutral
 from spmd.rules.draw import Draw, Example, example
-from spmd.rules.op import Site, moves, op, tuned_in
+from spmd.rules.op import Site, moves, op
 from spmd.rules.ops.creation import arange
 from spmd.rules.signature import Rule, names, replaced, spell
 from spmd.rules.value import Tensor
@@ -52,7 +52,7 @@ def _gather_example(d: Draw) -> Example:
     return example(x, *(d.ints(d.broadcastable(shape), -size, size - 1) for size in sizes), **attrs)
 
 
-@op(_gather_rule, linear="x", tuned=tuned_in("indexing", "gather", integers=True), example=_gather_example)
+@op(_gather_rule, linear="x", example=_gather_example)
 def gather(x: Array, *indices: Array, axis: int = 0, at: Site) -> Array:
     """`x[:, ..., i, j]`, with the index arrays on neighbouring dims from `axis`. An embedding is one."""
     places, held = locate(at.inputs[0], axis, indices)
@@ -89,7 +89,6 @@ def _scatter_sum_example(d: Draw) -> Example:
     _scatter_sum_rule,
     linear="updates",
     precise=True,
-    tuned=tuned_in("indexing", "scatter_sum", integers=True),
     example=_scatter_sum_example,
 )
 def scatter_sum(updates: Array, *indices: Array, axis: int = 0, sizes: Shape, at: Site) -> Array:
@@ -121,7 +120,6 @@ def _scatter_add_rule(total: Shape, updates: Shape, *indices: Shape, axis: int) 
     _scatter_add_rule,
     linear="total + updates",
     precise=True,
-    tuned=tuned_in("indexing", "scatter_add", integers=True),
     overwrites=((0, 0),),
     example=_scatter_add_example,
 )

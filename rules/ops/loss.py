@@ -10,7 +10,7 @@ from spmd.errors import Error
 from spmd.mesh.block import Array
 from spmd.mesh.reductions import accumulator
 from spmd.rules.draw import Draw, Example, example
-from spmd.rules.op import Site, op, tuned_in
+from spmd.rules.op import Site, op
 from spmd.rules.ops.indexing import OutOfBounds
 from spmd.rules.signature import Rule
 from spmd.rules.value import Tensor
@@ -20,7 +20,6 @@ from spmd.rules.value import Tensor
     Rule("... v, ... -> ...", reduced="v"),
     dtypes=lambda x, shift: accumulator(x),
     precise=True,
-    tuned=tuned_in("loss", "sum_exp"),
 )
 def sum_exp(x: Array, shift: Array) -> Array:
     # Added one by one in float32, a vocabulary's small terms would vanish beside its largest.
@@ -34,7 +33,6 @@ def _(dy: Tensor, x: Tensor, shift: Tensor, *, out: Tensor) -> tuple[Tensor, Ten
 
 @op(
     "... -> ...",
-    tuned=tuned_in("loss", "checked_ids", integers=True),
     example=lambda d: example(d.ints(d.shape(), 0, 4), count=5),
 )
 def checked_ids(ids: Array, *, count: int) -> Array:
@@ -66,7 +64,6 @@ def label_places(labels: Array, ignore_index: int, logits: Any) -> Array:
     Rule("... v, ... -> ...", reduced="v"),
     linear="logits",
     dtypes=lambda logits, labels: accumulator(logits),
-    tuned=tuned_in("loss", "target_logit"),
     example=_labelled,
 )
 def target_logit(logits: Array, labels: Array, *, smoothing: float, ignore_index: int, at: Site) -> Array:
@@ -84,7 +81,6 @@ def target_logit(logits: Array, labels: Array, *, smoothing: float, ignore_index
     Rule("... v, ... -> ..., ..., ...", staged="v"),
     dtypes=lambda logits, labels: accumulator(logits),
     saved=2,
-    tuned=tuned_in("loss", "cross_entropy"),
     example=_labelled,
 )
 def cross_entropy(
@@ -120,7 +116,6 @@ def _grad_example(d: Draw) -> Example:
     linear="dy",
     dtypes=lambda dy, logits, labels, top, total: logits,
     precise=True,
-    tuned=tuned_in("loss", "cross_entropy_grad"),
     overwrites=((0, 1),),
     example=_grad_example,
 )

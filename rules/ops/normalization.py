@@ -8,7 +8,7 @@ import numpy as np
 
 from spmd.mesh.block import Array
 from spmd.mesh.reductions import DType, accumulator
-from spmd.rules.op import op, tuned_in
+from spmd.rules.op import op
 from spmd.rules.signature import Rule
 from spmd.rules.value import Tensor
 
@@ -45,7 +45,6 @@ def normalized(x: Tensor, axes: tuple[int, ...], eps: float) -> tuple[Tensor, Te
     dtypes=lambda x, scale, bias: (x, accumulator(x), accumulator(x)),
     precise=True,
     saved=2,
-    tuned=tuned_in("normalization", "layer_norm"),
 )
 def layer_norm(x: Array, scale: Array, bias: Array, *, eps: float = 1e-5) -> tuple[Array, Array, Array]:
     mean = exact_mean(x, (-1,))
@@ -62,7 +61,6 @@ def _(dy: Tensor, x: Tensor, scale: Tensor, bias: Tensor, *, out: Tensor) -> Ten
     Rule("... n, ... n, n, ..., ... -> ... n, n, n", reduced="...", staged="n"),
     linear="dy",
     precise=True,
-    tuned=tuned_in("normalization", "layer_norm_grad"),
 )
 def layer_norm_grad(dy: Array, x: Array, scale: Array, mean: Array, rstd: Array) -> tuple[Array, Array, Array]:
     rows = tuple(range(x.ndim - 1))
@@ -76,7 +74,6 @@ def layer_norm_grad(dy: Array, x: Array, scale: Array, mean: Array, rstd: Array)
     dtypes=lambda x, scale: (x, accumulator(x)),
     precise=True,
     saved=1,
-    tuned=tuned_in("normalization", "rms_norm"),
 )
 def rms_norm(x: Array, scale: Array, *, eps: float = 1e-6) -> tuple[Array, Array]:
     normal, rstd = normalized(x, (-1,), eps)
@@ -92,7 +89,6 @@ def _(dy: Tensor, x: Tensor, scale: Tensor, *, out: Tensor) -> Tensor:
     Rule("... n, ... n, n, ... -> ... n, n", reduced="...", staged="n"),
     linear="dy",
     precise=True,
-    tuned=tuned_in("normalization", "rms_norm_grad"),
 )
 def rms_norm_grad(dy: Array, x: Array, scale: Array, rstd: Array) -> tuple[Array, Array]:
     normal, scaled = x * rstd[..., None], dy * scale

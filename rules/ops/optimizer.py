@@ -11,7 +11,7 @@ from spmd.errors import Error
 from spmd.mesh.block import Array, Shape
 from spmd.mesh.reductions import DType
 from spmd.rules.draw import Draw, Example, example
-from spmd.rules.op import Site, Writer, op, tuned_in
+from spmd.rules.op import op
 from spmd.rules.signature import Rule, names, spell
 from spmd.rules.value import Tensor
 
@@ -64,19 +64,10 @@ def _example(d: Draw) -> Example:
     return example(*tensors, np.array(scalars))
 
 
-def _adam_into(site: Site) -> Writer | None:
-    # The kernel serves empty blocks, and casts the scalars and gradients itself.
-    alike = _dtypes(*site.input_dtypes)
-    if any(len({*alike[at : at + 3]}) > 1 for at in range(0, len(alike), 3)):
-        return None
-    return tuned_in("optimizer", "adam")(Site((), site.outputs, (), site.output_dtypes))
-
-
 @op(
     _rule,
     dtypes=_dtypes,
     precise=True,
-    tuned=_adam_into,
     overwrites=((0, 0), (1, 2), (2, 3)),
     merges=(4, 3),
     example=_example,

@@ -10,7 +10,7 @@ from spmd.mesh.block import Array, Shape
 from spmd.mesh.reductions import DType
 from spmd.rules.counter import bits, block_indices, drop_below
 from spmd.rules.draw import Draw, Example, example
-from spmd.rules.op import Site, op, tuned_in
+from spmd.rules.op import Site, op
 from spmd.rules.ops.creation import of_shape
 from spmd.rules.signature import Rule
 
@@ -33,7 +33,7 @@ def random_uniform(seed: Array, *, shape: Shape, key: int, dtype: DType, at: Sit
     return (drawn * 2.0**-digits).astype(dtype)
 
 
-@op(_rule, dtypes=lambda seed, *, dtype: dtype, tuned=tuned_in("random", "random_normal"), example=_example)
+@op(_rule, dtypes=lambda seed, *, dtype: dtype, example=_example)
 def random_normal(seed: Array, *, shape: Shape, key: int, dtype: DType, at: Site) -> Array:
     """Box and Muller's transform of the two halves of one draw."""
     drawn = bits(seed, key, block_indices(at.outputs[0]), shape)
@@ -45,7 +45,6 @@ def random_normal(seed: Array, *, shape: Shape, key: int, dtype: DType, at: Site
     lambda x, seed: Rule(f"..., {seed[0]} -> ..."),
     linear="x",
     precise=True,
-    tuned=tuned_in("random", "dropout"),
     overwrites=((0, 0),),
     example=lambda d: example(d.floats(d.shape()), d.seed(), rate=0.4, key=d.size()),
 )

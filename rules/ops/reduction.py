@@ -11,7 +11,7 @@ from spmd.mesh.block import Array, Block, Shape
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.reductions import REDUCTIONS, accumulator, identity, neutral
 from spmd.rules.draw import Draw, Example, example
-from spmd.rules.op import Function, Op, Site, Writer, op, tuned_in
+from spmd.rules.op import Op, Site, op
 from spmd.rules.ops.creation import positions
 from spmd.rules.signature import Rule, names, replaced, spell
 from spmd.rules.strategies import run_edges
@@ -25,7 +25,7 @@ def _reduce_example(d: Draw) -> Example:
     return example(x, axis=d.axes(x.ndim), keepdims=d.choice((False, True)))
 
 
-def _reduction(kind: str, tuned: Function | None = None) -> Op:
+def _reduction(kind: str) -> Op:
     def rule(x: Shape, *, axis: Axis, keepdims: bool) -> Rule:
         dims = names(len(x))
         kept = ["1" if dim in axis else name for dim, name in enumerate(dims) if keepdims or dim not in axis]
@@ -34,19 +34,10 @@ def _reduction(kind: str, tuned: Function | None = None) -> Op:
     def kernel(x: Array, *, axis: Axis, keepdims: bool = False) -> Array:
         return REDUCTIONS[kind].reduce(x, axis, x.dtype, keepdims=keepdims, initial=identity(kind, x.dtype))
 
-    def into(site: Site, *, axis: Axis, keepdims: bool) -> Writer:
-        if tuned and (write := tuned(site, axis=axis, keepdims=keepdims)):
-            return write
-        reduce, first = REDUCTIONS[kind].reduce, identity(kind, site.input_dtypes[0])
-        return lambda tape, x, out: tape.call(reduce, x, axis, x.dtype, out, keepdims, first)
-
-    return op(rule, name=kind, linear={kind: "x"}, precise=True, tuned=into, reduces=kind, example=_reduce_example)(
-        kernel
-    )
+    return op(rule, name=kind, linear={kind: "x"}, precise=True, reduces=kind, example=_reduce_example)(kernel)
 
 
-REDUCE = {"sum": _reduction("sum", tuned_in("reduction", "total"))}
-REDUCE |= {kind: _reduction(kind) for kind in REDUCTIONS if kind not in REDUCE}
+REDUCE = {kind: _reduction(kind) for kind in REDUCTIONS}
 
 
 def _spread(y: Tensor, x: Tensor, axis: Axis) -> Tensor:
@@ -79,7 +70,6 @@ def _product_of_the_others(dy: Tensor, x: Tensor, *, axis: Axis) -> Tensor:
     Rule("... -> 1", reduced="..."),
     dtypes=accumulator,
     precise=True,
-    tuned=tuned_in("optimizer", "squared_l2_norm"),
 )
 def squared_l2_norm(x: Array) -> Array:
     """The sum of all squares, as shape [1]."""
@@ -92,7 +82,6 @@ squared_l2_norm.gradient(lambda dy, x: 2 * dy.reshape(()) * x)
 @op(
     Rule("1, ... -> 1", whole="..."),
     precise=True,
-    tuned=tuned_in("optimizer", "add_squares"),
     example=lambda d: example(d.floats((1,)), d.floats(d.shape())),
 )
 def add_squares(total: Array, x: Array) -> Array:
@@ -112,8 +101,7 @@ def _arg_extreme(name: str, find: Any, extreme: Any) -> Op:
         found = (x == extreme(x, axis, keepdims=True)) | (x != x)
         return np.where(found, positions(x.shape, axis), x.shape[axis]).min(axis)
 
-    tuned = tuned_in("reduction", name, integers=True)
-    declare = op(rule, name=name, dtypes=lambda x: np.intp, tuned=tuned, example=with_ties)
+    declare = op(rule, name=name, dtypes=lambda x: np.intp, example=with_ties)
     declared = declare(lambda x, *, axis: find(x, axis))
     declared.decomposition(stages)
     return declared

@@ -9,7 +9,7 @@ import numpy as np
 from spmd.mesh.block import Array, Block
 from spmd.mesh.reductions import DType
 from spmd.rules.draw import Draw, Example, example
-from spmd.rules.op import Site, op, tuned_in
+from spmd.rules.op import Site, op
 from spmd.rules.signature import Rule
 
 
@@ -30,7 +30,6 @@ def _example(d: Draw) -> Example:
     lambda x, *, frequencies: Rule("b s h (2 d) -> b s h (2 d)", whole="d", sizes={"d": len(frequencies)}),
     linear="x",
     precise=True,
-    tuned=tuned_in("rotary", "rotary"),
     example=_example,
 )
 def rotary(x: Array, *, frequencies: tuple[float, ...], inverse: bool = False, at: Site) -> Array:

@@ -9,10 +9,9 @@ import numpy as np
 
 from spmd.mesh.block import Array, Block, Shape
 from spmd.rules.draw import Draw, Example, example
-from spmd.rules.op import Site, Writer, moves, op
+from spmd.rules.op import Site, moves, op
 from spmd.rules.signature import Rule, Window, names, replaced, spell
 from spmd.rules.symbols import is_symbolic, same
-from spmd.rules.tape import Tape
 from spmd.rules.value import Tensor
 
 
@@ -60,7 +59,7 @@ def _region_dims(shape: Shape, region: Region, lands: bool) -> list[tuple[list[s
     return forms
 
 
-def _local_index(region: Region, outer: Block, inner: Block) -> tuple[Any, ...]:
+def local_index(region: Region, outer: Block, inner: Block) -> tuple[Any, ...]:
     """Where this rank's block of the region lies in its block of the whole array."""
     index = []
     for dim, (start, _, step) in enumerate(region):
@@ -88,21 +87,15 @@ def _slice_example(d: Draw) -> Example:
     return example(x, region=_draw_region(d, x.shape))
 
 
-def _slice_view(site: Site, *, region: Region) -> Writer:
-    index = _local_index(region, site.inputs[0], site.outputs[0])
-    return lambda x: (x[index],)
-
-
 @op(
     lambda x, *, region: [Rule(spell([a], b), **facts) for a, b, facts in _region_dims(x, region, lands=False)],
     name="slice",
     linear=moves("x"),
     view=True,
-    tuned=_slice_view,
     example=_slice_example,
 )
 def take_slice(x: Array, *, region: Region, at: Site) -> Array:
-    return x[_local_index(region, at.inputs[0], at.outputs[0])]
+    return x[local_index(region, at.inputs[0], at.outputs[0])]
 
 
 @take_slice.gradient
@@ -116,42 +109,19 @@ def _set_slice_example(d: Draw) -> Example:
 
 
 def _landing(site: Site, *, region: Region) -> tuple[Any, ...]:
-    return _local_index(region, *site.inputs)
-
-
-def copy_around(tape: Tape, x: Array, out: Array, index: tuple[Any, ...]) -> None:
-    """Copies at least what lies outside `out[index]`."""
-    spans = [range(size)[part] for size, part in zip(x.shape, index)]
-    if x is out or not all(span and span.step == 1 for span in spans):
-        tape.copy(x, out)
-        return
-    for dim, span in enumerate(spans):
-        for side in (slice(span.start), slice(span.stop, None)):
-            if (edge := x[(*index[:dim], side)]).size:
-                tape.copy(edge, out[(*index[:dim], side)])
-
-
-def _set_slice_into(site: Site, *, region: Region) -> Writer:
-    index = _landing(site, region=region)
-
-    def write(tape: Tape, x: Array, new: Array, out: Array) -> None:
-        copy_around(tape, x, out, index)
-        tape.copy(new, out[index])
-
-    return write
+    return local_index(region, *site.inputs)
 
 
 @op(
     lambda x, new, *, region: [Rule(spell([a, b], a), **more) for a, b, more in _region_dims(x, region, lands=True)],
     linear=moves("x + new"),
-    tuned=_set_slice_into,
     lands=_landing,
     overwrites=((0, 0),),
     example=_set_slice_example,
 )
 def set_slice(x: Array, new: Array, *, region: Region, at: Site) -> Array:
     out = x.copy()
-    out[_local_index(region, *at.inputs)] = new
+    out[local_index(region, *at.inputs)] = new
     return out
 
 
@@ -178,9 +148,7 @@ def _concatenate_example(d: Draw) -> Example:
     return example(x, other, size=x.shape[axis] + other.shape[axis] - 2 * attrs["drop"], **attrs)
 
 
-@op(_concatenate_rule, linear=moves("xs"), example=_concatenate_example,
-    tuned=lambda site, *, axis: lambda tape, *arrays: tape.call(np.concatenate, arrays[:-1], axis, arrays[-1]),
-)  # fmt: skip
+@op(_concatenate_rule, linear=moves("xs"), example=_concatenate_example)
 def concatenate(*xs: Array, axis: int, size: int, drop: int = 0, at: Site) -> Array:
     """Joins the operands, and keeps `size` elements after the first `drop`, which is how `roll` wraps."""
     joined = np.concatenate(xs, axis)

@@ -18,13 +18,12 @@ from spmd.errors import Error, Source
 from spmd.mesh.block import Array
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh
-from spmd.planner.meeting import shared_rows
-from spmd.planner.plan import Plan
-from spmd.planner.sharded import SAME_ARRAYS, Borrowed, ShardedArray, copy_axes, own_blocks
-from spmd.planner.transport import Transport
-from spmd.rules.kernels.checksum import checksum
+from spmd.planner.program import Plan
 from spmd.rules.op import Op
 from spmd.rules.ops.creation import Literal
+from spmd.runtime.arrays import SAME_ARRAYS, Borrowed, ShardedArray, copy_axes, own_blocks
+from spmd.runtime.communicator import Transport, shared_rows
+from spmd.runtime.cpu.checksum import checksum
 
 # Explanations may quote a path, which can differ between hosts.
 _REMARKS = ("source", "why")

@@ -11,10 +11,10 @@ from spmd.errors import Error, suggest
 from spmd.graph.function import TracedFunction, type_of
 from spmd.graph.ir import Graph
 from spmd.mesh.dist_attr import DistAttr
-from spmd.planner.recording import SMALL
-from spmd.planner.sharded import Borrowed, ShardedArray, blocks_of, moved
-from spmd.planner.transport import Blocks, Transport
 from spmd.rules.symbols import Symbolic, is_symbolic
+from spmd.runtime.arrays import Borrowed, ShardedArray, blocks_of, moved
+from spmd.runtime.binding import SMALL
+from spmd.runtime.communicator import Blocks, Transport
 
 
 def refuse_other_names(traced: TracedFunction, given: Mapping[str, Any]) -> None:

@@ -17,9 +17,8 @@ from spmd.launch.world import transport_for
 from spmd.mesh.block import Array, Shape
 from spmd.mesh.notation import LayoutSpec, parse_layout, split_axes
 from spmd.mesh.process_mesh import ProcessMesh, parse_mesh
-from spmd.planner.meeting import Turn, meet, shared_rows
-from spmd.planner.sharded import Borrowed, ShardedArray
-from spmd.planner.transport import Transport
+from spmd.runtime.arrays import Borrowed, ShardedArray
+from spmd.runtime.communicator import Transport, Turn, meet, shared_rows
 from spmd.sim.virtual import VirtualTransport
 
 MAX_DIMS = 64

@@ -19,10 +19,10 @@ from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reductions import DType, accumulator, is_float
 from spmd.planner.compare import mismatch, relative_error, tolerance
-from spmd.planner.interpreter import Interpreter
-from spmd.planner.plan import Compute, Move, Repeat
-from spmd.planner.sharded import ShardedArray, gathered_on, scattered_from
-from spmd.planner.transport import Blocks
+from spmd.planner.program import Compute, Move, Repeat
+from spmd.runtime.arrays import ShardedArray, gathered_on, scattered_from
+from spmd.runtime.communicator import Blocks
+from spmd.runtime.executor import Interpreter
 
 # In the search for the first difference, the rounding of this many values is held at once.
 MEASURED_TOGETHER = 32

@@ -10,8 +10,8 @@ from pathlib import Path
 from spmd.errors import Error
 from spmd.mesh.profiles import parse_bytes
 from spmd.planner.memory import Memory
-from spmd.planner.transport import Transport
 from spmd.report.text import size_text
+from spmd.runtime.communicator import Transport
 
 HOST_MEMORY = "SPMD_HOST_MEMORY"
 

@@ -13,18 +13,19 @@ from spmd.api.host_memory import require_room_for
 from spmd.api.ports import Ports
 from spmd.graph.ir import Graph
 from spmd.planner.chosen import Chosen
-from spmd.planner.interpreter import Interpreter
 from spmd.planner.memory import Memory
-from spmd.planner.pipeline.running import interpreter_for
-from spmd.planner.plan import Plan
 from spmd.planner.problem import Problem
-from spmd.planner.transport import Transport
+from spmd.planner.program import Plan
+from spmd.runtime.communicator import Transport
+from spmd.runtime.cpu.backend import CPU
+from spmd.runtime.executor import Interpreter
+from spmd.runtime.pipeline import interpreter_for
 from spmd.sim.timeline import Timeline, timeline_of
 
 # The caches of these packages are keyed by shapes, so a plan at ever new sizes would fill them with hundreds of MB.
-_PLANNING = ("spmd.mesh.", "spmd.planner.", "spmd.rules.")
+_PLANNING = ("spmd.mesh.", "spmd.planner.", "spmd.rules.", "spmd.runtime.")
 # What is keyed by dtypes alone, and slow to make again.
-_COMPILED = ("spmd.rules.kernels.", "spmd.rules.native.")
+_COMPILED = "spmd.runtime.cpu."
 _LRU_CACHE = type(lru_cache(len))
 MOST_CACHED_PROGRAMS = 8
 _programs_run: WeakKeyDictionary[Transport, int] = WeakKeyDictionary()
@@ -57,7 +58,7 @@ class Lowered:
         _programs_run[transport] = count = _programs_run.get(transport, 0) + 1
         if count > MOST_CACHED_PROGRAMS:
             _empty_caches()
-        return interpreter_for(self.program, transport)
+        return interpreter_for(self.program, CPU, transport)
 
     @cached_property
     def agreement(self) -> Agreement:

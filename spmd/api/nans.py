@@ -10,10 +10,9 @@ import numpy as np
 from spmd.errors import Error
 from spmd.mesh.block import Array
 from spmd.mesh.reductions import is_float
-from spmd.planner.interpreter import Interpreter
-from spmd.planner.meeting import summed
-from spmd.planner.plan import Compute, Move, Plan, Repeat, Step, walk
-from spmd.planner.transport import Blocks, Transport
+from spmd.planner.program import Compute, Move, Plan, Repeat, Step, walk
+from spmd.runtime.communicator import Blocks, Transport, summed
+from spmd.runtime.executor import Interpreter
 
 DEBUG_NANS = "SPMD_DEBUG_NANS"
 NAN, INFINITY = 0, 1

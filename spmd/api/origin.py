@@ -25,13 +25,13 @@ from spmd.graph.places import Route
 from spmd.graph.tracer import raising
 from spmd.graph.tree import leaves, map_leaves, matching
 from spmd.mesh.process_mesh import ProcessMesh
-from spmd.planner.fusion import fuse_locally
 from spmd.planner.given import matched, pose
 from spmd.planner.pipeline.settings import Pipeline
-from spmd.planner.plan import Plan
-from spmd.planner.sharded import ShardedArray
-from spmd.planner.transport import Transport
+from spmd.planner.program import Plan
 from spmd.rules.symbols import Symbolic, bound
+from spmd.runtime.arrays import ShardedArray
+from spmd.runtime.communicator import Transport
+from spmd.runtime.cpu.backend import CPU
 
 # Symbols are shown and priced at this size times the number of ranks.
 NOMINAL_SIZE = 16
@@ -84,7 +84,7 @@ class Origin:
 
     def _finished(self, program: Plan, graph: Graph) -> Plan:
         # A NaN could be traced only as far as the fused kernel.
-        return fuse_locally(program, graph) if self.fuses and not is_debugging_nans() else program
+        return CPU.fuse(program, graph) if self.fuses and not is_debugging_nans() else program
 
 
 class Wishes(NamedTuple):

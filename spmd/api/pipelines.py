@@ -19,8 +19,8 @@ from spmd.planner.pipeline.settings import Pipeline, stage_meshes
 from spmd.planner.pipeline.staging import named_cuts, staged
 from spmd.planner.pipeline.tied import with_separate_totals
 from spmd.planner.pipeline.transfers import relocated
-from spmd.planner.plan import Plan
 from spmd.planner.problem import Problem
+from spmd.planner.program import Plan
 from spmd.planner.propagate import propagate
 
 # A search sees the plan before it is cut. If a stage does not fit, it is asked this often for a leaner one.

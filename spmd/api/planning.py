@@ -26,14 +26,13 @@ from spmd.graph.rewrites import patterns_for
 from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh
-from spmd.planner import plan as data
-from spmd.planner.interpreter import Interpreter
-from spmd.planner.meeting import Turn
+from spmd.planner import program as data
 from spmd.planner.pipeline.settings import Pipeline
-from spmd.planner.recording import Watch
-from spmd.planner.sharded import ShardedArray, give_up, overwrite, own_blocks
-from spmd.planner.transport import Blocks, Transport
 from spmd.report.view import View
+from spmd.runtime.arrays import ShardedArray, give_up, overwrite, own_blocks
+from spmd.runtime.binding import Watch
+from spmd.runtime.communicator import Blocks, Transport, Turn
+from spmd.runtime.executor import Interpreter
 
 UNEQUAL = (
     "That must give the same on every rank. Draw random numbers with spmd.nn.Random, or seed every rank's generator "

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from spmd.api.arguments import blocks_for
-from spmd.planner.plan import Plan
-from spmd.planner.sharded import ShardedArray, is_lent, moved, new_serials, own_blocks
-from spmd.planner.transport import Blocks, Transport
+from spmd.planner.program import Plan
+from spmd.runtime.arrays import ShardedArray, is_lent, moved, new_serials, own_blocks
+from spmd.runtime.communicator import Blocks, Transport
 
 
 class Ports:

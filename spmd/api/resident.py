@@ -10,8 +10,8 @@ from spmd.api.arguments import sizes_of
 from spmd.api.nesting import Nesting
 from spmd.api.planning import Plan
 from spmd.graph.tree import leaves
-from spmd.planner.meeting import Turn
-from spmd.planner.sharded import ShardedArray, give_up, is_lent, own_blocks
+from spmd.runtime.arrays import ShardedArray, give_up, is_lent, own_blocks
+from spmd.runtime.communicator import Turn
 
 _HELD, _LOANS = attrgetter("_held"), attrgetter("_loans")
 

@@ -26,7 +26,7 @@ from spmd.files import read_text
 from spmd.graph.function import WRITTEN, name_of
 from spmd.graph.ir import evaluate
 from spmd.graph.tree import leaves, map_leaves
-from spmd.planner import plan as data
+from spmd.planner import program as data
 from spmd.planner.chosen import Chosen
 from spmd.planner.pipeline.parts import finished
 from spmd.planner.saved.reading import from_content

@@ -10,9 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from spmd.mesh.block import Array
-from spmd.planner.meeting import meet
-from spmd.planner.plan import Compute, Move, Plan, walk
-from spmd.planner.transport import Transport
+from spmd.planner.program import Compute, Move, Plan, walk
+from spmd.runtime.communicator import Transport, meet
 
 # A trace shows the first ranks only.
 MOST_TRACED_RANKS = 64

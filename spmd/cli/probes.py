@@ -11,7 +11,7 @@ from spmd.api.stopwatch import Timing
 from spmd.cli.train_profile import WARM_UP_STEPS, Profiler
 from spmd.mesh.block import Array, Block
 from spmd.mesh.process_mesh import ProcessMesh
-from spmd.planner.plan import Move
+from spmd.planner.program import Move
 from spmd.sim.calibration import Sample
 from spmd.train.model import Config, Model
 from spmd.train.sources import ARCHITECTURES

@@ -11,7 +11,7 @@ from spmd.mesh.dialects import dialect_named
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import axes_of
 from spmd.mesh.process_mesh import ProcessMesh
-from spmd.planner.plan import Compute, Plan, walk
+from spmd.planner.program import Compute, Plan, walk
 
 
 def exported(plan: Plan, name: str, framework: str) -> dict[str, Any]:

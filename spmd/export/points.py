@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from spmd.mesh.dist_attr import DistAttr
-from spmd.planner.plan import Compute, Move, Plan, walk
+from spmd.planner.program import Compute, Move, Plan, walk
 from spmd.rules.value import TensorType
 from spmd.train.optimizer import PER_PARAMETER
 

@@ -81,7 +81,7 @@ def _is_never_negative_zero(call: Call, operands: Sequence[bool], gains: dict[Li
     signature, sums = call.signatures[0], {x.operands: low for x, (low, _) in gains.items() if x.reduction == "sum"}
     if call.only_moves:
         return any(all(operands[i] for i in group) for group in sums)
-    if call.op.element:
+    if call.op.elementwise:
         return any(operands[i] and (low > 0 or i != group[-1]) for group, low in sums.items() for i in group)
     return bool(sums and signature.reduced) and call.op.precise and len(call.results) == 1
 

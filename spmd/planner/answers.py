@@ -10,8 +10,8 @@ from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.notation import LayoutSpec, parse_layout
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.planner.lower import lower
-from spmd.planner.plan import Plan
 from spmd.planner.problem import Given, Problem
+from spmd.planner.program import Plan
 from spmd.planner.propagate import propagate
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from spmd.planner.plan import Move, Plan, Step, slots_read
+from spmd.planner.program import Move, Plan, Step, slots_read
 
 # Past this size a collective's time is its bytes, and sharing a start would only add copies.
 LARGEST_MEMBER = 1 << 16

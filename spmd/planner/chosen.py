@@ -11,7 +11,7 @@ from spmd.mesh.block import Shape
 from spmd.planner.buckets import LARGEST_MEMBER
 from spmd.planner.costs import hop_seconds, total_seconds
 from spmd.planner.memory import Memory, memory_of
-from spmd.planner.plan import Compute, Move, Plan, walk
+from spmd.planner.program import Compute, Move, Plan, walk
 from spmd.rules.ops.elementwise import copy
 
 # Makes the plan that runs from the lowered one, as local fusion does.

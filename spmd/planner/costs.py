@@ -11,7 +11,7 @@ from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import DimLayout, longest
 from spmd.mesh.hops import Hop
 from spmd.mesh.reductions import DType
-from spmd.planner.plan import Compute, Move, Plan, walk
+from spmd.planner.program import Compute, Move, Plan, walk
 from spmd.rules.op import Attrs, Op
 from spmd.rules.strategies import Call, project
 from spmd.rules.value import TensorType

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from spmd.mesh.reductions import DType, accumulator
-from spmd.planner.plan import Compute, Move, Plan, Repeat, Step
+from spmd.planner.program import Compute, Move, Plan, Repeat, Step
 from spmd.rules.op import freeze
 from spmd.rules.ops.elementwise import astype
 

@@ -10,9 +10,9 @@ from spmd.mesh.cluster import ONE_HOST, Cluster
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.reshard import Hops, plan_reshard
 from spmd.planner.half_precision import with_wide_parts
-from spmd.planner.plan import Compute, Move, Plan, Repeat, Slot, Step
+from spmd.planner.program import Compute, Move, Plan, Repeat, Slot, Step
 from spmd.planner.propagate import Solution, stages_of
-from spmd.planner.supply import supply
+from spmd.planner.reshard_tree import supply
 from spmd.rules.ops.elementwise import copy
 from spmd.rules.strategies import Strategy
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from spmd.mesh.process_mesh import Ints, ProcessMesh
-from spmd.planner.buffers import lifetimes
-from spmd.planner.plan import Move, Plan, Repeat, walk
+from spmd.planner.liveness import lifetimes
+from spmd.planner.program import Move, Plan, Repeat, walk
 
 KINDS = ("arguments", "results", "activations", "gradients", "resharded copies", "temporaries")
 

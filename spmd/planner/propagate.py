@@ -18,8 +18,8 @@ from spmd.graph.ir import Var
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.planner.problem import Problem
+from spmd.planner.reshard_tree import PER_LOCAL_BYTE, reshard_cost, supply
 from spmd.planner.stages import decomposed
-from spmd.planner.supply import PER_LOCAL_BYTE, reshard_cost, supply
 from spmd.rules.inference import Clue, suggested_strategies
 from spmd.rules.strategies import Call, Strategy
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from spmd.planner.chosen import Chosen
 from spmd.planner.memory import Memory
-from spmd.planner.plan import Collective
+from spmd.planner.program import Collective
 from spmd.report.names import trees_of
 from spmd.report.text import size_text, time_text
 from spmd.report.view import Row, View

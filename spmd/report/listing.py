@@ -10,7 +10,7 @@ import numpy as np
 from spmd.errors import Error
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.hops import SEND, Hop
-from spmd.planner.plan import Move
+from spmd.planner.program import Move
 from spmd.report.summary import fusions, headline, title
 from spmd.report.text import GAP, WIDTH, Aside, Heading, Traffic, columns, listed, size_text, table, wrapped
 from spmd.report.view import Loop, Row, View, rank_list

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from spmd.planner.plan import Plan
+from spmd.planner.program import Plan
 from spmd.ranges import ranges_text
 
 LONGEST_NAME, MOST_RANGES = 32, 4

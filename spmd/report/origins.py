@@ -10,7 +10,7 @@ from spmd.graph.marks import mark_of
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import axes_of
 from spmd.planner.pipeline.transfers import relocated
-from spmd.planner.plan import Compute, Move, walk
+from spmd.planner.program import Compute, Move, walk
 from spmd.report.view import Row, View
 
 PARTIAL = -1

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from spmd.mesh.block import Array
-from spmd.planner.plan import Compute
+from spmd.planner.program import Compute
 from spmd.report.text import Aside, Heading, counted, table, time_text
 from spmd.report.trace import TraceEvent
 from spmd.report.view import View

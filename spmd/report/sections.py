@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spmd.planner.plan import Compute
+from spmd.planner.program import Compute
 from spmd.report.names import layer_of
 from spmd.report.view import View
 

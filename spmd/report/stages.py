@@ -6,7 +6,7 @@ import re
 from typing import Any, NamedTuple
 
 from spmd.planner.memory import memories_of
-from spmd.planner.plan import Plan
+from spmd.planner.program import Plan
 from spmd.ranges import ranges_text
 from spmd.report.text import Heading, size_text, table, time_text
 from spmd.sim.timeline import Timeline

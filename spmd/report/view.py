@@ -12,8 +12,8 @@ from spmd.errors import Source
 from spmd.mesh.hops import Hop
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.planner.chosen import Chosen
-from spmd.planner.plan import Collective, Compute, Move, Plan, Repeat, Step
 from spmd.planner.problem import Problem
+from spmd.planner.program import Collective, Compute, Move, Plan, Repeat, Step
 from spmd.report.text import listed
 from spmd.rules.ops.chain import Chain
 from spmd.rules.value import TensorType

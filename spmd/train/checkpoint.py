@@ -25,8 +25,8 @@ from spmd.mesh.notation import LayoutSpec, parse_layout
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reductions import dtype_named
 from spmd.planner.given import flattened, matched
-from spmd.planner.sharded import ShardedArray, moved
 from spmd.rules.value import TensorType
+from spmd.runtime.arrays import ShardedArray, moved
 from spmd.train import checkpoint_folder as folders
 from spmd.train.checkpoint_index import INDEX, Index, TooNew, read_index
 from spmd.train.extras import hub_library

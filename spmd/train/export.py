@@ -11,8 +11,8 @@ from pathlib import Path
 from spmd.errors import Error
 from spmd.files import sync_folder, write_durably
 from spmd.mesh.block import Array
-from spmd.planner.sharded import gathered_on
 from spmd.rules.value import TensorType
+from spmd.runtime.arrays import gathered_on
 from spmd.train.optimizer import State
 from spmd.train.sources import BYTE_LEVEL, CONFIG, MODEL_FILES, WEIGHTS, ModelSource
 from spmd.train.tensor_files import write_tensors

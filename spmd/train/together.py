@@ -7,8 +7,7 @@ from collections.abc import Callable
 from spmd.errors import Error
 from spmd.mesh.block import Array
 from spmd.mesh.process_mesh import ProcessMesh
-from spmd.planner.meeting import meet, shared_rows, summed
-from spmd.planner.transport import Transport
+from spmd.runtime.communicator import Transport, meet, shared_rows, summed
 
 
 class Team:

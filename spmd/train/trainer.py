@@ -14,7 +14,7 @@ from spmd.graph.function import ArraySpec
 from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.block import Array, Block
 from spmd.planner.compare import mismatch
-from spmd.planner.sharded import ShardedArray
+from spmd.runtime.arrays import ShardedArray
 from spmd.train.optimizer import State, global_norm
 from spmd.train.step import TrainStep, unscaled
 from spmd.train.strategies import Parallelism

@@ -13,7 +13,8 @@ from spmd.mesh.block import Array, Block
 from spmd.mesh.reductions import DType
 from spmd.rules.op import Site, freeze
 from spmd.rules.ops.random import random_normal
-from spmd.rules.tape import AT_ONCE
+from spmd.runtime.commands import AT_ONCE
+from spmd.runtime.cpu.backend import CPU
 from spmd.train.model import HEAD, Model
 from spmd.train.sources import WEIGHTS_INDEX, shards
 from spmd.train.tensor_files import Stored, contents
@@ -37,7 +38,7 @@ def random_reader(model: Model, seed: int, dtype: DType) -> Reader:
             Site((Block.whole(counter.shape),), (block,), (counter.dtype,), (dtype,)),
             np.empty(block.shape, dtype),
         )
-        random_normal.any_writer(attrs, site)(AT_ONCE, counter, normal)
+        CPU.writer(random_normal, attrs, site)(AT_ONCE, counter, normal)
         normal *= weight.std
         normal += weight.mean
         return normal

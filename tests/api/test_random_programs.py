@@ -2,7 +2,7 @@ import pytest
 import random_effects
 import random_programs
 
-from spmd.planner import chains
+from spmd.runtime.cpu import chains
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

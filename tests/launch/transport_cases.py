@@ -13,8 +13,8 @@ import spmd
 from spmd.launch import transport as mpi
 from spmd.launch.world import transport_for
 from spmd.mesh.notation import parse_layout
-from spmd.planner import moves
-from spmd.planner.sharded import reshard_blocks
+from spmd.runtime import collectives as moves
+from spmd.runtime.arrays import reshard_blocks
 
 sys.path.append(str(Path(__file__).parent.parent))
 from reshard_cases import assert_right, random_case, run_case

@@ -8,7 +8,7 @@ import pytest
 
 import spmd
 from spmd.graph.loops import repeat
-from spmd.planner.plan import Compute, walk
+from spmd.planner.program import Compute, walk
 
 RNG = np.random.default_rng(0)
 WIDTHS = (6, 9, 5, 8, 6)

@@ -9,7 +9,7 @@ import spmd
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import parse_mesh
 from spmd.planner.memory import memories_of
-from spmd.planner.plan import Compute, walk
+from spmd.planner.program import Compute, walk
 from spmd.rules.ops.attention import attention, visible_keys
 from spmd.train.models.gpt2 import GPT2
 from spmd.train.models.llama import Llama

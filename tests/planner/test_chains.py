@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import spmd
-from spmd.planner import chains
 from spmd.rules.ops.elementwise import UFUNCS
+from spmd.runtime.cpu import chains
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 RNG = np.random.default_rng(0)

@@ -8,8 +8,8 @@ import pytest
 
 import spmd
 from spmd import nn
-from spmd.planner.buffers import assign_buffers
-from spmd.planner.plan import Compute, walk
+from spmd.planner.program import Compute, walk
+from spmd.runtime.buffers import assign_buffers
 from spmd.train.optimizer import global_norm
 from support import kinds
 

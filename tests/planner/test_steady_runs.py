@@ -9,7 +9,7 @@ import pytest
 
 import spmd
 from spmd.graph.tree import leaves
-from spmd.planner.plan import Move, walk
+from spmd.planner.program import Move, walk
 from spmd.train.models.gpt2 import GPT2
 from spmd.train.step import TrainStep
 from spmd.train.strategies import parallelism

@@ -17,7 +17,7 @@ from spmd.planner.costs import hop_seconds, op_seconds, total_seconds, work
 from spmd.planner.given import pose
 from spmd.planner.lower import lower
 from spmd.planner.memory import memory_of
-from spmd.planner.plan import Compute
+from spmd.planner.program import Compute
 from spmd.planner.propagate import stages_of
 from spmd.planner.search.emit import emit
 from spmd.planner.search.footprint import Footprint

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import spmd
-from spmd.planner.plan import Compute, Move
+from spmd.planner.program import Compute, Move
 from spmd.planner.search import repeats
 from spmd.train.model import Config
 from spmd.train.presets import PRESETS

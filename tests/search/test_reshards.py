@@ -11,9 +11,9 @@ from spmd.mesh.factors import Factor
 from spmd.mesh.presets import PRESETS
 from spmd.mesh.process_mesh import parse_mesh
 from spmd.planner.costs import hop_seconds
-from spmd.planner.moves import Leg, carry_out
 from spmd.planner.search.reshards import Reshards
-from spmd.planner.sharded import ShardedArray
+from spmd.runtime.arrays import ShardedArray
+from spmd.runtime.collectives import Leg, carry_out
 from spmd.sim.virtual import VirtualTransport
 
 CLUSTERS = {

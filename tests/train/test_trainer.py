@@ -6,9 +6,10 @@ import pytest
 import spmd
 from spmd.mesh.hops import Hop
 from spmd.mesh.process_mesh import parse_mesh
-from spmd.planner.plan import Compute, Move
-from spmd.rules.op import Op
+from spmd.planner.program import Compute, Move
 from spmd.rules.value import RECORDER
+from spmd.runtime.cpu.backend import CPU
+from spmd.runtime.cpu.registry import KERNELS
 from spmd.train.models.gpt2 import GPT2
 from spmd.train.optimizer import AdamW
 from spmd.train.step import TrainStep
@@ -130,14 +131,14 @@ def test_the_check_names_the_sum_to_which_every_rank_added_the_bias():
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_every_op_of_a_step_that_has_a_tuned_kernel_runs_it(monkeypatch, dtype):
-    declined, bind = [], Op.writer
+    declined, bind = [], CPU.tuned
 
     def noting(op, attrs, site):
-        if (writer := bind(op, attrs, site)) is None and op.tuned and op.precise:
+        if (writer := bind(op, attrs, site)) is None and op.kernel in KERNELS and op.precise:
             declined.append(op)
         return writer
 
-    monkeypatch.setattr(Op, "writer", noting)
+    monkeypatch.setattr(CPU, "tuned", noting)
     trainer("tp=2", "tp+sp", dtype).step(BATCH)
     assert not declined
 

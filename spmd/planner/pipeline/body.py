@@ -14,7 +14,7 @@ from spmd.errors import Error
 from spmd.mesh.reductions import is_float
 from spmd.planner.costs import step_seconds
 from spmd.planner.pipeline.balance import Load
-from spmd.planner.plan import Compute, Move, Plan, Repeat
+from spmd.planner.program import Compute, Move, Plan, Repeat
 
 # Whether a step is in the backward pass, and its place, which is negated there. Steps run in this order.
 Turn = tuple[bool, int]

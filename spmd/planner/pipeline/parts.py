@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from spmd.planner.plan import Fusion, Pass, Plan, Repeat, Step, walk
+from spmd.planner.program import Fusion, Pass, Plan, Repeat, Step, walk
 
 
 def parts_of(plan: Plan) -> list[Plan]:

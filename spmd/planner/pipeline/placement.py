@@ -13,7 +13,7 @@ from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reductions import is_float
 from spmd.planner.pipeline.body import Body, Turn
 from spmd.planner.pipeline.transfers import relocated, relocated_hop, transfer
-from spmd.planner.plan import Compute, Move, Pass, Plan, Repeat, Schedule, Slot
+from spmd.planner.program import Compute, Move, Pass, Plan, Repeat, Schedule, Slot
 
 # Values of this many elements, such as a norm or an optimizer's settings, go to the arrays and not the other way.
 FEW = 16

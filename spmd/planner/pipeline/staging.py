@@ -13,7 +13,7 @@ from spmd.planner.pipeline.body import Body
 from spmd.planner.pipeline.placement import placed
 from spmd.planner.pipeline.schedules import Order
 from spmd.planner.pipeline.settings import Pipeline, stage_meshes
-from spmd.planner.plan import Plan, Staging
+from spmd.planner.program import Plan, Staging
 
 
 def staged(

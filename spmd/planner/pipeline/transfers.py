@@ -13,7 +13,7 @@ from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.hops import Hop, move, send
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reshard import Hops, scattered
-from spmd.planner.plan import Move, Plan, Repeat, Step
+from spmd.planner.program import Move, Plan, Repeat, Step
 
 
 @lru_cache(maxsize=1 << 14)

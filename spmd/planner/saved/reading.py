@@ -23,7 +23,7 @@ from spmd.mesh.reshard import plan_reshard
 from spmd.planner.half_precision import with_wide_parts
 from spmd.planner.lower import Builder
 from spmd.planner.pipeline.staging import restaged
-from spmd.planner.plan import Compute, Fusion, Move, Plan, Repeat, Slot, Staging
+from spmd.planner.program import Compute, Fusion, Move, Plan, Repeat, Slot, Staging
 from spmd.planner.saved.functions import callable_functions
 from spmd.planner.saved.legality import is_legal
 from spmd.planner.saved.schema import Json, check_schema, damaged, digest_of

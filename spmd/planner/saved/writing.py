@@ -13,7 +13,7 @@ from spmd.graph.function import TracedFunction
 from spmd.mesh.presets import PRESETS
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.profiles import as_profile
-from spmd.planner.plan import Compute, Fusion, Move, Plan, Repeat, Step
+from spmd.planner.program import Compute, Fusion, Move, Plan, Repeat, Step
 from spmd.planner.saved.functions import is_callable
 from spmd.planner.saved.schema import FORMAT, MAX_BYTES, VERSION, Json, check_depth, digest_of
 from spmd.planner.saved.values import dtype_name, encode

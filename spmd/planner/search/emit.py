@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from spmd.planner.lower import Builder, Lowering, assemble
-from spmd.planner.plan import Plan
+from spmd.planner.program import Plan
 from spmd.planner.propagate import Solution
 from spmd.planner.search.model import Labels, Model
 from spmd.planner.search.network import AGAIN, FROM_KEPT, FROM_MAKER, Link, Port

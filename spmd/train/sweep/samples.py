@@ -15,14 +15,14 @@ from spmd.graph.function import ArraySpec, trace
 from spmd.graph.ir import Graph
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh
-from spmd.planner.fusion import fuse_locally
 from spmd.planner.memory import memory_of, pass_starts
 from spmd.planner.pipeline.balance import Load
 from spmd.planner.pipeline.body import Body
 from spmd.planner.pipeline.parts import finished
 from spmd.planner.pipeline.placement import placed
 from spmd.planner.pipeline.transfers import relocated_plan
-from spmd.planner.plan import Compute, Plan, walk
+from spmd.planner.program import Compute, Plan, walk
+from spmd.runtime.cpu.backend import CPU
 from spmd.sim.timeline import COMPUTE, timeline_of, timeline_of_pass
 from spmd.train.inference import logits
 from spmd.train.model import Model, layer_end
@@ -154,7 +154,7 @@ class Samples:
         body = Body(made.program)
         cuts = body.cuts(2)
         cut = placed(body, cuts, parallel.mesh, [parallel.mesh], "", {})
-        return finished(cut, lambda part: fuse_locally(part, made.graph)), made.graph, body, cuts
+        return finished(cut, lambda part: CPU.fuse(part, made.graph)), made.graph, body, cuts
 
     def _profile(self, mesh: ProcessMesh, rows: int, recompute: str, tied: bool) -> Profile:
         program, graph, body, cuts = self._loop(mesh["cp"], mesh["tp"], rows, recompute, tied)

@@ -1,1 +1,0 @@
-"""Tuned kernels. Each is named by its op's declaration and tested against that op's NumPy kernel."""

@@ -1,0 +1,53 @@
+"""What the executor asks of a device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from spmd.graph.ir import Graph
+from spmd.mesh.block import Array
+from spmd.planner.program import Compute, Plan, Step
+from spmd.rules.op import Attrs, Op, Site
+from spmd.runtime.commands import Action, Tape, Writer, aligned_bytes
+
+Calls = list[tuple[Step, Action]]
+
+
+class Backend:
+    """Maps each op to a kernel, and owns buffers. This one runs every op by its reference kernel, and fuses none."""
+
+    def allocate(self, nbytes: int) -> Array:
+        return aligned_bytes(nbytes)
+
+    def commands(self, scratch_bytes: int) -> Tape:
+        return Tape(scratch_bytes)
+
+    def fuse(self, program: Plan, graph: Graph) -> Plan:
+        """A program that computes the same blocks with this backend's fused ops. It was lowered from `graph`."""
+        return program
+
+    def tuned(self, op: Op, attrs: Attrs, site: Site) -> Writer | None:
+        """The backend's own kernel, if it has one. That of a view takes only the operands, and returns the results."""
+        return None
+
+    def writer(self, op: Op, attrs: Attrs, site: Site) -> Writer:
+        """The tuned kernel, or else the reference kernel, whose results are then copied."""
+
+        def reference(*arrays: Array) -> None:
+            for out, result in zip(arrays[len(site.inputs) :], op.run(arrays[: len(site.inputs)], attrs, site)):
+                np.copyto(out, result)
+
+        return self.tuned(op, attrs, site) or (lambda tape, *arrays: tape.call(reference, *arrays))
+
+    def is_batched(self, call: Action) -> bool:
+        """Whether it can share one call from Python with its neighbours."""
+        return False
+
+    def for_batch(self, program: Plan, step: Compute) -> Compute:
+        """The step in a form that can join a batch, if it has one. That form gives no floating-point warnings."""
+        return step
+
+    def batches(self, calls: Calls) -> Iterable[tuple[Step, Action]]:
+        return calls

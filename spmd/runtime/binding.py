@@ -1,0 +1,204 @@
+"""Turns a plan's steps into a flat list of calls, with the arrays that stay in place bound once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from spmd.errors import Error
+from spmd.mesh.pieces import shared_pieces, view
+from spmd.planner.program import Compute, Move, Plan, Repeat, Step
+from spmd.rules.op import Site
+from spmd.runtime.backend import Backend, Calls
+from spmd.runtime.collectives import Leg, carry_out
+from spmd.runtime.commands import AT_ONCE, Tape
+from spmd.runtime.communicator import Blocks, Transport
+
+# Called after each step, in a loop too, with a slot that it wrote and that slot's blocks.
+Watch = Callable[[Compute | Move, int, Blocks], None]
+# An array of at most this many bytes is cheaper to copy, or to keep, than to bind again.
+SMALL = 1 << 14
+
+
+def perform(calls: Calls) -> None:
+    try:
+        for step, call in calls:  # noqa: B007
+            call()
+    except Error as error:
+        error.source = getattr(step, "source", None) or error.source
+        raise
+
+
+class Binder:
+    """`arrays` has each rank's array by slot. Those of the `loose` slots change between runs.
+
+    A step that touches a loose slot is bound anew each time that it runs. Small constants are computed here.
+    If no one heeds NumPy's warnings (`is_quiet`), small elementwise ops become kernels once the compiler is
+    loaded for another, so that they all join in batches.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        backend: Backend,
+        transport: Transport,
+        arrays: Mapping[int, list[Any]],
+        loose: Collection[int],
+        tape: Tape,
+        watch: Watch | None,
+        is_quiet: bool,
+    ) -> None:
+        self.plan, self.transport, self.arrays, self.tape, self.watch = plan, transport, arrays, tape, watch
+        self.backend, self.loose, self.constants = backend, {*loose}, set[int]()
+        self._is_quiet, self._compiles_small_ops = is_quiet, False
+        self._changing = {*plan.outputs.values(), *_carried(plan.steps)}
+
+    def record(self, steps: Sequence[Step]) -> Calls:
+        calls: Calls = []
+        for group in _together(steps):
+            step, self.tape.calls = group[-1], []
+            with self.tape.scope():
+                perform([(step, partial(self._record, group))])
+            calls += [(step, call) for call in self.tape.calls]
+            if self._is_quiet and not self._compiles_small_ops:
+                self._compiles_small_ops = any(map(self.backend.is_batched, self.tape.calls))
+            if self.watch and not isinstance(step, Repeat):
+                calls += [(x, partial(self._show, x, slot)) for x in group for slot in x.writes]
+        return [*self.backend.batches(calls)]
+
+    def blocks(self, slot: int) -> dict[int, Any]:
+        mesh = self.plan.slots[slot].layout.mesh
+        return {rank: arrays[slot] for rank, arrays in self.arrays.items() if rank in mesh}
+
+    def _show(self, step: Compute | Move, slot: int) -> None:
+        assert self.watch
+        self.watch(step, slot, self.blocks(slot))
+
+    def _record(self, group: list[Any]) -> None:
+        step = group[0]
+        if isinstance(step, Repeat):
+            self._repeat(step)
+        elif step.is_view:
+            self._view(step)
+        elif isinstance(step, Move):
+            self._bind([slot for move in group for slot in move.reads + move.writes], partial(self._move, group))
+        elif self._is_constant(step):
+            self._keep(step.writes)
+            self._writer(step)(AT_ONCE)
+        else:
+            joins = self._compiles_small_ops and self.loose.isdisjoint(step.reads + step.writes)
+            self._bind(
+                step.reads + step.writes, self._writer(self.backend.for_batch(self.plan, step) if joins else step)
+            )
+
+    def _bind(self, slots: Sequence[int], write: Callable[[Tape], None]) -> None:
+        if self.loose.isdisjoint(slots):
+            write(self.tape)
+        else:
+            self.tape.call(write, AT_ONCE)
+
+    def _is_constant(self, step: Compute) -> bool:
+        fixed = self.constants.issuperset(step.reads) and self._changing.isdisjoint(step.writes)
+        return fixed and all(self.plan.slots[x].nbytes <= SMALL and x not in self.loose for x in step.writes)
+
+    def _keep(self, slots: Sequence[int]) -> None:
+        """Takes them out of the shared memory, where later steps would overwrite them."""
+        self.constants.update(slots)
+        for slot in slots:
+            for rank, block in self.blocks(slot).items():
+                self.arrays[rank][slot] = np.empty_like(block)
+
+    def _repeat(self, step: Repeat) -> None:
+        inner = self.record(step.steps)
+        self.tape.calls = []
+        for pair in step.carried:
+            self._bind(pair, partial(self._carry, *pair))
+        inner += [(step, call) for call in self.tape.calls]
+
+        def run() -> None:
+            for _ in range(step.rounds):
+                perform(inner)
+
+        self.tape.calls = [run]
+
+    def _carry(self, current: int, following: int, tape: Tape) -> None:
+        for rank, block in self.blocks(current).items():
+            tape.copy(self.arrays[rank][following], block)
+
+    def _move(self, moves: list[Move], tape: Tape) -> None:
+        legs = [Leg(move.hop, self.blocks(move.reads[0]), self.blocks(move.writes[0])) for move in moves]
+        carry_out(legs, self.transport, self.plan.cluster, tape)
+
+    def _site(self, step: Compute, rank: int) -> Site:
+        sides = [[self.plan.slots[slot] for slot in side] for side in (step.reads, step.writes)]
+        inputs, outputs = (tuple(slot.layout.block(rank) for slot in side) for side in sides)
+        return Site(inputs, outputs, *(tuple(slot.dtype for slot in side) for side in sides))
+
+    def _writer(self, step: Compute) -> Callable[[Tape], None]:
+        ranks, slots = self.blocks(step.writes[0]), step.reads + step.writes
+        writers = [
+            (self.backend.writer(step.op, step.attrs, self._site(step, rank)), self.arrays[rank]) for rank in ranks
+        ]
+
+        def write(tape: Tape) -> None:
+            for writer, arrays in writers:
+                with tape.scope():
+                    writer(tape, *[arrays[slot] for slot in slots])
+
+        return write
+
+    def _view(self, step: Compute | Move) -> None:
+        viewers = [(self._viewer(step, rank), self.arrays[rank]) for rank in self.blocks(step.writes[0])]
+
+        def take() -> None:
+            for viewer, arrays in viewers:
+                for slot, result in zip(step.writes, viewer(*[arrays[slot] for slot in step.reads])):
+                    arrays[slot] = result
+
+        if self.loose.isdisjoint(step.reads):
+            take()
+            pairs = ((x[step.reads[0]], x[slot]) for _, x in viewers for slot in step.writes)
+            if self.constants.issuperset(step.reads):
+                self.constants.update(step.writes)
+                return
+            # A reshape of a strided array is a copy.
+            if all(np.may_share_memory(base, result) or not result.size for base, result in pairs):
+                return
+        self.loose.update(step.writes)
+        self.tape.call(take)
+
+    def _viewer(self, step: Compute | Move, rank: int) -> Callable[..., Any]:
+        if isinstance(step, Compute):
+            site = self._site(step, rank)
+            return self.backend.tuned(step.op, step.attrs, site) or (
+                lambda *given: step.op.run(given, step.attrs, site)
+            )
+        block = step.hop.target.block(rank)
+        if not (pieces := shared_pieces(step.hop.source.block(rank), block) if all(block.shape) else []):
+            return lambda x: [np.empty(block.shape, x.dtype)]
+        whole = [old == new for old, new in zip(step.hop.source.dims, step.hop.target.dims)]
+        selection = tuple(
+            comb._replace(start=0, length=size, runs=1) if same else comb
+            for comb, size, same in zip(pieces[0].source, block.shape, whole)
+        )
+        return lambda x: [view(x, selection)]
+
+
+def _together(steps: Sequence[Step]) -> Iterator[list[Any]]:
+    """Each step alone, or the moves of a bucket."""
+    group: list[Step] = []
+    for step in steps:
+        group.append(step)
+        if not (isinstance(step, Move) and step.bucketed):
+            yield group
+            group = []
+
+
+def _carried(steps: Sequence[Step]) -> Iterator[int]:
+    for step in steps:
+        if isinstance(step, Repeat):
+            yield from (slot for pair in step.carried for slot in pair)
+            yield from _carried(step.steps)

@@ -1,0 +1,1 @@
+"""The backend for CPUs: kernels written in LLVM IR, BLAS, and local fusion."""

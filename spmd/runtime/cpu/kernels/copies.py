@@ -1,0 +1,69 @@
+"""Ops that NumPy can write straight into their results: ufuncs, casts, slices and joins."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from spmd.mesh.block import Array
+from spmd.rules.op import Site
+from spmd.rules.ops.activation import relu
+from spmd.rules.ops.elementwise import UFUNCS, astype, copy
+from spmd.rules.ops.window import Region, concatenate, local_index, set_slice, take_slice
+from spmd.runtime.commands import Tape, Writer
+from spmd.runtime.cpu.registry import kernel_for
+
+
+def _ufunc_into(ufunc: np.ufunc, site: Site) -> Writer:
+    return lambda tape, *arrays: tape.call(ufunc, *arrays[: ufunc.nin], out=arrays[ufunc.nin :])
+
+
+for _ufunc, _op in UFUNCS.items():
+    kernel_for(_op)(partial(_ufunc_into, _ufunc))
+
+
+@kernel_for(relu)
+def _relu_into(site: Site) -> Writer:
+    return lambda tape, x, out: tape.call(np.maximum, x, x.dtype.type(0), out=out)
+
+
+@kernel_for(astype)
+@kernel_for(copy)
+def _cast_into(site: Site) -> Writer:
+    return lambda tape, x, out: tape.copy(x, out)
+
+
+@kernel_for(concatenate)
+def _joined_into(site: Site, *, axis: int) -> Writer:
+    return lambda tape, *arrays: tape.call(np.concatenate, arrays[:-1], axis, arrays[-1])
+
+
+@kernel_for(take_slice)
+def _slice_view(site: Site, *, region: Region) -> Writer:
+    index = local_index(region, site.inputs[0], site.outputs[0])
+    return lambda x: (x[index],)
+
+
+def copy_around(tape: Tape, x: Array, out: Array, index: tuple[Any, ...]) -> None:
+    """Copies at least what lies outside `out[index]`."""
+    spans = [range(size)[part] for size, part in zip(x.shape, index)]
+    if x is out or not all(span and span.step == 1 for span in spans):
+        tape.copy(x, out)
+        return
+    for dim, span in enumerate(spans):
+        for side in (slice(span.start), slice(span.stop, None)):
+            if (edge := x[(*index[:dim], side)]).size:
+                tape.copy(edge, out[(*index[:dim], side)])
+
+
+@kernel_for(set_slice)
+def _set_slice_into(site: Site, *, region: Region) -> Writer:
+    index = local_index(region, *site.inputs)
+
+    def write(tape: Tape, x: Array, new: Array, out: Array) -> None:
+        copy_around(tape, x, out, index)
+        tape.copy(new, out[index])
+
+    return write

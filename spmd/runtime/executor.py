@@ -1,0 +1,166 @@
+"""The one interpreter of plans. It runs whichever ranks its transport has in this process, in lockstep."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Mapping
+from operator import getitem, is_
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from spmd.mesh.block import Array
+from spmd.planner.program import Plan
+from spmd.rules.value import RECORDER
+from spmd.runtime.backend import Backend, Calls
+from spmd.runtime.binding import SMALL, Binder, Watch, perform
+from spmd.runtime.buffers import Spare, assign_buffers
+from spmd.runtime.communicator import Blocks, Transport
+
+
+class _Passage(NamedTuple):
+    """One rank's memory that enters as the argument `name`, or leaves as a `result`, or both."""
+
+    rank: int
+    slots: list[int]
+    spare: Spare
+    name: str
+    result: str
+    is_small: bool
+
+
+class _Recording(NamedTuple):
+    """`pinned` are the donated arrays that its calls are bound to, by their passages' numbers.
+
+    Of the other passages, the small are `copied` through memory of its own, and the `loose` are bound in each run
+    and `forgotten` after it.
+    """
+
+    calls: Calls
+    arrays: dict[int, list[Any]]
+    pinned: dict[int, Array]
+    copied: list[tuple[_Passage, Array]]
+    loose: list[_Passage]
+    forgotten: list[tuple[list[Any], int]]
+    watch: Watch | None
+
+
+class Interpreter:
+    """A plan bound to a transport: kernels chosen, routes worked out, memory laid out.
+
+    If it `keeps` memory between runs, it holds on to donated arrays that come back, and to a spare for each result.
+    """
+
+    def __init__(self, plan: Plan, backend: Backend, transport: Transport, keeps: bool = True) -> None:
+        self.plan, self.backend, self.transport, self._keeps = plan, backend, transport, keeps
+        self.ranks = [rank for rank in transport.ranks if rank in plan.mesh]
+        buffers = assign_buffers(plan)
+        self._arena: dict[int, list[Any]] = {rank: [None] * len(plan.slots) for rank in self.ranks}
+        for rank, arrays in self._arena.items():
+            arena, places = backend.allocate(buffers.arena_bytes), {}
+            for owner, start in buffers.offsets.items():
+                if rank in (slot := plan.slots[owner]).layout.mesh:
+                    shape = slot.layout.block(rank).shape
+                    size = math.prod(shape) * slot.dtype.itemsize
+                    places[owner] = arena[start : start + size].view(slot.dtype).reshape(shape)
+            for index, owner in buffers.owners.items():
+                arrays[index] = places.get(owner)
+        self._passages = self._find_passages({x: y for x, y in buffers.owners.items() if y not in buffers.offsets})
+        # The results that leave in a donated argument's memory.
+        self._heirs = {x.result: x.name for x in self._passages if x.name and x.result}
+        self._fresh = [name for name in plan.outputs if name not in self._heirs]
+        self._pinnable = {n: x for n, x in enumerate(self._passages) if x.name and x.result and keeps}
+        self._pinnable_names = [x.name for x in self._pinnable.values()]
+        self._pinnable_ranks = [x.rank for x in self._pinnable.values()]
+        self._last_given: list[weakref.ref[Array]] = []
+        self._recording: _Recording | None = None
+        self._scratch_bytes = 0
+        # Whether the plan is fused, and all its calls so far have had NumPy's floating-point warnings off.
+        self._is_quiet = bool(plan.fused)
+
+    def _find_passages(self, owners: Mapping[int, int]) -> list[_Passage]:
+        sharers: dict[int, list[int]] = {}
+        for index, owner in owners.items():
+            sharers.setdefault(owner, []).append(index)
+        names = {index: name for name, index in self.plan.inputs.items()}
+        results = {owners[index]: name for name, index in self.plan.outputs.items()}
+        found = []
+        for owner, slots in sharers.items():
+            slot, ends = self.plan.slots[owner], (names.get(owner, ""), results.get(owner, ""))
+            for rank in (rank for rank in self.ranks if rank in slot.layout.mesh):
+                spare = Spare(slot.layout.block(rank).shape, slot.dtype, self._keeps)
+                found.append(_Passage(rank, slots, spare, *ends, slot.nbytes <= SMALL))
+        return found
+
+    def run(self, inputs: Mapping[str, Blocks], watch: Watch | None = None) -> dict[str, dict[int, Array]]:
+        """Donated inputs must be writable and in C order."""
+        results: dict[str, Any] = dict(zip(self._heirs, map(inputs.__getitem__, self._heirs.values())))
+        results |= {name: {} for name in self._fresh}
+        token, recording = RECORDER.set(None), None
+        try:
+            recording = self._recorded(inputs, watch)
+            for (rank, _, _, name, _, _), own in recording.copied:
+                if name:
+                    own[...] = inputs[name][rank]
+            for rank, slots, spare, name, result, _ in recording.loose:
+                array = inputs[name][rank] if name else spare.take()
+                for slot in slots:
+                    recording.arrays[rank][slot] = array
+                if not name:
+                    results[result][rank] = array
+            perform(recording.calls)
+            for (rank, _, _, name, result, _), own in recording.copied:
+                if result and name:
+                    results[result][rank][...] = own
+                elif result:
+                    results[result][rank] = own.copy()
+            return results
+        finally:
+            RECORDER.reset(token)
+            for arrays, slot in recording.forgotten if recording else ():
+                arrays[slot] = None
+
+    def _recorded(self, inputs: Mapping[str, Any], watch: Watch | None) -> _Recording:
+        """A donated array that comes back for the next run, as a model's state does, is bound for good."""
+        given = [*map(getitem, map(inputs.__getitem__, self._pinnable_names), self._pinnable_ranks)]
+        if self._is_quiet and {*np.geterr().values()} != {"ignore"}:
+            self._is_quiet, self._recording = False, None
+        recording = self._recording
+        if recording and recording.watch != watch:
+            recording = None
+        if recording and len(given) == len(recording.pinned) and all(map(is_, given, recording.pinned.values())):
+            return recording
+        pairs = zip(self._pinnable, given, self._last_given)
+        steady: dict[int, Any] = {number: x for number, x, last in pairs if last() is x}
+        self._last_given = [*map(weakref.ref, given)]
+        if not recording or recording.pinned.keys() != steady.keys():
+            self._recording = recording = None
+            self._recording = recording = self._record(steady, watch)
+        return recording
+
+    def _record(self, pinned: dict[int, Array], watch: Watch | None) -> _Recording:
+        arrays, tape = (
+            {rank: list(own) for rank, own in self._arena.items()},
+            self.backend.commands(self._scratch_bytes),
+        )
+        copied, loose = [], []
+        for number, passage in enumerate(self._passages):
+            array = pinned.get(number)
+            if array is None and passage.is_small:
+                copied.append((passage, array := passage.spare.take()))
+            elif array is None:
+                loose.append(passage)
+            for slot in passage.slots:
+                arrays[passage.rank][slot] = array
+        loose_slots = {slot for passage in loose for slot in passage.slots}
+        binder = Binder(self.plan, self.backend, self.transport, arrays, loose_slots, tape, watch, self._is_quiet)
+        calls = binder.record(self.plan.steps)
+        if tape.scratch_bytes > self._scratch_bytes:
+            # Now that the need is known, all the steps can share one piece of scratch memory.
+            self._scratch_bytes = tape.scratch_bytes
+            del calls, binder, tape
+            return self._record(pinned, watch)
+        forgotten = [(arrays[passage.rank], slot) for passage in loose for slot in passage.slots]
+        forgotten += [(own, slot) for own in arrays.values() for slot in binder.loose - loose_slots]
+        return _Recording(calls, arrays, pinned, copied, loose, forgotten, watch)

@@ -1,0 +1,125 @@
+"""Runs a pipelined plan: each of its parts has an ordinary interpreter, and the schedule says whose turn it is."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+
+from spmd.errors import Error
+from spmd.mesh.block import Array
+from spmd.planner.pipeline.parts import parts_of
+from spmd.planner.program import Move, Plan
+from spmd.runtime.backend import Backend
+from spmd.runtime.binding import Watch
+from spmd.runtime.communicator import Blocks, Message, Transport
+from spmd.runtime.executor import Interpreter
+
+MAX_TASKS = 10**7
+# The order of the sends comes from a timeline in which a backward pass takes twice as long as a forward one.
+FORWARD, BACKWARD = 1.0, 2.0
+
+
+def interpreter_for(plan: Plan, backend: Backend, transport: Transport) -> Interpreter:
+    return PipelineInterpreter(plan, backend, transport) if plan.pipeline else Interpreter(plan, backend, transport)
+
+
+class PipelineInterpreter(Interpreter):
+    """All ranks go through one list of passes and sends, and skip those of other stages. So none can deadlock.
+
+    It stands in for an `Interpreter`, with its `plan`, `transport` and `run`, and leaves all memory to its parts.
+    """
+
+    def __init__(self, plan: Plan, backend: Backend, transport: Transport) -> None:
+        loop = plan.pipeline
+        assert loop and loop.schedule
+        self.plan, self.transport, self._passes = plan, transport, loop.schedule.passes
+        order = loop.schedule.order(loop.rounds)
+        if order.passes * order.rounds > MAX_TASKS:
+            raise Error(f"The pipeline has more than {MAX_TASKS} passes in one step. Use fewer micro-batches.")
+        *parts, last = parts_of(plan)
+        # Activations and running totals that these are done with must be let go.
+        self._first, *self._parts = (Interpreter(part, backend, transport, keeps=False) for part in parts)
+        self._last = Interpreter(last, backend, transport)
+        here = [any(rank in mesh for rank in transport.ranks) for mesh in loop.schedule.meshes]
+        readers: defaultdict[int, list[int]] = defaultdict(list)
+        for number, part in enumerate(self._parts):
+            for slot in (*part.plan.inputs.values(), *(send.reads[0] for send in self._passes[number].sends)):
+                readers[slot].append(number)
+        # What each pass is the last to read, and the sends that it is the first to wait for.
+        self._spent: list[list[int]] = [[] for _ in self._passes]
+        self._awaited: list[list[Move]] = [[] for _ in self._passes]
+        for slot, numbers in readers.items():
+            self._spent[numbers[-1]].append(slot)
+        for send in (send for x in self._passes for send in x.sends):
+            self._awaited[readers[send.writes[0]][0]].append(send)
+        self._is_here = [here[order.stage(number)] for number in range(order.passes)]
+        seconds = [FORWARD] * (order.passes // 2) + [BACKWARD] * (order.passes // 2)
+        starts: defaultdict[float, list[tuple[int, int]]] = defaultdict(list)
+        for number, ends in enumerate(order.ends(seconds, [0.0] * order.stages)):
+            if self._is_here[number] or any(self._holders(send.reads[0]) for send in self._awaited[number]):
+                for batch, end in enumerate(ends):
+                    starts[end - seconds[number]].append((number, batch))
+        self._ticks = [starts[start] for start in sorted(starts)]
+        # For each stage in this process, the most micro-batches whose activations it held at once in the last run.
+        self.most_held: dict[int, int] = {}
+        self._stages = [order.stage(number) for number in range(order.passes)]
+
+    def run(self, inputs: Mapping[str, Blocks], watch: Watch | None = None) -> dict[str, dict[int, Array]]:
+        shared = {slot: inputs[name] for name, slot in self.plan.inputs.items()}
+        shared |= _performed(self._first, shared, {}, watch)
+        # By stage and micro-batch: the values that a later pass reads. By slot and micro-batch: those to be sent.
+        held: dict[int, dict[int, dict[int, Blocks]]] = {stage: {} for stage in self._stages}
+        outbox: dict[tuple[int, int], Blocks] = {}
+        self.most_held = {}
+        for tick in self._ticks:
+            arrived = self._exchange(tick, outbox)
+            for number, batch in tick:
+                if not self._is_here[number]:
+                    continue
+                stage, part = self._stages[number], self._passes[number]
+                own = held[stage].setdefault(batch, {})
+                for send in self._awaited[number]:
+                    own[send.writes[0]] = arrived.pop((send.writes[0], batch))
+                    if watch:
+                        watch(send, send.writes[0], own[send.writes[0]])
+                own |= _performed(self._parts[number], shared, own, watch)
+                self.most_held[stage] = max(self.most_held.get(stage, 0), len(held[stage]))
+                shared |= {start: own.pop(following) for start, following in part.carried}
+                outbox |= {(send.writes[0], batch): own[send.reads[0]] for send in part.sends}
+                for slot in self._spent[number]:
+                    own.pop(slot, None)
+                if not own:
+                    del held[stage][batch]
+                del own
+        shared |= _performed(self._last, shared, {}, watch)
+        return {name: dict(shared[slot]) for name, slot in self.plan.outputs.items()}
+
+    def _holders(self, slot: int) -> list[int]:
+        return [rank for rank in self.transport.ranks if rank in self.plan.slots[slot].layout.mesh]
+
+    def _exchange(
+        self, tick: list[tuple[int, int]], outbox: dict[tuple[int, int], Blocks]
+    ) -> dict[tuple[int, int], Blocks]:
+        """Delivers what the passes that start now wait for. Neighbours so swap an activation and a gradient at once."""
+        sends, receives, arrived = list[Message](), list[Message](), dict[tuple[int, int], Blocks]()
+        for number, batch in tick:
+            for send in self._awaited[number]:
+                (slot,), source, target = send.writes, send.hop.source.mesh, send.hop.target.mesh
+                for rank, block in outbox.pop((slot, batch), {}).items():
+                    sends.append(Message(rank, target.rank_at(source.coords(rank)), block))
+                dtype = self.plan.slots[slot].dtype
+                places = {rank: np.empty(send.hop.target.block(rank).shape, dtype) for rank in self._holders(slot)}
+                receives += [Message(source.rank_at(target.coords(rank)), rank, x) for rank, x in places.items()]
+                arrived[slot, batch] = places
+        if sends or receives:
+            self.transport.exchange(sends, receives)
+        return arrived
+
+
+def _performed(
+    part: Interpreter, shared: Mapping[int, Blocks], own: Mapping[int, Blocks], watch: Watch | None
+) -> dict[int, Blocks]:
+    given = {name: own[slot] if slot in own else shared[slot] for name, slot in part.plan.inputs.items()}
+    return {part.plan.outputs[name]: blocks for name, blocks in part.run(given, watch).items()}
