@@ -7,7 +7,8 @@ order, with None for an absent one and for a side output that has no counterpart
 import numpy as np
 
 from spmd import nn
-from spmd.rules import layers, ops
+from spmd.frontend.numpy import layers
+from spmd.rules import ops
 
 SEED = np.array([1, 2], np.uint64)
 

@@ -15,9 +15,10 @@ from spmd.errors import Error, suggest
 from spmd.mesh.block import Array, Block
 from spmd.mesh.reductions import REDUCTIONS, DType, accumulator, is_float
 from spmd.rules.draw import Draw, Example
+from spmd.rules.recorder import RECORDER, Tensor, recorder
 from spmd.rules.signature import Rule, Signature, bind
 from spmd.rules.symbols import Symbolic
-from spmd.rules.value import RECORDER, Tensor, TensorType, Value, recorder
+from spmd.rules.value import TensorType, Value
 
 Attrs = tuple[tuple[str, Any], ...]
 Function = Callable[..., Any]

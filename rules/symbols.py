@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from spmd.errors import Error
+from spmd.rules.recorder import recorder
 
 
 class Quotient(NamedTuple):
@@ -138,8 +139,6 @@ class Symbolic:
         return sum(scale * math.prod(map(of, monomial)) for monomial, scale in self.terms.items())
 
     def traced(self) -> Any:
-        from spmd.rules.value import recorder
-
         return recorder().number(self)
 
     __add__, __radd__ = _arithmetic(_add, operator.add)

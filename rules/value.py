@@ -8,22 +8,17 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextvars import ContextVar
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from spmd.errors import Error, is_user_file
 from spmd.mesh.block import Shape
 from spmd.mesh.reductions import DType
+from spmd.rules.recorder import NUMPY, Tensor, recorder
 from spmd.rules.symbols import Symbolic
 
-if TYPE_CHECKING:
-    from spmd.rules.op import Op
-
-# An array or a `Value`. NumPy's protocols make them interchangeable, which its stubs cannot say.
-Tensor = Any
 # How a view is written: a function from the base and the view's new elements to the new base, the reason
 # why it is read-only, or None where NumPy returns a view or a copy depending on strides.
 Write = Callable[[Tensor, Tensor], Tensor] | str | None
@@ -35,58 +30,6 @@ class TensorType(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"
-
-
-class Recorder(Protocol):
-    """Whatever is tracing now. `loops` are the repeated regions that are open."""
-
-    loops: tuple[int, ...]
-
-    def apply(self, op: Op, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> tuple[Value, ...]: ...
-
-    def lift(self, operand: Any) -> Value:
-        """Any array or number as a `Value`."""
-
-    def lay_out_like(self, new: Tensor, model: Tensor) -> None: ...
-
-    def holds_traced(self, nested: Any) -> bool: ...
-
-    def number(self, size: Any) -> Value:
-        """A symbolic size as a traced Python integer."""
-
-    def arithmetic(self, python: Callable[..., Any], ufunc: np.ufunc, operands: Sequence[Any]) -> Any:
-        """An operator on Python numbers, some of them traced."""
-
-    def rely_on_memory_order(self) -> None:
-        """The result would differ if an argument were stored in another order."""
-
-    def call_without_rule(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any: ...
-
-
-RECORDER: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
-
-# NumPy functions and ufuncs, and what each does to values. `spmd.rules.numpy_api` fills it.
-NUMPY: dict[Any, Callable[..., Any]] = {}
-
-
-def recorder() -> Recorder:
-    if (current := RECORDER.get()) is None:
-        raise Error("A traced value was used after its function was traced. Return it instead of storing it.")
-    return current
-
-
-def lift(operand: Any) -> Tensor:
-    return recorder().lift(operand)
-
-
-def implements(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Says what NumPy functions do to values. The handler returns NotImplemented for options it lacks."""
-
-    def register(handler: Callable[..., Any]) -> Callable[..., Any]:
-        NUMPY.update(dict.fromkeys(functions, handler))
-        return handler
-
-    return register
 
 
 def write_out(out: Any, result: Tensor) -> Tensor:

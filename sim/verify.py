@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from spmd.errors import CheckError, Error
-from spmd.graph.gradients import grad
-from spmd.graph.tracer import Tracer
+from spmd.frontend.numpy.tracer import Tracer
+from spmd.frontend.numpy.transforms import grad
 from spmd.mesh.block import Array
 from spmd.mesh.dist_attr import DistAttr, replicated
 from spmd.mesh.process_mesh import ProcessMesh
@@ -19,9 +19,10 @@ from spmd.planner.problem import Given, Problem, keeping
 from spmd.planner.propagate import Solution
 from spmd.rules.draw import Draw, Example
 from spmd.rules.op import Op, freeze
+from spmd.rules.recorder import Tensor
 from spmd.rules.signature import Rule
 from spmd.rules.strategies import Call, Strategy, legal_strategies
-from spmd.rules.value import Tensor, TensorType
+from spmd.rules.value import TensorType
 from spmd.runtime.arrays import reshard_blocks
 from spmd.runtime.cpu.backend import CPU
 from spmd.runtime.executor import Interpreter

@@ -14,11 +14,10 @@ if TYPE_CHECKING:
     from spmd.api.custom_ops import op, verify
     from spmd.api.planning import Plan, plan
     from spmd.api.saving import load_plan
-    from spmd.graph.function import ArraySpec
-    from spmd.graph.gradients import grad, value_and_grad
-    from spmd.graph.marks import constrain
+    from spmd.frontend.numpy.function import ArraySpec
+    from spmd.frontend.numpy.layers import constrain
+    from spmd.frontend.numpy.transforms import grad, recompute, value_and_grad
     from spmd.graph.patterns import pattern
-    from spmd.graph.recomputation import recompute
     from spmd.mesh.dist_attr import DistAttr
     from spmd.mesh.process_mesh import ProcessMesh
     from spmd.planner.pipeline.settings import Pipeline
@@ -35,13 +34,11 @@ __all__ = [
 _HOMES = {
     "api.arrays": ("from_local", "rank"),
     "api.custom_ops": ("op", "verify"),
-    "api.planning": ("Plan", "plan"),
-    "api.saving": ("load_plan",),
-    "graph.function": ("ArraySpec",),
-    "graph.gradients": ("grad", "value_and_grad"),
-    "graph.marks": ("constrain",),
+    "api.planning": ("Plan", "load_plan", "plan"),
+    "frontend.numpy.function": ("ArraySpec",),
+    "frontend.numpy.layers": ("constrain",),
+    "frontend.numpy.transforms": ("grad", "recompute", "value_and_grad"),
     "graph.patterns": ("pattern",),
-    "graph.recomputation": ("recompute",),
     "mesh.dist_attr": ("DistAttr",),
     "mesh.process_mesh": ("ProcessMesh",),
     "planner.pipeline.settings": ("Pipeline",),

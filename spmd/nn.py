@@ -1,6 +1,7 @@
 """Neural-network functions. Each runs on arrays as it stands, and is traced inside a planned function."""
 
-from spmd.rules.layers import (
+from spmd.frontend.numpy.api.reductions import logsumexp
+from spmd.frontend.numpy.layers import (
     Random,
     attention,
     conv2d,
@@ -21,7 +22,6 @@ from spmd.rules.layers import (
     swiglu,
     top_k,
 )
-from spmd.rules.numpy_api.reductions import logsumexp
 from spmd.train.parallel_layers import (
     column_parallel_linear,
     row_parallel_linear,

@@ -14,7 +14,7 @@ from random_draws import axes, axis, filled, index, partner, random_layout, rand
 
 import spmd
 from spmd.rules.draw import Draw
-from spmd.rules.value import RECORDER
+from spmd.rules.recorder import RECORDER
 
 LARGEST, CALLS = 300, 3
 

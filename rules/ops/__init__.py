@@ -13,15 +13,13 @@ from spmd.rules.ops import (
     masked_attention,
     normalization,
     optimizer,
-    ordering,
     random,
     reduction,
-    rotary,
     shape,
     window,
-)
+)  # fmt: skip
 
 __all__ = [
     "activation", "attention", "chain", "contraction", "creation", "elementwise", "gemm", "indexing", "loss",
-    "masked_attention", "normalization", "optimizer", "ordering", "random", "reduction", "rotary", "shape", "window",
+    "masked_attention", "normalization", "optimizer", "random", "reduction", "shape", "window",
 ]  # fmt: skip

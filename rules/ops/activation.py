@@ -11,7 +11,7 @@ from spmd.mesh.reductions import accumulator
 from spmd.rules.op import op
 from spmd.rules.ops.elementwise import cast
 from spmd.rules.ops.reduction import staged_along
-from spmd.rules.value import Tensor
+from spmd.rules.recorder import Tensor
 
 GELU_SCALE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 # (1 + tanh(u)) / 2 is the sigmoid of 2u, which has these coefficients.

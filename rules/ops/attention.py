@@ -1,21 +1,22 @@
-"""Attention on `[batch, seq, heads, dim]`, in which groups of query heads may share a key head."""
+"""Attention on `[batch, seq, heads, dim]`, in which query heads may share a key head, and rotary positions."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from spmd.mesh.block import Array, Block, Shape
 from spmd.mesh.factors import DimLayout, latest_centre
-from spmd.mesh.reductions import accumulator
+from spmd.mesh.reductions import DType, accumulator
 from spmd.rules.counter import bits, drop_below
 from spmd.rules.draw import Draw, Example, example
 from spmd.rules.op import Site, op
+from spmd.rules.recorder import Tensor
 from spmd.rules.signature import Rule
 from spmd.rules.symbols import same
-from spmd.rules.value import Tensor
 
 QUERY, KEY, VALUE, OUT, LOG_TOTAL = "b s (h g) d", "b t h d", "b t h e", "b s (h g) e", "b (h g) s"
 
@@ -206,3 +207,32 @@ def causal_softmax_grad(dy: Array, weights: Array, *, scale: float = 1.0) -> Arr
 
 
 causal_softmax.gradient(lambda dy, scores, *, out, scale: causal_softmax_grad(dy, out, scale=scale))
+
+
+@lru_cache(maxsize=64)
+def turns(block: Block, frequencies: tuple[float, ...], inverse: bool, dtype: DType) -> tuple[Array, Array]:
+    """The cosine and sine of each local position's angles."""
+    angles = np.outer(block.indices(1), frequencies) * (-1 if inverse else 1)
+    return np.cos(angles).astype(dtype), np.sin(angles).astype(dtype)
+
+
+def _rotary_example(d: Draw) -> Example:
+    frequencies = tuple(d.floats((d.integer(1, 3),), 0.1, 1).tolist())
+    x = d.floats((*d.shape(3, 3), 2 * len(frequencies)))
+    return example(x, frequencies=frequencies, inverse=d.choice((False, True)))
+
+
+@op(
+    lambda x, *, frequencies: Rule("b s h (2 d) -> b s h (2 d)", whole="d", sizes={"d": len(frequencies)}),
+    linear="x",
+    precise=True,
+    example=_rotary_example,
+)
+def rotary(x: Array, *, frequencies: tuple[float, ...], inverse: bool = False, at: Site) -> Array:
+    """Turns elements i and i + dim/2 by the position, which is the global index, times frequency i."""
+    cos, sin = (table[:, None] for table in turns(at.inputs[0], frequencies, inverse, x.dtype))
+    first, second = np.split(x, 2, -1)
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+rotary.gradient(lambda dy, x, *, frequencies, inverse: rotary(dy, frequencies=frequencies, inverse=not inverse))

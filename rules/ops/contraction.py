@@ -10,8 +10,8 @@ from spmd.errors import Error
 from spmd.mesh.block import Array, Shape
 from spmd.rules.draw import Draw, Example, example
 from spmd.rules.op import op
+from spmd.rules.recorder import Tensor
 from spmd.rules.signature import Rule, spell
-from spmd.rules.value import Tensor
 
 
 def terms_of(equation: str) -> list[str]:

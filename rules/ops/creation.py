@@ -10,8 +10,8 @@ from spmd.mesh.block import Array, Shape
 from spmd.mesh.reductions import DType
 from spmd.rules.draw import example
 from spmd.rules.op import Site, op
+from spmd.rules.recorder import Tensor
 from spmd.rules.signature import Rule, names, spell
-from spmd.rules.value import Tensor
 
 INDEX = np.dtype(np.int64)
 

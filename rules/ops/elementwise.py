@@ -13,8 +13,8 @@ from spmd.mesh.block import Array
 from spmd.mesh.reductions import DType, accumulator
 from spmd.rules.draw import Draw, Example, example
 from spmd.rules.op import ANY, Function, Interval, Op, moves, op
+from spmd.rules.recorder import Tensor
 from spmd.rules.signature import spell
-from spmd.rules.value import Tensor
 
 UFUNCS: dict[np.ufunc, Op] = {}
 LN2, LN10 = math.log(2), math.log(10)

@@ -1,4 +1,4 @@
-"""Reading and writing at integer indices. A rank answers -0, which adds nothing, for the rows that it does not hold."""
+"""Reading and writing at integer indices, and sorting. A rank answers -0 for the rows that it does not hold."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from spmd.mesh.reductions import neutral
 from spmd.rules.draw import Draw, Example, example
 from spmd.rules.op import Site, moves, op
 from spmd.rules.ops.creation import arange
+from spmd.rules.recorder import Tensor
 from spmd.rules.signature import Rule, names, replaced, spell
-from spmd.rules.value import Tensor
 
 
 class OutOfBounds(Error, IndexError):
@@ -210,3 +210,28 @@ def scatter_along_axis(updates: Array, index: Array, *, axis: int, size: int, at
 
 
 scatter_along_axis.gradient(lambda dy, updates, index, *, axis: (take_along_axis(dy, index, axis=axis), None))
+
+
+def _whole_along(x: Shape, *, axis: int) -> Rule:
+    dims = names(len(x))
+    return Rule(spell([dims], dims), whole=[dims[axis]])
+
+
+@op(
+    _whole_along,
+    dtypes=lambda x: np.intp,
+    example=lambda d: d.along_an_axis(descending=d.choice((False, True))),
+)
+def argsort(x: Array, *, axis: int, descending: bool = False) -> Array:
+    """Always stable, so that ties do not depend on the layout."""
+    if not descending:
+        return np.argsort(x, axis, kind="stable")
+    return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
+
+
+@op(_whole_along, example=lambda d: d.along_an_axis())
+def sort(x: Array, *, axis: int) -> Array:
+    return np.sort(x, axis)
+
+
+sort.gradient(lambda dy, x, *, axis: scatter_along_axis(dy, argsort(x, axis=axis), axis=axis, size=x.shape[axis]))

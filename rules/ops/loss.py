@@ -12,8 +12,8 @@ from spmd.mesh.reductions import accumulator
 from spmd.rules.draw import Draw, Example, example
 from spmd.rules.op import Site, op
 from spmd.rules.ops.indexing import OutOfBounds
+from spmd.rules.recorder import Tensor
 from spmd.rules.signature import Rule
-from spmd.rules.value import Tensor
 
 
 @op(

@@ -11,7 +11,7 @@ from spmd.mesh.block import Array, Block
 from spmd.rules.draw import Draw, Example, example
 from spmd.rules.op import Op, Site, op
 from spmd.rules.ops.attention import attention, attention_grad, visible_keys
-from spmd.rules.value import Tensor
+from spmd.rules.recorder import Tensor
 
 
 def causal_mask(query: Block, q: Array, k: Array, fill: float, added: bool) -> Array:

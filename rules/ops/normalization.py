@@ -9,8 +9,8 @@ import numpy as np
 from spmd.mesh.block import Array
 from spmd.mesh.reductions import DType, accumulator
 from spmd.rules.op import op
+from spmd.rules.recorder import Tensor
 from spmd.rules.signature import Rule
-from spmd.rules.value import Tensor
 
 
 def shrinking(dtype: DType) -> float:

@@ -12,8 +12,8 @@ from spmd.mesh.block import Array, Shape
 from spmd.mesh.reductions import DType
 from spmd.rules.draw import Draw, Example, example
 from spmd.rules.op import op
+from spmd.rules.recorder import Tensor
 from spmd.rules.signature import Rule, names, spell
-from spmd.rules.value import Tensor
 
 # Each hyperparameter is at least 0 and less than this.
 LIMITS = dict.fromkeys(("lr", "epsilon", "weight_decay", "l2"), math.inf) | {"beta1": 1, "beta2": 1}

@@ -13,9 +13,9 @@ from spmd.mesh.reductions import REDUCTIONS, accumulator, identity, neutral
 from spmd.rules.draw import Draw, Example, example
 from spmd.rules.op import Op, Site, op
 from spmd.rules.ops.creation import positions
+from spmd.rules.recorder import Tensor
 from spmd.rules.signature import Rule, names, replaced, spell
 from spmd.rules.strategies import run_edges
-from spmd.rules.value import Tensor
 
 Axis = tuple[int, ...]
 

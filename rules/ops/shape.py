@@ -10,9 +10,9 @@ from spmd.errors import Error
 from spmd.mesh.block import Array, Shape
 from spmd.rules.draw import Draw, Example, example
 from spmd.rules.op import Site, moves, op
+from spmd.rules.recorder import Tensor
 from spmd.rules.signature import Rule, names, replaced, spell
 from spmd.rules.symbols import is_symbolic, same
-from spmd.rules.value import Tensor
 
 
 def _reshape_rule(x: Shape, *, shape: Shape) -> Rule:

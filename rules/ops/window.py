@@ -10,9 +10,9 @@ import numpy as np
 from spmd.mesh.block import Array, Block, Shape
 from spmd.rules.draw import Draw, Example, example
 from spmd.rules.op import Site, moves, op
+from spmd.rules.recorder import Tensor
 from spmd.rules.signature import Rule, Window, names, replaced, spell
 from spmd.rules.symbols import is_symbolic, same
-from spmd.rules.value import Tensor
 
 
 class Steps(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from spmd.errors import Error, suggest
-from spmd.graph.function import TracedFunction, type_of
+from spmd.frontend.numpy.function import TracedFunction, type_of
 from spmd.graph.ir import Graph
 from spmd.mesh.dist_attr import DistAttr
 from spmd.rules.symbols import Symbolic, is_symbolic

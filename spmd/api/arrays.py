@@ -10,7 +10,7 @@ import numpy as np
 
 from spmd.api.agreement import refuse_unequal_copies
 from spmd.errors import Error
-from spmd.graph.tracer import check_dtype
+from spmd.frontend.numpy.tracer import check_dtype
 from spmd.launch.environment import launch, launched_rank, parents_rank
 from spmd.launch.slurm import lone_task
 from spmd.launch.world import transport_for

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from spmd.graph.function import Static
+from spmd.frontend.numpy.function import Static
 from spmd.graph.tree import children, is_record, is_shape_and_dtype, rebuilt
 
 

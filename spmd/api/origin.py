@@ -18,11 +18,11 @@ from spmd.api.nesting import TreeShape
 from spmd.api.pipelines import choose_pipeline
 from spmd.api.versions import KEPT, Programs, Sizes, Version, literals_of
 from spmd.errors import Error, RetraceWarning
-from spmd.graph.function import OUTSIDE, ArraySpec, TracedFunction, argument_names, trace, type_of
-from spmd.graph.ir import Graph
+from spmd.frontend.numpy.function import ArraySpec, TracedFunction, argument_names, trace, type_of
+from spmd.frontend.numpy.places import Route
+from spmd.frontend.numpy.tracer import raising
+from spmd.graph.ir import OUTSIDE, Graph
 from spmd.graph.patterns import Pattern
-from spmd.graph.places import Route
-from spmd.graph.tracer import raising
 from spmd.graph.tree import leaves, map_leaves, matching
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.planner.given import matched, pose

@@ -20,9 +20,10 @@ from spmd.api.pipelines import pipeline_of
 from spmd.api.showing import Shown
 from spmd.api.versions import Version
 from spmd.errors import Error
-from spmd.graph.function import WRITTEN, name_of
+from spmd.frontend.numpy.function import name_of
+from spmd.frontend.numpy.patterns import patterns_for
+from spmd.graph.ir import WRITTEN
 from spmd.graph.patterns import Pattern
-from spmd.graph.rewrites import patterns_for
 from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh

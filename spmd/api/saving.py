@@ -23,8 +23,8 @@ from spmd.api.planning import Plan
 from spmd.api.versions import Version
 from spmd.errors import Error, suggest
 from spmd.files import read_text
-from spmd.graph.function import WRITTEN, name_of
-from spmd.graph.ir import evaluate
+from spmd.frontend.numpy.function import name_of
+from spmd.graph.ir import WRITTEN, evaluate
 from spmd.graph.tree import leaves, map_leaves
 from spmd.planner import program as data
 from spmd.planner.chosen import Chosen

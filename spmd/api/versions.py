@@ -13,11 +13,11 @@ from spmd.api.arguments import sizes_of
 from spmd.api.lowered import Lowered
 from spmd.api.nesting import Nesting, TreeShape
 from spmd.errors import Error
-from spmd.graph.effects import STORED
-from spmd.graph.fallback import GatheredOp
-from spmd.graph.function import OUTSIDE, RESULT, WRITTEN, TracedFunction
-from spmd.graph.ir import Graph, Node, Var, evaluate
-from spmd.graph.observer import undone
+from spmd.frontend.numpy.effects import STORED
+from spmd.frontend.numpy.fallback import GatheredOp
+from spmd.frontend.numpy.function import TracedFunction
+from spmd.frontend.numpy.observer import undone
+from spmd.graph.ir import OUTSIDE, RESULT, WRITTEN, Graph, Node, Var, evaluate
 from spmd.graph.tree import children, leaves, nodes
 from spmd.mesh.block import Array
 from spmd.rules.ops.creation import Literal, constant

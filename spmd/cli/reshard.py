@@ -22,7 +22,7 @@ def reshard(
     json: options.Json = False,
 ) -> None:
     """Show the steps from one layout to another, and what they move."""
-    from spmd.graph.function import ArraySpec
+    from spmd.frontend.numpy.function import ArraySpec
     from spmd.mesh.notation import parse_layout
     from spmd.mesh.process_mesh import ProcessMesh, parse_mesh
     from spmd.mesh.profiles import find_cluster

@@ -55,7 +55,7 @@ def _attrs(entries: list[str] | None) -> dict[str, Any]:
 def _explain(
     op: Op, mesh: str, shapes: list[str], inputs: list[str], outputs: list[str], attrs: dict[str, Any]
 ) -> dict[str, Any]:
-    from spmd.graph.function import ArraySpec
+    from spmd.frontend.numpy.function import ArraySpec
     from spmd.mesh.process_mesh import parse_mesh
     from spmd.planner.answers import infer
     from spmd.report.declarations import describe

@@ -18,7 +18,7 @@ from spmd.api.host_memory import require_room
 from spmd.api.planning import Plan, plan
 from spmd.cli.options import pairs, shape_and_dtype
 from spmd.errors import Error, suggest
-from spmd.graph.function import ArraySpec, located, type_of
+from spmd.frontend.numpy.function import ArraySpec, located, type_of
 from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.process_mesh import AXIS_NAME, ProcessMesh
 from spmd.planner.given import flattened

@@ -5,14 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from spmd.errors import Error, Source
 from spmd.mesh.block import Array
-from spmd.rules.op import Attrs, Op
+from spmd.mesh.process_mesh import ProcessMesh
+from spmd.rules.draw import example
+from spmd.rules.op import Attrs, Op, moves, op
+from spmd.rules.recorder import RECORDER
 from spmd.rules.strategies import Call
 from spmd.rules.symbols import Guard, bound
-from spmd.rules.value import RECORDER, TensorType
+from spmd.rules.value import TensorType
 
 Var = int
 
@@ -143,3 +146,32 @@ def evaluate(graph: Graph, inputs: Mapping[str, Array], keep: bool = False) -> d
     finally:
         RECORDER.reset(token)
     return values
+
+
+# How results are named, the new values of arguments that were written to, and inputs that are no arguments.
+RESULT, WRITTEN, OUTSIDE = "out", "written:", "outside:"
+
+
+class Mark(NamedTuple):
+    """A layout, or a name that `layouts` may give one for. It holds for the value's gradient too.
+
+    A `weight` is a parameter as ops use it. It stays in its layout while activations come to it, it is
+    made again for the backward pass instead of being kept, and its gradient is left free.
+    """
+
+    layout: Any = None
+    mesh: ProcessMesh | None = None
+    name: str = ""
+    weight: bool = False
+
+
+@op("... -> ...", linear=moves("x"), view=True, example=lambda d: example(d.floats(d.shape()), mark=Mark()))
+def marked(x: Array, *, mark: Mark) -> Array:
+    return x
+
+
+marked.gradient(lambda dy, x, *, mark: dy if mark.weight else marked(dy, mark=mark))
+
+
+def mark_of(node: Node) -> Mark | None:
+    return dict(node.attrs)["mark"] if node.op is marked else None

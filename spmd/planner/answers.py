@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from spmd.graph.function import ArraySpec, trace
+from spmd.frontend.numpy.function import ArraySpec, trace
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.notation import LayoutSpec, parse_layout
 from spmd.mesh.process_mesh import ProcessMesh

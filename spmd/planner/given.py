@@ -6,9 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from spmd.errors import Error, suggest
-from spmd.graph.function import OUTSIDE, RESULT, WRITTEN
-from spmd.graph.ir import Graph
-from spmd.graph.marks import mark_of
+from spmd.graph.ir import OUTSIDE, RESULT, WRITTEN, Graph, mark_of
 from spmd.graph.tree import matching
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.notation import LayoutSpec, parse_layout

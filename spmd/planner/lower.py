@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from spmd.graph.ir import Node, Var
-from spmd.graph.marks import mark_of
+from spmd.graph.ir import Node, Var, mark_of
 from spmd.mesh.cluster import ONE_HOST, Cluster
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.reshard import Hops, plan_reshard

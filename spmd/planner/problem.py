@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from spmd.graph.ir import Graph, Node, Var
-from spmd.graph.marks import mark_of
+from spmd.graph.ir import Graph, Node, Var, mark_of
 from spmd.graph.partials import calls_of
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from spmd.graph.tracer import Tracer
+from spmd.frontend.numpy.tracer import Tracer
 from spmd.mesh.reductions import accumulator
 from spmd.planner.problem import Given, Problem
 from spmd.rules.op import call

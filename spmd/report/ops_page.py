@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-import spmd.graph.marks
+import spmd.graph.ir
 import spmd.rules.ops  # noqa: F401  (these two declare the ops)
 from spmd.report.declarations import describe
 from spmd.rules.op import OPS, Op

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import deque
 from typing import NamedTuple
 
-from spmd.graph.ir import Var
-from spmd.graph.marks import mark_of
+from spmd.graph.ir import Var, mark_of
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import axes_of
 from spmd.planner.pipeline.transfers import relocated

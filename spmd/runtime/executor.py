@@ -12,7 +12,7 @@ import numpy as np
 
 from spmd.mesh.block import Array
 from spmd.planner.program import Plan
-from spmd.rules.value import RECORDER
+from spmd.rules.recorder import RECORDER
 from spmd.runtime.backend import Backend, Calls
 from spmd.runtime.binding import SMALL, Binder, Watch, perform
 from spmd.runtime.buffers import Spare, assign_buffers

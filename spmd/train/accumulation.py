@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from spmd.errors import Error
-from spmd.graph.loops import repeat
+from spmd.frontend.numpy.layers import MicroBatches
+from spmd.frontend.numpy.transforms import repeat
 from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.reductions import accumulator
-from spmd.rules.layers import MicroBatches
 from spmd.rules.ops.elementwise import cast
 from spmd.rules.ops.indexing import gather
-from spmd.rules.value import Tensor
+from spmd.rules.recorder import Tensor
 
 
 def accumulate(function: Callable[[Any], Any], batches: Any) -> Any:

@@ -17,7 +17,7 @@ from spmd.api.agreement import refuse_unequal_copies
 from spmd.api.arrays import as_mesh, pick_transport
 from spmd.errors import Error, suggest
 from spmd.files import require_within, write_durably
-from spmd.graph.function import type_of
+from spmd.frontend.numpy.function import type_of
 from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.block import Array, Block
 from spmd.mesh.dist_attr import DistAttr, replicated

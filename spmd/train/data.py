@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from spmd.errors import Error
+from spmd.frontend.numpy.layers import IGNORED
 from spmd.mesh.block import Array
-from spmd.rules.layers import IGNORED
 from spmd.train.tokens import Tokens
 
 DEMO_TEXT = Path(__file__).with_name("demo.txt")

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from spmd.api.planning import Plan, plan
-from spmd.graph.function import ArraySpec
+from spmd.frontend.numpy import layers as nn
+from spmd.frontend.numpy.function import ArraySpec
 from spmd.mesh.block import Array
-from spmd.rules import layers as nn
-from spmd.rules.value import Tensor
+from spmd.rules.recorder import Tensor
 from spmd.train.data import in_order
 from spmd.train.model import Model
 from spmd.train.step import Batch, InUse

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from spmd.errors import Error
-from spmd.rules.value import Tensor
+from spmd.rules.recorder import Tensor
 
 LOWEST, HIGHEST = 2.0**-24, 2.0**64
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 from spmd.errors import Error
+from spmd.frontend.numpy.layers import Random
 from spmd.mesh.block import Shape
-from spmd.rules.layers import Random
-from spmd.rules.value import Tensor
+from spmd.rules.recorder import Tensor
 from spmd.train.style import PLAIN, Style
 
 # Activations named `stream.*` are `[batch, seq, hidden]` between the sub-blocks; strategies lay them out.

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from spmd.errors import Error, suggest
-from spmd.graph.function import ArraySpec
+from spmd.frontend.numpy.function import ArraySpec
+from spmd.frontend.numpy.layers import squared_l2_norm
 from spmd.graph.tree import leaves, map_leaves, matching
 from spmd.mesh.reductions import accumulator, is_float
-from spmd.rules.layers import squared_l2_norm
 from spmd.rules.ops.elementwise import cast
 from spmd.rules.ops.optimizer import LIMITS, AdamScalars, adam, check_range
-from spmd.rules.value import RECORDER, Tensor, Value
+from spmd.rules.recorder import RECORDER, Tensor
+from spmd.rules.value import Value
 from spmd.train.loss_scaling import LossScaling
 
 State = dict[str, Any]

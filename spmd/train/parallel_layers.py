@@ -15,11 +15,11 @@ import numpy as np
 
 from spmd.api.arrays import as_mesh
 from spmd.errors import Error
-from spmd.graph.marks import as_weight, constrain
+from spmd.frontend.numpy import layers
+from spmd.frontend.numpy.layers import as_weight, constrain
 from spmd.mesh.process_mesh import ProcessMesh
-from spmd.rules import layers
 from spmd.rules.ops.elementwise import cast
-from spmd.rules.value import Tensor
+from spmd.rules.recorder import Tensor
 
 BatchAxes = str | Sequence[str] | None
 

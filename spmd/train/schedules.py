@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from spmd.rules.ops.optimizer import check_range
-from spmd.rules.value import Tensor
+from spmd.rules.recorder import Tensor
 
 
 @dataclass(frozen=True)

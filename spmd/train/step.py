@@ -12,13 +12,13 @@ import numpy as np
 
 from spmd.api.planning import Plan, plan
 from spmd.errors import Error
-from spmd.graph.function import ArraySpec, pure
-from spmd.graph.gradients import value_and_grad
-from spmd.graph.marks import named
+from spmd.frontend.numpy import layers as nn
+from spmd.frontend.numpy.function import ArraySpec, pure
+from spmd.frontend.numpy.layers import named
+from spmd.frontend.numpy.transforms import value_and_grad
 from spmd.mesh.block import Array
 from spmd.mesh.reductions import DType, accumulator, dtype_named
-from spmd.rules import layers as nn
-from spmd.rules.value import Tensor
+from spmd.rules.recorder import Tensor
 from spmd.train import optimizer as optim
 from spmd.train.accumulation import accumulate, summed
 from spmd.train.loss_scaling import LossScaling

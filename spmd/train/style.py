@@ -6,13 +6,13 @@ import math
 from dataclasses import dataclass
 
 from spmd.errors import Error, suggest
-from spmd.graph.marks import named
-from spmd.graph.recomputation import dropping, recompute
-from spmd.rules import layers as nn
+from spmd.frontend.numpy import layers as nn
+from spmd.frontend.numpy.layers import named
+from spmd.frontend.numpy.transforms import dropping, recompute
 from spmd.rules.op import Function
 from spmd.rules.ops.attention import causal_softmax
 from spmd.rules.ops.contraction import einsum
-from spmd.rules.value import Tensor
+from spmd.rules.recorder import Tensor
 
 RECOMPUTATIONS = ("none", "selective", "alternate", "full")
 # Activations named `heads.*` are `[batch, seq, heads, dim]`, as attention takes and gives them.

@@ -10,7 +10,7 @@ import numpy as np
 
 from spmd.api.host_memory import require_room_for
 from spmd.api.resident import Resident
-from spmd.graph.function import ArraySpec
+from spmd.frontend.numpy.function import ArraySpec
 from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.block import Array, Block
 from spmd.planner.compare import mismatch

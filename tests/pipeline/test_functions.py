@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import spmd
-from spmd.graph.loops import repeat
+from spmd.frontend.numpy.transforms import repeat
 from spmd.planner.program import Compute, walk
 
 RNG = np.random.default_rng(0)

@@ -7,7 +7,7 @@ import pytest
 
 import spmd
 from spmd import nn
-from spmd.graph.loops import repeat
+from spmd.frontend.numpy.transforms import repeat
 from spmd.planner.answers import infer
 from support import ROOT, kinds
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-import spmd.graph.marks  # noqa: F401
+import spmd.graph.ir  # noqa: F401
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reductions import is_float
 from spmd.planner.compare import mismatch

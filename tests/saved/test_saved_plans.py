@@ -12,8 +12,8 @@ import random_programs
 
 import spmd
 from spmd.api.saving import is_saved_plan, load_plan, save_plan
-from spmd.graph.loops import repeat
-from spmd.graph.marks import marked
+from spmd.frontend.numpy.transforms import repeat
+from spmd.graph.ir import marked
 from spmd.planner.saved import schema, values, writing
 from spmd.planner.saved.legality import is_legal
 from spmd.rules.op import OPS
@@ -88,7 +88,7 @@ def test_it_runs_on_mpi_ranks_in_a_process_that_neither_imports_nor_traces_the_f
     script = f"""
 import sys, numpy as np
 from spmd.api.saving import load_plan
-from spmd.graph.tracer import Tracer
+from spmd.frontend.numpy.tracer import Tracer
 del Tracer.recording
 *args, expected = np.load({str(data)!r}).values()
 y = load_plan({str(path)!r})(*args)

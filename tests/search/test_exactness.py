@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import spmd
-from spmd.graph.function import trace
+from spmd.frontend.numpy.function import trace
 from spmd.mesh.cluster import Cluster, Device, Link
 from spmd.mesh.process_mesh import parse_mesh
 from spmd.planner.chosen import Chosen

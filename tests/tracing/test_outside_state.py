@@ -152,7 +152,7 @@ def test_an_outside_array_is_read_at_each_call_and_planned_for_twice_at_most(wor
 
 
 def test_a_large_outside_array_is_not_copied(monkeypatch):
-    monkeypatch.setattr("spmd.graph.outside.MAX_COPIED_BYTES", 8)
+    monkeypatch.setattr("spmd.frontend.numpy.outside.MAX_COPIED_BYTES", 8)
     k = np.ones((2, 4))
     plan = planned(lambda x: x * k[1] + k.sum())
     for value in (2, 3):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from spmd.rules import layers as nn
+from spmd.frontend.numpy import layers as nn
 from spmd.train.data import DEMO_TEXT
 from spmd.train.sources import find_model
 from support import cli_json, run_cli

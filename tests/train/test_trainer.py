@@ -7,7 +7,7 @@ import spmd
 from spmd.mesh.hops import Hop
 from spmd.mesh.process_mesh import parse_mesh
 from spmd.planner.program import Compute, Move
-from spmd.rules.value import RECORDER
+from spmd.rules.recorder import RECORDER
 from spmd.runtime.cpu.backend import CPU
 from spmd.runtime.cpu.registry import KERNELS
 from spmd.train.models.gpt2 import GPT2

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-import spmd.rules.numpy_api  # noqa: F401  (registers NumPy's functions)
-from spmd.graph.fallback import numpy_name
-from spmd.rules.numpy_api.indexing import at_on_a_copy
-from spmd.rules.value import NUMPY
+import spmd.frontend.numpy.api  # noqa: F401  (registers NumPy's functions)
+from spmd.frontend.numpy.api.indexing import at_on_a_copy
+from spmd.frontend.numpy.fallback import numpy_name
+from spmd.rules.recorder import NUMPY
 
 # Besides these: ufuncs, numpy.linalg, numpy.fft, and the functions whose rules cover only some of their arguments.
 _WITHOUT_RULE = """

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from functools import lru_cache
 
 from spmd.errors import Error, Source, suggest
-from spmd.graph.fallback import NumpyCall, gathered_op
-from spmd.graph.function import WRITTEN, TracedFunction
-from spmd.graph.ir import Carry, Graph, Loop, Node, Var
+from spmd.frontend.numpy.fallback import NumpyCall, gathered_op
+from spmd.frontend.numpy.function import TracedFunction
+from spmd.graph.ir import WRITTEN, Carry, Graph, Loop, Node, Var
 from spmd.graph.partials import calls_of
 from spmd.graph.tree import leaves
 from spmd.mesh.cluster import Cluster

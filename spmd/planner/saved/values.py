@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from spmd.errors import Error, suggest
-from spmd.graph.fallback import Operand
+from spmd.frontend.numpy.fallback import Operand
 from spmd.mesh.block import Array
 from spmd.mesh.reductions import DType, dtype_named
 from spmd.rules import ops

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from spmd.errors import Error, Source
-from spmd.graph.fallback import GatheredOp
-from spmd.graph.function import TracedFunction
+from spmd.frontend.numpy.fallback import GatheredOp
+from spmd.frontend.numpy.function import TracedFunction
 from spmd.mesh.presets import PRESETS
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.profiles import as_profile

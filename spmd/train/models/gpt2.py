@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from spmd.errors import Error
-from spmd.graph.marks import named
-from spmd.rules import layers as nn
-from spmd.rules.value import Tensor
+from spmd.frontend.numpy import layers as nn
+from spmd.frontend.numpy.layers import named
+from spmd.rules.recorder import Tensor
 from spmd.train.model import HEAD, MAX_LAYERS, STREAM, Config, Weight, layer_end
 from spmd.train.style import PLAIN, Style
 

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from spmd.errors import Error
-from spmd.graph.marks import named
-from spmd.rules import layers as nn
+from spmd.frontend.numpy import layers as nn
+from spmd.frontend.numpy.layers import named
+from spmd.rules.ops.attention import rotary
 from spmd.rules.ops.contraction import einsum
-from spmd.rules.ops.rotary import rotary
-from spmd.rules.value import Tensor
+from spmd.rules.recorder import Tensor
 from spmd.train.model import HEAD, MAX_LAYERS, STREAM, Config, Weight, layer_end
 from spmd.train.style import PLAIN, Style
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from spmd.api.lowered import Lowered
 from spmd.api.planning import plan
-from spmd.graph.function import ArraySpec, trace
+from spmd.frontend.numpy.function import ArraySpec, trace
 from spmd.graph.ir import Graph
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh

@@ -7,8 +7,8 @@ import numpy as np
 from spmd.mesh.block import Array
 from spmd.rules.op import Function, Site
 from spmd.rules.ops import normalization as ops
+from spmd.rules.ops.attention import rotary, turns
 from spmd.rules.ops.normalization import shrinking
-from spmd.rules.ops.rotary import rotary, turns
 from spmd.runtime.commands import Tape, Writer
 from spmd.runtime.cpu.llvm.flow import Variable, count, lanes, summed, when
 from spmd.runtime.cpu.llvm.functions import sqrt

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from spmd.rules.numpy_api.promotion import as_dtype
-from spmd.rules.numpy_api.shapes import broadcast, reshaped
+from spmd.frontend.numpy.api.creation import as_dtype
+from spmd.frontend.numpy.api.shapes import broadcast, reshaped
 from spmd.rules.ops.contraction import einsum, matmul
 from spmd.rules.ops.creation import positions
+from spmd.rules.recorder import Tensor, implements, lift
 from spmd.rules.symbols import is_symbolic, same
-from spmd.rules.value import Tensor, implements, lift
 
 LETTERS = string.ascii_letters
 

@@ -1,22 +1,26 @@
-"""Attention written out by hand becomes the tiled op, which never holds the whole score matrix."""
+"""The built-in rewrites: attention and GELU that are written out by hand become single ops."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from spmd.graph.causal import above_the_diagonal
-from spmd.graph.patterns import pattern
+from spmd.errors import Error
+from spmd.frontend.numpy.causal import above_the_diagonal
+from spmd.graph.patterns import Pattern, pattern
 from spmd.mesh.reductions import DType, accumulator, is_float
+from spmd.rules.ops import activation
+from spmd.rules.ops.activation import GELU_CUBIC, GELU_SCALE
 from spmd.rules.ops.attention import attention
 from spmd.rules.ops.contraction import terms_of
 from spmd.rules.ops.elementwise import cast
 from spmd.rules.ops.masked_attention import masked_attention
+from spmd.rules.recorder import Tensor
 from spmd.rules.symbols import same, same_shape
-from spmd.rules.value import Tensor
 
 # Beside scores of the usual size, one this low has no weight, so that its key can be skipped.
 HIDDEN = -1e4
@@ -138,3 +142,32 @@ def flash_attention(**found: Any) -> Tensor:
     if m.powers is not None and m.top is None:
         out = _overflowing(out, log_total, m.powers.dtype)
     return out.reshape(out.shape[4 - m.out.ndim :]).transpose(back)
+
+
+# A NumPy scalar such as np.sqrt(2 / np.pi) widens float32, hence the casts.
+@pattern(
+    f"""
+    cube = x**3 | x * x * x | x**2 * x
+    sum = x + ({GELU_CUBIC} * cube | {GELU_CUBIC} * x * x * x)
+    gate = 1 + tanh({GELU_SCALE} * (sum | astype(sum)))
+    half = 0.5 * x | x / 2
+    wide = x | astype(x)
+    (half | astype(half)) * gate | wide * (0.5 * gate) | wide * gate * 0.5 | wide * gate / 2
+""",
+    where=lambda x, gate: is_float(x.dtype) and x.dtype.itemsize <= gate.dtype.itemsize,
+)
+def gelu(x: Tensor, gate: Tensor) -> Tensor:
+    return cast(activation.gelu(x), gate.dtype)
+
+
+BUILT_IN = (flash_attention, gelu)
+
+
+def patterns_for(fuse: bool | Iterable[Pattern]) -> tuple[Pattern, ...]:
+    """No pattern for False; else the user's own, which have the first pick, and the built-in ones."""
+    if isinstance(fuse, bool):
+        return BUILT_IN if fuse else ()
+    own = tuple(fuse) if isinstance(fuse, Iterable) else (fuse,)
+    if not all(isinstance(x, Pattern) for x in own):
+        raise Error(f"fuse={fuse!r} is no list of patterns. Give True, False, or functions under @spmd.pattern.")
+    return own + BUILT_IN

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from spmd.rules.numpy_api.promotion import as_dtype
-from spmd.rules.numpy_api.shapes import as_shape, broadcast, reshaped
+from spmd.frontend.numpy.api.creation import as_dtype
+from spmd.frontend.numpy.api.shapes import as_shape, broadcast, reshaped
 from spmd.rules.ops.shape import split
 from spmd.rules.ops.window import Steps, along, concatenate, set_slice, take_slice
+from spmd.rules.recorder import Tensor, implements, lift
 from spmd.rules.symbols import same
-from spmd.rules.value import Tensor, Value, implements, lift
+from spmd.rules.value import Value
 
 
 def _cut(x: Tensor, axis: int, *bounds: Any) -> Tensor:

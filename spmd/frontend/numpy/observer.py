@@ -13,10 +13,10 @@ from types import CodeType, FrameType
 from typing import Any
 
 from spmd.errors import Error, is_user_file, user_line
-from spmd.graph.handles import Traced
-from spmd.graph.introspection import has_effect, is_standard, names_in, package_of
-from spmd.graph.outside import Outside
-from spmd.graph.places import Cache, Place, Route
+from spmd.frontend.numpy.handles import Traced
+from spmd.frontend.numpy.introspection import has_effect, is_standard, names_in, package_of
+from spmd.frontend.numpy.outside import Outside
+from spmd.frontend.numpy.places import Cache, Place, Route
 
 OURS, STANDARD, LIBRARY, USERS = range(4)
 # These read the attributes of the objects that they are given.

@@ -1,5 +1,5 @@
 """NumPy's functions on traced values, composed from the ops. Importing this package registers them."""
 
-from spmd.rules.numpy_api import creation, indexing, joining, products, reductions, shapes, ufuncs
+from spmd.frontend.numpy.api import creation, indexing, joining, products, reductions, shapes, ufuncs
 
 __all__ = ["creation", "indexing", "joining", "products", "reductions", "shapes", "ufuncs"]

@@ -19,12 +19,13 @@ from typing import Any
 import numpy as np
 
 from spmd.errors import is_user_file
-from spmd.graph.introspection import names_in
-from spmd.graph.observer import LIBRARY, OBSERVER, USERS
-from spmd.graph.places import MISSING, StandIn
+from spmd.frontend.numpy.introspection import names_in
+from spmd.frontend.numpy.observer import LIBRARY, OBSERVER, USERS
+from spmd.frontend.numpy.places import MISSING, StandIn
 from spmd.graph.tree import children
 from spmd.mesh.reductions import is_float
-from spmd.rules.value import RECORDER, Value, call_numpy
+from spmd.rules.recorder import RECORDER
+from spmd.rules.value import Value, call_numpy
 
 _LIKES = (np.zeros_like, np.ones_like, np.empty_like, np.full_like)
 _MAKERS: tuple[Any, ...] = (

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from spmd.frontend.numpy.api.creation import as_dtype, as_float
 from spmd.mesh.reductions import REDUCTIONS, accumulator, identity
-from spmd.rules.numpy_api.promotion import as_dtype, as_float
-from spmd.rules.ops import ordering, reduction
+from spmd.rules.ops import indexing as ordering
+from spmd.rules.ops import reduction
 from spmd.rules.ops.elementwise import cast
-from spmd.rules.value import Tensor, implements, lift
+from spmd.rules.recorder import Tensor, implements, lift
 
 
 def _axes(a: Tensor, axis: Any) -> tuple[int, ...]:

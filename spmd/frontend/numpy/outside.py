@@ -25,8 +25,15 @@ from typing import Any
 import numpy as np
 
 from spmd.errors import Error, Source, is_user_file
-from spmd.graph.introspection import has_effect, is_standard, is_standard_class, names_in, package_of, storage_of
-from spmd.graph.places import (
+from spmd.frontend.numpy.introspection import (
+    has_effect,
+    is_standard,
+    is_standard_class,
+    names_in,
+    package_of,
+    storage_of,
+)
+from spmd.frontend.numpy.places import (
     MISSING,
     PLAIN,
     Cache,
@@ -332,7 +339,7 @@ class Outside:
         if package_of(kind.__module__) == "spmd":
             # Only optimizers and their like are settings that a user may change. Arrays and plans change unseen.
             is_opaque = hasattr(kind, "layout") or hasattr(kind, "layouts")
-            if kind.__module__.startswith(("spmd.train", "spmd.rules.layers", "spmd.api.custom_ops")):
+            if kind.__module__.startswith(("spmd.train", "spmd.frontend.numpy.layers", "spmd.api.custom_ops")):
                 self._add_object(x, route)
         elif kind.__dictoffset__ or storage_of(kind)[0]:
             self._add_object(x, route)

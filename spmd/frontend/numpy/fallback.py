@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from spmd.errors import Error, NoRuleWarning, user_line
-from spmd.graph.handles import Traced
-from spmd.graph.observer import refusing_effects
-from spmd.graph.outside import Outside
+from spmd.frontend.numpy.handles import Traced
+from spmd.frontend.numpy.observer import refusing_effects
+from spmd.frontend.numpy.outside import Outside
 from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.block import Array
 from spmd.mesh.reductions import is_float
 from spmd.rules.op import Op
+from spmd.rules.recorder import RECORDER, Tensor, lift
 from spmd.rules.signature import Rule, names, spell
 from spmd.rules.symbols import Symbolic, is_symbolic
-from spmd.rules.value import RECORDER, Tensor, TensorType, Value, lift
+from spmd.rules.value import TensorType, Value
 
 _SHAPE_FROM_VALUES = (
     np.nonzero, np.flatnonzero, np.argwhere, np.where, np.unique, np.unique_values, np.unique_counts,

@@ -11,14 +11,15 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from spmd.errors import Error
+from spmd.frontend.numpy.api.creation import as_dtype, common_dtype
+from spmd.frontend.numpy.api.shapes import broadcast, broadcast_shapes, reshaped
 from spmd.mesh.block import Shape
-from spmd.rules.numpy_api.promotion import as_dtype, common_dtype
-from spmd.rules.numpy_api.shapes import broadcast, broadcast_shapes, reshaped
 from spmd.rules.ops import indexing as ops
 from spmd.rules.ops.creation import positions
 from spmd.rules.ops.window import Region, Steps, set_slice, take_slice
+from spmd.rules.recorder import Tensor, implements, lift, recorder
 from spmd.rules.symbols import Symbolic, as_size, same_shape
-from spmd.rules.value import Tensor, Value, implements, lift, recorder, write_out
+from spmd.rules.value import Value, write_out
 
 
 class _Index(NamedTuple):

@@ -10,23 +10,19 @@ from typing import Any, TypeVar
 import numpy as np
 
 from spmd.errors import Error, Source, is_user_file
-from spmd.graph.constructors import traced_constructors
-from spmd.graph.effects import Edits, Effects, Outputs
-from spmd.graph.guards import Guards, aliases_in, is_in_c_order
-from spmd.graph.handles import Traced
-from spmd.graph.ir import Graph
+from spmd.frontend.numpy.constructors import traced_constructors
+from spmd.frontend.numpy.effects import Edits, Effects, Outputs
+from spmd.frontend.numpy.guards import Guards, aliases_in, is_in_c_order
+from spmd.frontend.numpy.handles import Traced
+from spmd.frontend.numpy.places import Route
+from spmd.frontend.numpy.tracer import Tracer, check_class, raising
+from spmd.graph.ir import RESULT, WRITTEN, Graph
 from spmd.graph.patterns import Pattern
-from spmd.graph.places import Route
 from spmd.graph.rewrites import rewrite
-from spmd.graph.tracer import Tracer, check_class, raising
 from spmd.graph.tree import children, is_record, is_shape_and_dtype, leaves, map_leaves, nodes
 from spmd.mesh.reductions import dtype_named
 from spmd.rules.symbols import symbol
 from spmd.rules.value import TensorType
-
-# How results are named, the new values of arguments that were written to, and inputs that are no arguments.
-RESULT, WRITTEN, OUTSIDE = "out", "written:", "outside:"
-
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -2,31 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-import spmd.rules.numpy_api  # noqa: F401  (registers NumPy's functions)
-from spmd.errors import Error, Source, user_line
-from spmd.graph.fallback import call_without_rule
-from spmd.graph.handles import Traced
-from spmd.graph.ir import Graph, Loop, Node, Var, ancestors, evaluate
-from spmd.graph.numbers import Numbers
-from spmd.graph.observer import OBSERVER
-from spmd.graph.outside import Outside
+import spmd.frontend.numpy.api  # noqa: F401  (registers NumPy's functions)
+from spmd.errors import Error
+from spmd.frontend.numpy.api.creation import as_dtype
+from spmd.frontend.numpy.fallback import call_without_rule
+from spmd.frontend.numpy.handles import Handles, Traced
+from spmd.frontend.numpy.observer import OBSERVER
+from spmd.frontend.numpy.outside import Outside
 from spmd.graph.patterns import Pattern
 from spmd.graph.tree import leaves
 from spmd.mesh.reductions import is_float
-from spmd.rules.numpy_api.promotion import as_dtype
-from spmd.rules.op import Op, freeze
+from spmd.rules.op import Op
 from spmd.rules.ops.creation import Literal, arange, constant
-from spmd.rules.ops.elementwise import identity
-from spmd.rules.symbols import GUARDS, Guard, Symbolic, is_symbolic
-from spmd.rules.value import RECORDER, Tensor, TensorType, Value
-
-MAX_NODES = 1_000_000
+from spmd.rules.recorder import RECORDER, Tensor
+from spmd.rules.symbols import Symbolic
+from spmd.rules.value import TensorType, Value
 
 
 def check_dtype(dtype: np.dtype[Any], name: str) -> None:
@@ -47,53 +42,21 @@ def raising(errstate: Mapping[str, Any]) -> dict[str, str]:
     return {kind: mode for kind, mode in errstate.items() if mode not in ("ignore", "warn", "print")}
 
 
-class Tracer:
+class Tracer(Handles):
     def __init__(self, strict: bool = False, patterns: Sequence[Pattern] = ()) -> None:
-        self.strict, self.patterns = strict, patterns
-        self.types: list[TensorType] = []
-        self.nodes: list[Node] = []
-        self.inputs: dict[str, Var] = {}
-        self.labels: dict[Var, str] = {}
-        self.likes: dict[Var, Var] = {}
-        self.guards: list[Guard] = []
-        self.constants: set[Var] = set()
-        self.regions: list[Loop] = []
-        # The loops that are open now, and those that were open when each variable was made.
-        self.loops: tuple[int, ...] = ()
-        self.scopes: list[tuple[int, ...]] = []
-        # While a gradient is recorded, the forward node that it belongs to.
-        self.differentiating: Node | None = None
-        self.dropping = False
-        self.numbers = Numbers()
-        self.relies_on_memory_order = False
+        super().__init__(patterns)
+        self.strict = strict
         # How floating-point errors were handled at the start, and the kinds that the function ignored somewhere.
         self.errstate: Mapping[str, Any] = np.geterr()
         self.ignored: set[str] = set()
         # What the functions that are passed to NumPy read, which a plan calls only after this one has returned.
         self.callbacks: list[Outside] = []
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        tokens = RECORDER.set(self), GUARDS.set(self.guards)
-        try:
-            yield
-        finally:
-            RECORDER.reset(tokens[0])
-            GUARDS.reset(tokens[1])
-
-    def _new(self, kind: TensorType) -> Traced:
-        self.types.append(kind)
-        self.scopes.append(self.loops)
-        return Traced(self, len(self.types) - 1)
-
     def input(self, name: str, kind: TensorType) -> Traced:
         check_dtype(kind.dtype, name)
         value = self._new(kind)
         self.inputs[name], value.is_scalar = value.variable, False
         return value
-
-    def can_see(self, var: Var) -> bool:
-        return self.scopes[var] == self.loops[: len(self.scopes[var])]
 
     def apply(self, op: Op, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> tuple[Traced, ...]:
         values = [self.lift(operand) for operand in operands]
@@ -117,19 +80,6 @@ class Tracer:
             )
         self.ignored |= {kind for kind, mode in errstate.items() if mode == "ignore" != self.errstate[kind]}
 
-    def record(self, op: Op, inputs: tuple[Var, ...], attrs: Mapping[str, Any]) -> tuple[Traced, ...]:
-        if len(self.nodes) >= MAX_NODES:
-            raise Error(f"The function has more than {MAX_NODES} ops. Replace Python loops with array operations.")
-        frozen = freeze(attrs)
-        results = tuple(map(self._new, op.result_types(tuple(self.types[var] for var in inputs), frozen)))
-        outputs, forward = tuple(result.variable for result in results), self.differentiating
-        source: Source | None = forward.source if forward else user_line()
-        origin = (forward.rewrite, forward.place) if forward else (None, outputs[0])
-        self.nodes.append(Node(op, inputs, outputs, frozen, source, bool(forward), self.loops, *origin, self.dropping))
-        if self.constants.issuperset(inputs) and not _has_symbol(frozen):
-            self.constants.update(outputs)
-        return results
-
     def lift(self, operand: Any) -> Traced:
         if isinstance(operand, Traced):
             if operand.tracer is self:
@@ -149,9 +99,6 @@ class Tracer:
         value = self.record(constant, (), {"value": literal})[0]
         value.in_c_order = not is_array or operand.flags.c_contiguous
         return value
-
-    def rely_on_memory_order(self) -> None:
-        self.relies_on_memory_order = True
 
     def arithmetic(self, python: Callable[..., Any], ufunc: np.ufunc, operands: Sequence[Any]) -> Any:
         operands = [self.number(x) if isinstance(x, Symbolic) else x for x in operands]
@@ -188,24 +135,6 @@ class Tracer:
 
     def call_without_rule(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return call_without_rule(function, args, kwargs, self.strict, self.callbacks)
-
-    def fold(self, var: Var) -> Any:
-        # A constant is the same in every round of a loop.
-        nodes = tuple(node._replace(loops=()) for node in ancestors(self.nodes, [var]))
-        return evaluate(Graph(tuple(self.types), {}, {"": var}, nodes), {})[var]
-
-    def graph(self, outputs: Mapping[str, Any]) -> Graph:
-        """What the outputs need of the trace."""
-        results = {name: self.lift(value).variable for name, value in outputs.items()}
-        return self.whole_graph(results).without(lambda node: node.op is identity)
-
-    def whole_graph(self, outputs: Mapping[str, Var]) -> Graph:
-        parts = tuple(self.nodes), tuple(self.regions), self.labels, tuple(self.guards), self.likes
-        return Graph(tuple(self.types), self.inputs, outputs, *parts)
-
-
-def _has_symbol(attrs: tuple[Any, ...]) -> bool:
-    return is_symbolic(attrs) or any(isinstance(item, tuple) and _has_symbol(item) for item in attrs)
 
 
 def current_tracer() -> Tracer | None:

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from spmd.graph.places import is_same
+from spmd.frontend.numpy.places import is_same
 
 # These raise, or give another kind of number, for some operands. NumPy's do neither.
 _PARTIAL = (operator.truediv, operator.floordiv, operator.mod, operator.pow)

@@ -18,8 +18,8 @@ from spmd.rules.ops import shape as ops
 from spmd.rules.ops.creation import arange, positions
 from spmd.rules.ops.indexing import gather
 from spmd.rules.ops.window import Sliding, unfold
+from spmd.rules.recorder import Tensor, implements, lift, recorder
 from spmd.rules.symbols import as_size, is_symbolic, same, same_shape
-from spmd.rules.value import Tensor, implements, lift, recorder
 
 READ_ONLY = "This view is read-only. Copy it before writing to it."
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from spmd.errors import RAISED, Error, Source
-from spmd.graph.constructors import replace_globals, run_traced, traced_constructors
-from spmd.graph.handles import Traced
-from spmd.graph.observer import Observer, undo
-from spmd.graph.places import Cache, Place, Route, is_same
-from spmd.graph.tracer import Tracer
+from spmd.frontend.numpy.constructors import replace_globals, run_traced, traced_constructors
+from spmd.frontend.numpy.handles import Traced
+from spmd.frontend.numpy.observer import Observer, undo
+from spmd.frontend.numpy.places import Cache, Place, Route, is_same
+from spmd.frontend.numpy.tracer import Tracer
 from spmd.graph.tree import children, nodes, rebuilt, refill
 
 STORED = "stored:"

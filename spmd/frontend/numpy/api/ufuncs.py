@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from spmd.rules.numpy_api.promotion import as_dtype, common_dtype, kind_of
-from spmd.rules.numpy_api.shapes import READ_ONLY
+from spmd.frontend.numpy.api.creation import as_dtype, common_dtype, kind_of
+from spmd.frontend.numpy.api.shapes import READ_ONLY
 from spmd.rules.ops import elementwise
-from spmd.rules.value import NUMPY, Tensor, Value, implements, lift, recorder, write_out
+from spmd.rules.recorder import NUMPY, Tensor, implements, lift, recorder
+from spmd.rules.value import Value, write_out
 
 _REDUCES: dict[Any, Any] = {
     (np.add, "reduce"): np.sum,

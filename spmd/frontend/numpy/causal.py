@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spmd.graph.handles import Traced
+from spmd.frontend.numpy.handles import Traced
 from spmd.graph.ir import Var, ancestors
 from spmd.mesh.block import Array, Block, Range
 from spmd.rules.op import Site

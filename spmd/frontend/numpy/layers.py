@@ -13,16 +13,20 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from spmd.errors import Error
+from spmd.frontend.numpy.api.shapes import as_shape
+from spmd.frontend.numpy.tracer import current_tracer
+from spmd.graph.ir import Mark, marked
+from spmd.mesh.notation import LayoutSpec
+from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reductions import DType, accumulator, dtype_named, is_float
 from spmd.rules import ops
-from spmd.rules.numpy_api.shapes import as_shape
-from spmd.rules.op import Op
+from spmd.rules.op import Op, freeze
 from spmd.rules.ops.activation import widened
 from spmd.rules.ops.creation import arange
 from spmd.rules.ops.elementwise import cast
 from spmd.rules.ops.normalization import exact_mean, normalized
 from spmd.rules.ops.window import Sliding, unfold
-from spmd.rules.value import RECORDER, Tensor
+from spmd.rules.recorder import RECORDER, Tensor
 
 IGNORED = -100
 
@@ -215,7 +219,7 @@ def top_k(x: Tensor, k: int, axis: int = -1, largest: bool = True) -> tuple[Tens
     if not 0 <= k <= x.shape[axis]:
         raise Error(f"Cannot take the top {k} of {x.shape[axis]} values. Give k from 0 to {x.shape[axis]}.")
     # NumPy does not sort bfloat16 that holds a NaN.
-    order = ops.ordering.argsort(widened(_real(x)), axis=axis, descending=largest)
+    order = ops.indexing.argsort(widened(_real(x)), axis=axis, descending=largest)
     indices = order[(*[slice(None)] * axis, slice(k))]
     return np.take_along_axis(x, indices, axis), indices
 
@@ -300,7 +304,7 @@ def rotary(x: Tensor, positions: Tensor | None = None, *, base: float = 10000.0,
         raise Error(f"A rotary base of {base} is out of range. Give a positive one.")
     half = x.shape[-1] // 2
     if positions is None and not interleaved:
-        return ops.rotary.rotary(x, frequencies=tuple(base ** (i / -half) for i in range(half)))
+        return ops.attention.rotary(x, frequencies=tuple(base ** (i / -half) for i in range(half)))
     positions = arange(count=x.shape[1]) if positions is None else _real(positions)
     if positions.shape not in (x.shape[1:2], (1, x.shape[1]), x.shape[:2]):
         raise Error(f"Positions of shape {positions.shape} do not fit {x.shape}. Give [seq] or [batch, seq].")
@@ -345,3 +349,32 @@ def conv2d(
     y = ops.contraction.einsum(x, filters, equation="bgchwij,gfcij->bgfhw")
     y = y.reshape(y.shape[0], weight.shape[0], *y.shape[3:])
     return cast(y + biases[0].reshape(biases[0].size, 1, 1) if biases else y, operands[0].dtype)
+
+
+def _place(x: Tensor, mark: Mark) -> Tensor:
+    if (tracer := current_tracer()) is None:
+        return x
+    x = tracer.lift(x)
+    view = x.viewed(lambda base: marked(base, mark=mark), lambda base, new: new)
+    view.in_c_order, view.is_scalar = x.in_c_order, x.is_scalar
+    if mark.name:
+        tracer.labels[tracer.lift(view).variable] = mark.name
+    return view
+
+
+def constrain(x: Tensor, layout: LayoutSpec, mesh: ProcessMesh | None = None) -> Tensor:
+    """Gives `x` this layout here, on the plan's mesh or on a `mesh` of some of its ranks.
+
+    Outside a planned function it returns `x`.
+    """
+    return _place(x, Mark(freeze({"": layout})[0][1], mesh))
+
+
+def as_weight(x: Tensor, layout: str) -> Tensor:
+    """Gives a parameter the layout in which ops use it, however it is stored."""
+    return _place(x, Mark(layout, weight=True))
+
+
+def named(x: Tensor, name: str, weight: bool = False) -> Tensor:
+    """Lets `layouts` give `x` a layout here, under `name`."""
+    return _place(x, Mark(name=name, weight=weight))

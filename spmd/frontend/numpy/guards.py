@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from spmd.graph.outside import Outside
-from spmd.graph.places import Route, is_same
-from spmd.graph.tracer import Tracer, raising
+from spmd.frontend.numpy.outside import Outside
+from spmd.frontend.numpy.places import Route, is_same
+from spmd.frontend.numpy.tracer import Tracer, raising
 from spmd.graph.tree import children, is_record, nodes
 
 

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from spmd.errors import Error, is_user_file
+from spmd.frontend.numpy.numbers import Numbers
+from spmd.graph.builder import Builder
 from spmd.graph.ir import Var
-from spmd.rules.value import RECORDER, Tensor, TensorType, Value, Write
-
-if TYPE_CHECKING:
-    from spmd.graph.tracer import Tracer
+from spmd.graph.patterns import Pattern
+from spmd.rules.recorder import RECORDER, Tensor
+from spmd.rules.value import TensorType, Value, Write
 
 _PRINTERS = ("logging", "pprint")
 _AMBIGUOUS = (
@@ -31,13 +32,27 @@ _WAYS_OUT = (
 )
 
 
+class Handles(Builder):
+    """A builder whose values act as NumPy's arrays and Python's numbers do."""
+
+    def __init__(self, patterns: Sequence[Pattern]) -> None:
+        super().__init__(patterns)
+        self.numbers, self.relies_on_memory_order = Numbers(), False
+
+    def value(self, var: Var) -> Traced:
+        return Traced(self, var)
+
+    def rely_on_memory_order(self) -> None:
+        self.relies_on_memory_order = True
+
+
 class Traced(Value):
     # For a Python number that follows from float arguments, its place in the tracer's `numbers`.
     number: int | None = None
     # The plain arrays that show its elements to code which knows no traced values.
     _shown: tuple[weakref.ref[Any], ...] = ()
 
-    def __init__(self, tracer: Tracer, var: Var) -> None:
+    def __init__(self, tracer: Handles, var: Var) -> None:
         self.tracer, self._var, self._in_doubt = tracer, var, False
         self._shape, self._dtype = tracer.types[var]
         self.is_scalar = not self.shape
