@@ -29,12 +29,12 @@ def tiny_step(strategy, mesh):
     import numpy as np
 
     from spmd.mesh.process_mesh import parse_mesh
+    from spmd.train.hub.weights import random_reader
     from spmd.train.models.gpt2 import GPT2
     from spmd.train.optimizer import AdamW
     from spmd.train.step import TrainStep
     from spmd.train.strategies import parallelism
     from spmd.train.trainer import Trainer
-    from spmd.train.weights import random_reader
 
     model, parallel = GPT2(2, 64, 4, 256, 256, 32), parallelism(strategy, parse_mesh(mesh))
     step, read = TrainStep(model, 4, 32, AdamW(lr=1e-3, clip=1.0)), random_reader(model, 0, np.dtype("float32"))

@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from spmd.train.data import DEMO_TEXT
+from spmd.train.data.tokens import DEMO_TEXT
 
 SMALL = {"model_type": "gpt2", "n_layer": 4, "n_embd": 512, "n_head": 8, "vocab_size": 8192, "n_positions": 256}
 PLANS = {"auto": "--mesh x=2 --auto", "tp+sp": "--mesh tp=2 --strategy tp+sp"}

@@ -77,7 +77,7 @@ def clusters(text, folder):
 
 def checkpoints(text, folder):
     import spmd
-    from spmd.train.checkpoint_index import _crc, read_index
+    from spmd.train.checkpoints.index import _crc, read_index
 
     if not (folder / "index.json").exists():
         for file in CHECKPOINT.glob("*.safetensors"):
@@ -88,7 +88,7 @@ def checkpoints(text, folder):
 
 
 def plans(text, folder):
-    from spmd.api.saving import load_plan
+    from spmd.api.planning import load_plan
     from spmd.planner.saved.schema import digest_of
 
     (path := folder / "plan.json").write_text(resealed(text, "digest", digest_of), "utf-8", "surrogateescape")
@@ -142,7 +142,13 @@ def fuzz(parser, home, seconds):
     import atheris
 
     # Instrumenting a module takes time, so each parser gets only those that it runs.
-    rooms = ["spmd.mesh", "spmd.files", "spmd.rules.signature", "spmd.train.checkpoint", "spmd.train.checkpoint_index"]
+    rooms = [
+        "spmd.mesh",
+        "spmd.files",
+        "spmd.rules.signature",
+        "spmd.train.checkpoints.state",
+        "spmd.train.checkpoints.index",
+    ]
     with tempfile.TemporaryDirectory() as scratch:
         with atheris.instrument_imports(include=[*rooms, "spmd.planner.saved"], exclude=["spmd"]):
             from spmd.errors import Error

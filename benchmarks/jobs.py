@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 TINY = {"model_type": "gpt2", "n_layer": 1, "n_embd": 16, "n_head": 2, "vocab_size": 256, "n_positions": 16}
-TEXT = Path(__file__).parent.parent / "spmd" / "train" / "demo.txt"
+TEXT = Path(__file__).parent.parent / "spmd" / "train" / "data" / "demo.txt"
 
 
 def train_line(folder, *args):

@@ -40,7 +40,7 @@ def as_rank(folder, *args):
     """`spmd train`, which notes what this rank holds as some of the steps are logged."""
     import spmd
     from spmd.cli.main import main
-    from spmd.cli.train_loop import Loop
+    from spmd.train.run.loop import Loop
 
     samples, log = {}, Loop._log
 

@@ -27,13 +27,13 @@ from spmd.mesh.dist_attr import replicated
 from spmd.mesh.notation import parse_layout
 from spmd.mesh.reshard import most_received, plan_reshard
 from spmd.planner.answers import infer
-from spmd.planner.compare import mismatch
 from spmd.planner.program import Compute, walk
 from spmd.runtime.arrays import reshard_blocks
 from spmd.runtime.cpu.backend import CPU
-from spmd.runtime.executor import Interpreter
+from spmd.runtime.executor import Executor
+from spmd.sim.compare import mismatch
 from spmd.sim.verify import random_blocks
-from spmd.sim.virtual import VirtualTransport
+from spmd.sim.virtual import VirtualCommunicator
 
 # An average is kept as a sum of scaled parts, and all and any as the min and max of booleans.
 PARTIAL_TYPES = {"avg": "sum", "all": "min", "any": "max"}
@@ -71,20 +71,20 @@ class Replay:
         return [layout_of(entries[position], self.mesh, x.shape) for position, x in zip(positions, arrays)]
 
     def fault(self):
-        plan, transport = self.answer.plan, VirtualTransport(self.mesh.ranks)
+        plan, communicator = self.answer.program, VirtualCommunicator(self.mesh.ranks)
         blocks = [random_blocks(x, layout, self.rng) for x, layout in zip(self.arrays, self.given_inputs)]
-        results = Interpreter(plan, CPU, transport).run(dict(zip(plan.inputs, blocks)))
+        results = Executor(plan, CPU, communicator).run(dict(zip(plan.inputs, blocks)))
         # Float32 parts carry their rounding into a wider result.
         floor = 1e4 if any(x.dtype == np.float32 for x in self.arrays) else 1e-2
         for (name, slot), expected in zip(plan.outputs.items(), self.expected):
             source, whole = plan.slots[slot].layout, replicated(self.mesh, expected.shape)
-            for actual in reshard_blocks(results[name], source, whole, expected.dtype, transport).values():
+            for actual in reshard_blocks(results[name], source, whole, expected.dtype, communicator).values():
                 if fault := mismatch(name, actual, expected, floor if expected.dtype == np.float64 else 1e-2):
                     return fault
         return ""
 
     def our_split(self):
-        plan = self.answer.plan
+        plan = self.answer.program
         steps = [step for step, _ in walk(plan.steps) if isinstance(step, Compute)]
         layouts = [[plan.slots[slot].layout for slot in step.reads + step.writes] for step in steps]
         weights = [
@@ -104,7 +104,7 @@ class Replay:
         inputs = [theirs if ours else None for theirs, ours in zip(inputs, self.answer.inputs)]
         moves = [*zip(self.given_inputs, inputs, self.arrays), *zip(outputs, self.given_outputs, self.expected)]
         hops = [(hop, x.itemsize) for a, b, x in moves if b for hop in plan_reshard(a, b, x.itemsize).hops]
-        ours, theirs = self.answer.plan.bytes_received, most_received(hops)
+        ours, theirs = self.answer.program.bytes_received, most_received(hops)
         split, their_split = self.our_split(), ranks_at_work([*filter(None, inputs), *outputs], self.mesh)
         figures = f"bytes {ours} against {theirs}, split {split} against {their_split}"
         if ours <= theirs and (self.answer.inputs, self.answer.outputs) == (inputs, outputs):

@@ -15,8 +15,8 @@ import numpy as np
 from mpi4py import MPI
 
 import spmd
+from spmd.train.hub.sources import ARCHITECTURES
 from spmd.train.model import Config
-from spmd.train.sources import ARCHITECTURES
 from spmd.train.step import TrainStep
 from spmd.train.strategies import parallelism
 from spmd.train.trainer import Trainer

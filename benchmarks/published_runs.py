@@ -3,7 +3,7 @@
 python benchmarks/published_runs.py PATH [--only GLOB] [--fit]
 
 The last line is JSON. Its errors are fractions, over the groups whose layouts and times are fully known.
-`--fit` also prints the shares of the A100's peaks that fit those groups best, for mesh/presets.py.
+`--fit` also prints the shares of the A100's peaks that fit those groups best, for mesh/profiles.py.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import spmd
-from spmd.mesh import presets
+from spmd.mesh import profiles as presets
 from spmd.sim.timeline import timeline_of
 from spmd.train.models.gpt2 import GPT2
 from spmd.train.models.llama import Llama

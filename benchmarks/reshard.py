@@ -1,4 +1,4 @@
-"""Runs a corpus of reshards on virtual ranks, and counts what the transport delivers.
+"""Runs a corpus of reshards on virtual ranks, and counts what the communicator delivers.
 
     python benchmarks/reshard.py CORPUS.jsonl
 
@@ -23,7 +23,7 @@ from spmd.mesh.notation import parse_layout
 from spmd.mesh.reshard import plan_reshard
 from spmd.runtime.arrays import reshard_blocks
 from spmd.sim.verify import random_blocks
-from spmd.sim.virtual import VirtualTransport
+from spmd.sim.virtual import VirtualCommunicator
 
 NO_LATENCY = Cluster(within_node=Link(0, 1e9), between_nodes=Link(0, 1e9))
 LARGE_MESHES = ({"a": 128, "b": 16, "c": 8}, {"a": 2048, "b": 8}, {"a": 16384}, {"a": 16, "b": 16, "c": 8, "d": 8})
@@ -37,13 +37,13 @@ def run(case, rng):
     """Whether every block is right, and the most elements that a rank received."""
     mesh = spmd.ProcessMesh(**{f"m{dim}": size for dim, size in enumerate(case["mesh"])})
     source, target = (layout_of(case[side], mesh, tuple(case["shape"])) for side in ("src", "dst"))
-    whole, transport = rng.integers(-(2**40), 2**40, source.shape), VirtualTransport(mesh.ranks)
-    blocks = reshard_blocks(random_blocks(whole, source, rng), source, target, whole.dtype, transport, NO_LATENCY)
+    whole, communicator = rng.integers(-(2**40), 2**40, source.shape), VirtualCommunicator(mesh.ranks)
+    blocks = reshard_blocks(random_blocks(whole, source, rng), source, target, whole.dtype, communicator, NO_LATENCY)
     right = all(
         np.array_equal(sum(blocks[part] for part in mesh.group(rank, target.partial)), chunk(whole, case, rank))
         for rank in mesh.ranks
     )
-    return right, max(transport.bytes_received.values(), default=0) // whole.itemsize
+    return right, max(communicator.bytes_received.values(), default=0) // whole.itemsize
 
 
 def chunk(whole, case, rank):

@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from spmd.train.presets import PRESETS
+from spmd.train.defaults import PRESETS
 
 # The model, the mesh, the batch, and how many times as deep. A deeper model is given as much more memory.
 CASES = {

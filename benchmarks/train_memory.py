@@ -42,7 +42,7 @@ def peak_mib(ranks, *args):
 
 
 def main(text):
-    from spmd.train.sources import find_model
+    from spmd.train.hub.sources import find_model
 
     find_model(MODEL, with_weights=True)
     report = {}

@@ -24,12 +24,12 @@ def run_spmd(workload, folder, strategy):
 
     import spmd
     from spmd.mesh.process_mesh import parse_mesh
+    from spmd.train.hub.weights import random_reader
     from spmd.train.models.gpt2 import GPT2
     from spmd.train.optimizer import AdamW
     from spmd.train.step import TrainStep
     from spmd.train.strategies import parallelism
     from spmd.train.trainer import Trainer
-    from spmd.train.weights import random_reader
 
     sys.path.append(str(folder))
     shared = importlib.import_module("workload")

@@ -32,12 +32,12 @@ def in_transformers(name, folder):
 
 def in_spmd(name, text, mesh):
     from spmd.mesh.process_mesh import parse_mesh
-    from spmd.train.sources import find_model
+    from spmd.train.data.tokenizer import Tokenizer
+    from spmd.train.hub.sources import find_model
+    from spmd.train.hub.weights import file_reader
     from spmd.train.step import TrainStep
     from spmd.train.strategies import parallelism
-    from spmd.train.tokenizer import Tokenizer
     from spmd.train.trainer import Trainer
-    from spmd.train.weights import file_reader
 
     source = find_model(name, with_weights=True)
     tokens = np.asarray(Tokenizer(source.tokenizer).encode(text.read_text()), np.int32)[: 4 * 129].reshape(4, 129)

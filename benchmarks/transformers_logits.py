@@ -58,10 +58,10 @@ def our_logits(name):
     """On two ranks, under tp+sp."""
     import spmd
     from spmd.mesh.block import Block
+    from spmd.train.hub.sources import find_model
+    from spmd.train.hub.weights import file_reader
     from spmd.train.inference import logits
-    from spmd.train.sources import find_model
     from spmd.train.strategies import parallelism
-    from spmd.train.weights import file_reader
 
     source, parallel = find_model(name, with_weights=True), parallelism("tp+sp", spmd.ProcessMesh(tp=2))
     model, read = source.model, file_reader(source.model, source.weights, np.dtype(np.float32))

@@ -1,1 +1,1 @@
-"""A plan on MPI: the transport, starting `mpirun`, and ending the job when a rank fails."""
+"""A plan on MPI: the communicator, starting `mpirun`, and ending the job when a rank fails."""

@@ -161,3 +161,28 @@ def wait_limit() -> float:
     if not seconds >= 0:
         raise Error(f"{TIMEOUT} is {text!r}. Give a number of seconds, or 0 for no limit.")
     return seconds or math.inf
+
+
+def lone_task() -> str | None:
+    """What is wrong and what to do, if this process was started beside others, but with no MPI to join them."""
+    if is_child() or launched_rank() is not None:
+        return None
+    if TORCHRUN in os.environ and (workers := number("WORLD_SIZE") or 0) > 1:
+        return f"torchrun started {workers} processes, but it is no launcher for MPI. Use mpirun -n {workers}."
+    if (tasks := number("SLURM_STEP_NUM_TASKS") or 0) < 2 or launch():
+        return None
+    if not number("SLURM_PROCID") and is_in_slurms_shell():
+        return None
+    return (
+        f"srun started {tasks} tasks with no MPI to join them. Give srun --mpi=pmi2 (MPICH) or --mpi=pmix (Open MPI)."
+    )
+
+
+# Set on the ranks of a test: the folder that they report to, and the test's id.
+TEST_FOLDER, TEST_ID = "SPMD_TEST_FOLDER", "SPMD_TEST"
+
+
+def ranks_text(count: int) -> str:
+    if count == 1:
+        return "one process"
+    return f"{count} {'virtual' if launched_rank() is None else 'MPI'} ranks"

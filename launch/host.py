@@ -1,15 +1,19 @@
-"""What a rank can see of its own host, through Linux's /proc. Elsewhere these find nothing and do nothing."""
+"""What a process sees of its host: other processes, through Linux's /proc, and the signals that ask it to stop."""
 
 from __future__ import annotations
 
 import os
 import re
+import signal
 import socket
 import struct
-from contextlib import suppress
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from spmd.launch.environment import launch, parent_of
+from spmd.launch.environment import launch, launched_rank, parent_of
 
 _LEAVING = "spmd: leaving"
 
@@ -65,3 +69,24 @@ def _launcher(variable: str) -> int:
         return process
     with socket.fromfd(int(os.environ["PMI_FD"]), socket.AF_UNIX, socket.SOCK_STREAM) as link:
         return struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+
+
+STOP_SIGNALS = [getattr(signal, x) for x in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, x)]
+
+
+@contextmanager
+def stop_requests() -> Iterator[list[int]]:
+    """Yields the signals received so far. A second Ctrl-C interrupts at once, except on a rank."""
+    received, times = list[int](), dict[int, float]()
+
+    def note(number: int, _: object) -> None:
+        # One Ctrl-C may arrive twice, from the terminal and through a launcher or a wrapper.
+        is_repeated = time.monotonic() - times.setdefault(number, time.monotonic()) > 0.2
+        if number == signal.SIGINT and is_repeated and launched_rank() is None:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    with ExitStack() as handlers:
+        for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            handlers.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
+        yield received

@@ -16,10 +16,10 @@ from typing import Any, NoReturn
 import pytest
 
 from spmd.errors import Error, is_user_file
+from spmd.launch.environment import TEST_FOLDER, TEST_ID
 from spmd.launch.mpirun import command
-from spmd.launch.pytest_plugin import FOLDER, TEST
+from spmd.launch.roll_call import which_ranks
 from spmd.launch.supervisor import Job
-from spmd.launch.wording import which_ranks
 
 Record = dict[str, Any]
 # After one rank has failed, the others get this long to finish or to fail too.
@@ -70,7 +70,7 @@ def _start(item: pytest.Item, count: int, folder: Path, output: bytearray) -> Jo
         line, environment = command(count, ["-m", "pytest", *args[:at], *own, *args[at:]])
     except Error as error:
         _fail(error.message)
-    environment |= {FOLDER: str(folder), TEST: f"{item.path}\n{item.nodeid}"}
+    environment |= {TEST_FOLDER: str(folder), TEST_ID: f"{item.path}\n{item.nodeid}"}
     return Job(count, line, environment, output.extend, subprocess.STDOUT, config.invocation_params.dir)
 
 

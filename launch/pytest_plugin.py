@@ -10,17 +10,15 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from spmd.errors import Error
-from spmd.launch.environment import launch, launched_rank, running_mpi
+from spmd.launch.environment import TEST_FOLDER, TEST_ID, launch, launched_rank, running_mpi
 
 if TYPE_CHECKING:
     from spmd.mesh.process_mesh import ProcessMesh
 
-# Set on the ranks of a test: the folder that they report to, and the test's id.
-FOLDER, TEST = "SPMD_TEST_FOLDER", "SPMD_TEST"
 USAGE = 'Write @pytest.mark.spmd(mesh="dp=2,tp=2") or @pytest.mark.spmd(ranks=[2, 3]), and timeout=SECONDS if need be.'
 
 # Being loaded by pytest is no use of spmd, so another project's `mpirun pytest` must behave as it would without it.
-if (_exits := sys.modules.get("spmd.launch.exits")) and FOLDER not in os.environ and not running_mpi():
+if (_exits := sys.modules.get("spmd.launch.exits")) and TEST_FOLDER not in os.environ and not running_mpi():
     _exits.stand_down()
 
 
@@ -31,10 +29,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "spmd(mesh=, ranks=, timeout=): run the test on MPI ranks")
-    if FOLDER in os.environ:
+    if TEST_FOLDER in os.environ:
         from spmd.launch.pytest_rank import Rank
 
-        config.pluginmanager.register(Rank(config, Path(os.environ.pop(FOLDER)), os.environ.pop(TEST)), "spmd-rank")
+        config.pluginmanager.register(
+            Rank(config, Path(os.environ.pop(TEST_FOLDER)), os.environ.pop(TEST_ID)), "spmd-rank"
+        )
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -102,6 +102,6 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
 @pytest.fixture
 def spmd_tmp_path(spmd_mesh: ProcessMesh, tmp_path: Path) -> Path:
     """An empty folder that the ranks of a test marked `spmd` share."""
-    from spmd.launch.world import transport_for
+    from spmd.launch.world import communicator_for
 
-    return Path(transport_for(spmd_mesh).announce(0, str(tmp_path)))
+    return Path(communicator_for(spmd_mesh).announce(0, str(tmp_path)))

@@ -11,14 +11,14 @@ from pathlib import Path
 import pytest
 
 from spmd.launch.environment import launched_rank
-from spmd.launch.world import job_size, transport_for
+from spmd.launch.world import communicator_for, job_size
 from spmd.mesh.process_mesh import ProcessMesh
 
 
 def join(mesh: ProcessMesh) -> None:
     if job_size() != mesh.size:
         pytest.skip(f"needs {mesh.size} ranks, but pytest was started on {job_size()}")
-    transport_for(mesh)
+    communicator_for(mesh)
 
 
 class Rank:

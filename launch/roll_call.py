@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from spmd.errors import ranges_text
 from spmd.launch.environment import running_mpi
 
 QUESTION, ANSWER = 1, 2
@@ -91,3 +92,20 @@ def call() -> dict[int, str] | None:
     if is_late.is_set() or min(channel.askers, default=own) < own:
         return None
     return {rank: channel.answers.get(rank, NO_ANSWER) for rank in channel.world_ranks if rank != own}
+
+
+def which_ranks(ranks: Iterable[int]) -> str:
+    """`rank 3`, or `ranks 0-2, 5`."""
+    own = {*ranks}
+    return f"rank{'s' * (len(own) > 1)} {ranges_text(own, 8, ', ')}"
+
+
+def who_says_what(answers: Mapping[int, str]) -> str:
+    """`rank 0: this; ranks 1-3: that`."""
+    groups: dict[str, list[int]] = {}
+    for rank in sorted(answers):
+        groups.setdefault(answers[rank], []).append(rank)
+    # Among many ranks, the odd ones out matter most.
+    shown = sorted(groups, key=lambda answer: len(groups[answer]))[:6]
+    listed = "; ".join(f"{which_ranks(ranks)}: {answer}" for answer, ranks in groups.items() if answer in shown)
+    return listed + "; ..." * (len(groups) > len(shown))

@@ -20,7 +20,7 @@ from spmd.errors import Error, Source, is_user_file
 from spmd.launch import failures, roll_call
 from spmd.launch.environment import DEFAULT_TIMEOUT, TIMEOUT, launched_rank, wait_limit
 from spmd.launch.host import absent_neighbour
-from spmd.launch.wording import who_says_what
+from spmd.launch.roll_call import who_says_what
 
 TICK_SECONDS = 0.25
 # These only call the user's code, or wait for ranks that may still have work of their own.
@@ -119,7 +119,7 @@ def _line(top: FrameType) -> Source | None:
 
 
 def _doing(top: FrameType) -> str:
-    """The wait is named by a local of one of its callers: an interpreter's `step`, or a meeting's `occasion`."""
+    """The wait is named by a local of one of its callers: an executor's `step`, or a check's `occasion`."""
     wait, line = _wait_in(top), _line(top)
     at = f" at {line}" if line else ""
     if wait and _module(wait) == "spmd.launch.world":

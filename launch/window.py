@@ -1,6 +1,9 @@
-"""Memory that the ranks of a host share, through which a large message takes one copy less than through MPI."""
+"""Sharing a host with other ranks: memory that saves messages a copy, and waiting that frees the core."""
 
 from __future__ import annotations
+
+import os
+import time
 
 import numpy as np
 from mpi4py import MPI
@@ -34,3 +37,19 @@ class Window:
         self._window.Unlock_all()
         self._window.Free()
         self._host.Free()
+
+
+# A rank spins for longer than a nap takes, or two ranks would put each other to sleep in turn.
+SPIN_SECONDS, NAP_SECONDS = 5e-4, 3e-4
+
+
+def wait(requests: list[MPI.Request], is_crowded: bool = True, may_nap: bool = True) -> None:
+    """`is_crowded` says that another rank may need this core. MPI moves no data during a nap."""
+    if MPI.Request.Testall(requests):
+        return
+    sleepy = time.monotonic() + SPIN_SECONDS
+    while not MPI.Request.Testall(requests):
+        if may_nap and time.monotonic() > sleepy:
+            time.sleep(NAP_SECONDS)
+        elif is_crowded:
+            os.sched_yield()

@@ -18,16 +18,16 @@ from spmd.launch.mpirun import NO_MPI
 from spmd.mesh.process_mesh import ProcessMesh
 
 if TYPE_CHECKING:
-    from spmd.launch.member import Member
+    from spmd.launch.communicator import MpiCommunicator
 
-_members: list[Member] = []
+_members: list[MpiCommunicator] = []
 _starting = threading.RLock()
 # By handle, for the communicators that a thread is joining. One lock for all could be taken in another order elsewhere.
 _joining: dict[int, threading.Lock] = {}
 
 
-def transport_for(mesh: ProcessMesh, comm: Any = None) -> Member:
-    """The transport on `comm`, or on the whole job. Every rank of it must call this."""
+def communicator_for(mesh: ProcessMesh, comm: Any = None) -> MpiCommunicator:
+    """The communicator on `comm`, or on the whole job. Every rank of it must call this."""
     with _starting:
         key = _member_key()
     comm = _mpi().COMM_WORLD if comm is None else comm
@@ -44,11 +44,11 @@ def transport_for(mesh: ProcessMesh, comm: Any = None) -> Member:
     return member
 
 
-def _join(comm: Any) -> Member:
-    from spmd.launch.member import Member
+def _join(comm: Any) -> MpiCommunicator:
+    from spmd.launch.communicator import MpiCommunicator
 
     with watchdog.joining(comm.size == job_size()):
-        member = Member(comm)
+        member = MpiCommunicator(comm)
     unlink_shared_memory()
     _limit_threads(member.cores)
     comm.Set_attr(_member_key(), member)
@@ -60,7 +60,7 @@ def _join(comm: Any) -> Member:
 def _member_key() -> int:
     """A member is kept on its communicator, and goes when the user frees that."""
 
-    def on_free(comm: Any, key: int, member: Member) -> None:
+    def on_free(comm: Any, key: int, member: MpiCommunicator) -> None:
         if member in _members:
             _members.remove(member)
             member.close()
@@ -72,14 +72,14 @@ def _member_key() -> int:
 
 
 def _part(how: str, status: int, deadline: float) -> bool:
-    from spmd.launch.meetings import part
+    from spmd.launch.consistency import part
 
     # A daemon thread may be in a call. It gets to finish that, and never starts another.
     for member in _members:
         while not member.lock.acquire(timeout=0.1):
             if time.monotonic() > deadline:
                 return False
-    groups = [member.meetings for member in _members]
+    groups = [member.checks for member in _members]
     _members.clear()
     return bool(running_mpi()) and part(groups, how, status, deadline)
 
@@ -90,7 +90,7 @@ def job_size() -> int:
 
 def nodes_of_job() -> tuple[int, int]:
     """How many hosts the job has, and how many ranks each. Every rank must call this."""
-    hosts = transport_for(ProcessMesh(job=job_size())).hosts
+    hosts = communicator_for(ProcessMesh(job=job_size())).hosts
     count = hosts.count(hosts[0])
     if hosts != [host for host in dict.fromkeys(hosts) for _ in range(count)]:
         raise Error("The hosts must each have the same number of consecutive ranks. Place the ranks by node.")

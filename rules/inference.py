@@ -19,19 +19,19 @@ Clue = tuple[int, DistAttr]
 
 @lru_cache(maxsize=1 << 14)
 def suggested_strategies(
-    node: Call, mesh: ProcessMesh, arriving: tuple[Clue, ...], wished: tuple[Clue, ...]
+    node: Call, mesh: ProcessMesh, arriving: tuple[Clue, ...], wanted: tuple[Clue, ...]
 ) -> tuple[Strategy, ...]:
     """Every legal way to combine the splits and partials of the clues.
 
-    `arriving` are the layouts that operands have; `wished` are layouts that others want for operands or
+    `arriving` are the layouts that operands have; `wanted` are layouts that others want for operands or
     results. A reduced factor that arrives split stays in use: gathering it would repeat the work on every
     rank. An axis that has no place in the op may move to any factor that is passed through.
     """
-    arriving, wished = (tuple(clue for clue in clues if clue[1].mesh == mesh) for clues in (arriving, wished))
-    may_pass = _may_pass(node, arriving + wished)
+    arriving, wanted = (tuple(clue for clue in clues if clue[1].mesh == mesh) for clues in (arriving, wanted))
+    may_pass = _may_pass(node, arriving + wanted)
     found: dict[Strategy, None] = {}
     for signature in node.signatures:
-        for splits in _splits(signature, mesh, arriving, wished):
+        for splits in _splits(signature, mesh, arriving, wanted):
             found |= dict.fromkeys(completions(node, signature, mesh, splits, may_pass))
     return tuple(found)
 
@@ -47,12 +47,12 @@ def _may_pass(node: Call, clues: tuple[Clue, ...]) -> dict[str, list[Linearity]]
 
 
 def _splits(
-    signature: Signature, mesh: ProcessMesh, arriving: tuple[Clue, ...], wished: tuple[Clue, ...]
+    signature: Signature, mesh: ProcessMesh, arriving: tuple[Clue, ...], wanted: tuple[Clue, ...]
 ) -> Iterator[dict[str, DimLayout]]:
     tensors = signature.inputs + signature.outputs
     options: dict[str, dict[DimLayout, None]] = {}
     needed, homeless = set(), set()
-    for number, (index, layout) in enumerate(arriving + wished):
+    for number, (index, layout) in enumerate(arriving + wanted):
         splits = project(signature, tensors[index], layout)
         placed = {axis: name for name, dim in splits.items() for axis in axes_of(dim)}
         homeless |= {axis for axis in layout.split_axes if placed.get(axis) in (None, *signature.staged)}

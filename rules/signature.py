@@ -144,8 +144,8 @@ def bind(rule: Rule, shapes: Sequence[Shape]) -> Signature:
     inputs, outputs = parse(rule.text)
     if len(inputs) != len(shapes):
         raise Error(f"The signature {rule.text!r} has {len(inputs)} operands, but {len(shapes)} were given.")
-    spare = [len(shape) - len(dims) + 1 for dims, shape in zip(inputs, shapes) if (BATCH,) in dims]
-    batch = names(max(spare, default=0), "i")
+    pool = [len(shape) - len(dims) + 1 for dims, shape in zip(inputs, shapes) if (BATCH,) in dims]
+    batch = names(max(pool, default=0), "i")
     if clash := {*batch} & {name for dims in inputs + outputs for name in factors_in(dims)}:
         raise Error(f"The signature {rule.text!r} uses {min(clash)!r}, which names a dim of '...'. Rename it.")
     inputs = tuple(_expand(dims, batch, len(shape) - len(dims) + 1) for dims, shape in zip(inputs, shapes))

@@ -11,7 +11,7 @@ import numpy as np
 
 from spmd.mesh.cluster import Cluster, Device, Link
 from spmd.planner.costs import step_seconds, step_work
-from spmd.planner.program import Compute, Move, Plan
+from spmd.planner.program import Compute, Move, Program
 from spmd.sim.timeline import BETWEEN_NODES, WITHIN_NODE, lane_of
 
 # A step on fewer bytes than this shows only the time that it takes to start.
@@ -21,7 +21,7 @@ LEAST_SHARE = 0.1
 
 
 class Sample(NamedTuple):
-    plan: Plan
+    program: Program
     step: Compute | Move
     seconds: float
 
@@ -38,9 +38,9 @@ def fit(samples: Sequence[Sample], base: Cluster) -> Cluster:
         base, device=_device(ops, base.device), within_node=links[WITHIN_NODE], between_nodes=links[BETWEEN_NODES]
     )
     totals: dict[str, np.ndarray] = {}
-    for plan, step, seconds in ops:
+    for program, step, seconds in ops:
         assert isinstance(step, Compute)
-        predicted = step_seconds(dataclasses.replace(plan, cluster=cluster), step) / cluster.slowdown(step.op.name)
+        predicted = step_seconds(dataclasses.replace(program, cluster=cluster), step) / cluster.slowdown(step.op.name)
         totals[step.op.name] = totals.get(step.op.name, 0) + np.array([seconds, predicted])
     slowdowns = tuple(sorted((name, float(measured / predicted)) for name, (measured, predicted) in totals.items()))
     return dataclasses.replace(cluster, slowdowns=slowdowns)
@@ -51,7 +51,7 @@ def _rate(amounts: np.ndarray, seconds: np.ndarray, explained: np.ndarray) -> fl
 
 
 def _device(ops: Sequence[Sample], base: Device) -> Device:
-    flops, touched = np.array([step_work(x.plan, x.step) for x in ops if isinstance(x.step, Compute)], float).T
+    flops, touched = np.array([step_work(x.program, x.step) for x in ops if isinstance(x.step, Compute)], float).T
     seconds, heavy = np.array([sample.seconds for sample in ops]), flops > 0
     latency = float(np.median(seconds[touched < TINY]))
     bandwidth = _rate(touched[~heavy], seconds[~heavy], np.array(latency))
@@ -65,7 +65,7 @@ def _link(moves: Sequence[Sample], base: Cluster, fallback: Link) -> Link:
 
     def coefficients(latency: float, bandwidth: float) -> np.ndarray:
         unit = dataclasses.replace(base, within_node=Link(latency, bandwidth), between_nodes=Link(latency, bandwidth))
-        return np.array([step_seconds(dataclasses.replace(x.plan, cluster=unit), x.step) for x in moves])
+        return np.array([step_seconds(dataclasses.replace(x.program, cluster=unit), x.step) for x in moves])
 
     if not moves:
         return fallback

@@ -12,7 +12,7 @@ from spmd.mesh.hops import SEND
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.planner.costs import step_seconds
 from spmd.planner.pipeline.schedules import Span
-from spmd.planner.program import Compute, Move, Pass, Plan, Repeat, Schedule, Step
+from spmd.planner.program import Compute, Move, Pass, Program, Repeat, Schedule, Step
 from spmd.rules.ops.elementwise import copy
 
 COMPUTE, WITHIN_NODE, BETWEEN_NODES = "compute", "within node", "between nodes"
@@ -55,26 +55,26 @@ class _Clocks:
     window: float = 0.0
 
 
-def timeline_of(plan: Plan) -> Timeline:
-    run = _Run(plan)
-    run.perform(plan.steps, 1)
+def timeline_of(program: Program) -> Timeline:
+    run = _Run(program)
+    run.perform(program.steps, 1)
     seconds, working = run.join(), defaultdict[ProcessMesh, float](float)
     for event in run.events:
         if event.lane == COMPUTE:
-            working[plan.slots[event.step.writes[0]].layout.mesh] += (event.end - event.start) * event.rounds
-    busiest = max(working, key=working.__getitem__, default=plan.mesh)
+            working[program.slots[event.step.writes[0]].layout.mesh] += (event.end - event.start) * event.rounds
+    busiest = max(working, key=working.__getitem__, default=program.mesh)
     bubble = run.bubbles.get(busiest, 0.0)
     return Timeline(run.events, seconds, bubble, max(seconds - bubble - working[busiest], 0.0), run.passes)
 
 
-def timeline_of_pass(plan: Plan, part: Pass) -> Timeline:
+def timeline_of_pass(program: Program, part: Pass) -> Timeline:
     """One pass alone. Its stage waits for its sends, as the ranks do."""
-    run = _Run(plan)
+    run = _Run(program)
     run.totals = {following for _, following in part.carried}
     run.perform(part.steps, 1)
     for send in part.sends:
         start = run.join()
-        run.events.append(Event(send, lane_of(send, plan.cluster), start, run.join(step_seconds(plan, send)), 1))
+        run.events.append(Event(send, lane_of(send, program.cluster), start, run.join(step_seconds(program, send)), 1))
     return Timeline(run.events, run.join())
 
 
@@ -86,8 +86,8 @@ class _Run:
     that is moved so still takes its time from the device.
     """
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.events = plan, list[Event]()
+    def __init__(self, program: Program) -> None:
+        self.program, self.events = program, list[Event]()
         self.ready: dict[int, float] = {}
         self.clocks: dict[ProcessMesh, _Clocks] = {}
         self.joined = self.latest = 0.0
@@ -117,7 +117,7 @@ class _Run:
     def _play(self, schedule: Schedule, rounds: int) -> None:
         """All the ranks of a stage, and all the micro-batches, take the same time, so each pass is timed once."""
         order, start = schedule.order(rounds), self.join()
-        alone = [timeline_of_pass(self.plan, part) for part in schedule.passes]
+        alone = [timeline_of_pass(self.program, part) for part in schedule.passes]
         seconds, ready = [timeline.seconds for timeline in alone], [start] * order.stages
         ends, played = order.finish(seconds, ready, MOST_TASKS)
         self.passes = played.spans(seconds, ready)
@@ -131,20 +131,20 @@ class _Run:
             own = (time for number, time in enumerate(seconds) if order.stage(number) == stage)
             self.bubbles[mesh] = self.latest - start - rounds * sum(own)
         for old, _ in (pair for part in schedule.passes for pair in part.carried):
-            self.ready[old] = self.clocks[self.plan.slots[old].layout.mesh].window
+            self.ready[old] = self.clocks[self.program.slots[old].layout.mesh].window
 
     def _place(self, step: Compute | Move, rounds: int) -> None:
-        plan, seconds, lane = self.plan, step_seconds(self.plan, step), lane_of(step, self.plan.cluster)
+        program, seconds, lane = self.program, step_seconds(self.program, step), lane_of(step, self.program.cluster)
         if step.writes[0] in self.totals and isinstance(step, Compute) and step.op is copy:
             # A running total is updated where it lies.
             seconds = 0.0
-        mesh = plan.slots[step.writes[0]].layout.mesh
+        mesh = program.slots[step.writes[0]].layout.mesh
         if (clocks := self.clocks.get(mesh)) is None:
             lanes = dict.fromkeys((COMPUTE, WITHIN_NODE, BETWEEN_NODES), self.joined)
             clocks = self.clocks[mesh] = _Clocks(lanes, self.joined)
         free, start = clocks.free, max([clocks.window, *(self.ready.get(slot, 0.0) for slot in step.reads)])
         queued = free[COMPUTE] if lane == COMPUTE else 0.0
-        if not plan.cluster.overlap or (isinstance(step, Compute) and step.op.flops):
+        if not program.cluster.overlap or (isinstance(step, Compute) and step.op.flops):
             start = clocks.window = max(start, free[COMPUTE])
             free[COMPUTE] = start + seconds
         elif lane == COMPUTE:

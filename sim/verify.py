@@ -13,7 +13,6 @@ from spmd.mesh.block import Array
 from spmd.mesh.dist_attr import DistAttr, replicated
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reductions import identity, is_float
-from spmd.planner.compare import mismatch, tolerance
 from spmd.planner.lower import lower
 from spmd.planner.problem import Given, Problem, keeping
 from spmd.planner.propagate import Solution
@@ -25,8 +24,9 @@ from spmd.rules.strategies import Call, Strategy, legal_strategies
 from spmd.rules.value import TensorType
 from spmd.runtime.arrays import reshard_blocks
 from spmd.runtime.cpu.backend import CPU
-from spmd.runtime.executor import Interpreter
-from spmd.sim.virtual import VirtualTransport
+from spmd.runtime.executor import Executor
+from spmd.sim.compare import mismatch, tolerance
+from spmd.sim.virtual import VirtualCommunicator
 
 MESHES = (ProcessMesh(x=3), ProcessMesh(x=2, y=2))
 STEP = 1e-6
@@ -76,14 +76,14 @@ def run_strategy(
         outputs = {str(index): x.variable for index, x in enumerate(tracer.apply(node.op, inputs, dict(node.attrs)))}
     graph = tracer.whole_graph(outputs)
     strategies = [*map(keeping, strategy.inputs), strategy, *map(keeping, strategy.outputs)]
-    plan, transport = (
+    program, communicator = (
         lower(Solution(Problem(graph, mesh, Given()), strategies, 0)),
-        VirtualTransport(mesh.ranks),
+        VirtualCommunicator(mesh.ranks),
     )
     blocks = {name: random_blocks(x, layout, rng) for name, x, layout in zip(graph.inputs, operands, strategy.inputs)}
-    results = Interpreter(plan, CPU, transport).run(blocks).values()
+    results = Executor(program, CPU, communicator).run(blocks).values()
     return [
-        list(reshard_blocks(result, layout, replicated(mesh, kind.shape), kind.dtype, transport).values())
+        list(reshard_blocks(result, layout, replicated(mesh, kind.shape), kind.dtype, communicator).values())
         for result, layout, kind in zip(results, strategy.outputs, node.results)
     ]
 

@@ -1,4 +1,4 @@
-"""A transport whose ranks all live in this process. It counts what it delivers."""
+"""A communicator whose ranks all live in this process. It counts what it delivers."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from spmd.errors import Error
 from spmd.mesh.block import Array
 from spmd.mesh.reductions import REDUCTIONS, accumulator
-from spmd.runtime.commands import AT_ONCE, Tape
+from spmd.runtime.commands import IMMEDIATE, CommandBuffer
 from spmd.runtime.communicator import Blocks, Message
 
 MAX_VIRTUAL_RANKS = 1024
 
 
-class VirtualTransport:
-    meetings = None
+class VirtualCommunicator:
+    checks = None
 
     def __init__(self, ranks: Sequence[int]) -> None:
         if len(ranks) > MAX_VIRTUAL_RANKS:
@@ -28,7 +28,9 @@ class VirtualTransport:
         self.bytes_received: Counter[int] = Counter()
         self.bytes_sent: Counter[int] = Counter()
 
-    def exchange(self, sends: Sequence[Message], receives: Sequence[Message], tape: Tape = AT_ONCE) -> None:
+    def exchange(
+        self, sends: Sequence[Message], receives: Sequence[Message], commands: CommandBuffer = IMMEDIATE
+    ) -> None:
         in_flight: defaultdict[tuple[int, int], deque[Array]] = defaultdict(deque)
         for sender, receiver, array, _ in sends:
             in_flight[sender, receiver].append(array)
@@ -38,14 +40,14 @@ class VirtualTransport:
             if take:
                 take(array)
             else:
-                tape.copy(array, place)
-            tape.call(self._count, sender, receiver, place.nbytes)
+                commands.copy(array, place)
+            commands.call(self._count, sender, receiver, place.nbytes)
         assert not any(in_flight.values()), "a message has no receiver"
 
     def all_reduce(
-        self, group: tuple[int, ...], parts: Blocks, totals: Blocks, reduction: str, tape: Tape = AT_ONCE
+        self, group: tuple[int, ...], parts: Blocks, totals: Blocks, reduction: str, commands: CommandBuffer = IMMEDIATE
     ) -> None:
-        tape.call(self._ring, group, parts, totals, reduction)
+        commands.call(self._ring, group, parts, totals, reduction)
 
     def _ring(self, group: tuple[int, ...], parts: Blocks, totals: Blocks, reduction: str) -> None:
         """Each chunk goes round once to be combined, and once more to be handed out."""

@@ -12,17 +12,16 @@ if TYPE_CHECKING:
     from spmd import nn, optim
     from spmd.api.arrays import from_local, rank
     from spmd.api.custom_ops import op, verify
-    from spmd.api.planning import Plan, plan
-    from spmd.api.saving import load_plan
+    from spmd.api.planning import Plan, load_plan, plan
     from spmd.frontend.numpy.function import ArraySpec
     from spmd.frontend.numpy.layers import constrain
     from spmd.frontend.numpy.transforms import grad, recompute, value_and_grad
     from spmd.graph.patterns import pattern
     from spmd.mesh.dist_attr import DistAttr
     from spmd.mesh.process_mesh import ProcessMesh
-    from spmd.planner.pipeline.settings import Pipeline
+    from spmd.planner.pipeline.stages import Pipeline
     from spmd.runtime.arrays import ShardedArray
-    from spmd.train.checkpoint import load, save
+    from spmd.train.checkpoints.state import load, save
 
 __all__ = [
     "ArraySpec", "CheckError", "DistAttr", "Error", "NoRuleWarning", "Pipeline", "Plan", "ProcessMesh",
@@ -41,9 +40,9 @@ _HOMES = {
     "graph.patterns": ("pattern",),
     "mesh.dist_attr": ("DistAttr",),
     "mesh.process_mesh": ("ProcessMesh",),
-    "planner.pipeline.settings": ("Pipeline",),
+    "planner.pipeline.stages": ("Pipeline",),
     "runtime.arrays": ("ShardedArray",),
-    "train.checkpoint": ("load", "save"),
+    "train.checkpoints.state": ("load", "save"),
 }
 
 

@@ -1,4 +1,4 @@
-"""The errors that spmd raises, and the user's line that they point at."""
+"""The errors that spmd raises, the user's line that they point at, and the wording that they share."""
 
 from __future__ import annotations
 
@@ -89,3 +89,15 @@ def suggest(word: str, known: Iterable[str]) -> str:
     if not names:
         return "There are none to choose from."
     return f"Choose from: {', '.join(names[:12])}{', ...' * (len(names) > 12)}."
+
+
+def ranges_text(numbers: Iterable[int], most: int, separator: str = ",") -> str:
+    """Like `0-3,7`. After `most` ranges it ends in `...`."""
+    runs: list[list[int]] = []
+    for number in sorted({*numbers}):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    texts = [f"{first}-{last}" if last > first else str(first) for first, last in runs[:most]]
+    return separator.join(texts + ["..."] * (len(runs) > most))

@@ -143,3 +143,12 @@ def sync_folder(folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+FilePath = str | os.PathLike[str]
+
+
+def write_text(path: FilePath, text: str) -> None:
+    """Whole or not at all."""
+    with replacing(Path(path)) as scratch:
+        scratch.write_text(text, "utf-8", errors="backslashreplace")

@@ -15,10 +15,10 @@ from random_draws import axes, axis, filled, index, partner, random_layout, rand
 
 import spmd
 from spmd import nn
-from spmd.planner.compare import mismatch
 from spmd.planner.program import Compute, walk
 from spmd.rules.draw import Draw
 from spmd.rules.ops.elementwise import UFUNCS
+from spmd.sim.compare import mismatch
 from spmd.sim.verify import random_blocks
 
 LARGEST = 600

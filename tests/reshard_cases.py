@@ -1,4 +1,4 @@
-"""Seeded reshards, run on whichever transport is handed in."""
+"""Seeded reshards, run on whichever communicator is handed in."""
 
 import numpy as np
 from random_programs import random_layout, random_mesh
@@ -29,18 +29,18 @@ def random_case(seed, ranks=None, across=False, partial=KINDS):
     return d.floats(shape), random_layout(d, mesh, shape, partial), random_layout(d, other, shape, partial)
 
 
-def run_case(whole, source, target, transport, cluster=NO_LATENCY):
+def run_case(whole, source, target, communicator, cluster=NO_LATENCY):
     blocks = random_blocks(whole, source, np.random.default_rng(0))
-    own = {rank: block for rank, block in blocks.items() if rank in transport.ranks}
-    return reshard_blocks(own, source, target, whole.dtype, transport, cluster)
+    own = {rank: block for rank, block in blocks.items() if rank in communicator.ranks}
+    return reshard_blocks(own, source, target, whole.dtype, communicator, cluster)
 
 
-def assert_right(whole, target, blocks, transport):
+def assert_right(whole, target, blocks, communicator):
     """Parts that live in other processes are fetched; all the rest is compared where it lies."""
-    if target.partial and len(transport.ranks) == 1:
+    if target.partial and len(communicator.ranks) == 1:
         full = replicated(target.mesh, whole.shape)
-        blocks, target = reshard_blocks(blocks, target, full, whole.dtype, transport), full
-    assert {*blocks} == {*transport.ranks} & {*target.mesh.ranks}
+        blocks, target = reshard_blocks(blocks, target, full, whole.dtype, communicator), full
+    assert {*blocks} == {*communicator.ranks} & {*target.mesh.ranks}
     for rank in blocks:
         parts = [blocks[other] for other in target.mesh.group(rank, target.partial)]
         expected = whole[np.ix_(*map(target.block(rank).indices, range(whole.ndim)))]

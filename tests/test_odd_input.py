@@ -17,9 +17,9 @@ from spmd.mesh.notation import parse_layout
 from spmd.mesh.process_mesh import parse_mesh
 from spmd.mesh.profiles import find_cluster, parse_bytes
 from spmd.rules.signature import parse
-from spmd.train.presets import PRESETS
-from spmd.train.sources import find_model
-from spmd.train.weights import file_reader
+from spmd.train.defaults import PRESETS
+from spmd.train.hub.sources import find_model
+from spmd.train.hub.weights import file_reader
 from support import ROOT
 
 CHECKPOINT = ROOT / "tests" / "train" / "checkpoint_v1"

@@ -6,7 +6,7 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from spmd.train.sources import find_model
+from spmd.train.hub.sources import find_model
 
 WORDS = ["<unk>", "<s>", "</s>", "a", "b", "c", "d", "e"]
 LLAMA = {

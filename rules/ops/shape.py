@@ -39,9 +39,9 @@ def _reshape_rule(x: Shape, *, shape: Shape) -> Rule:
         # A dim of size 1 can be split too (one rank holds it), so those that both shapes have are paired.
         ones = [[(math.prod(s[:dim]), dim) for dim, size in enumerate(s) if size == 1] for s in (x, shape)]
         for place, dim in ones[0]:
-            if twin := next((pair for pair in ones[1] if pair[0] == place), None):
-                ones[1].remove(twin)
-                share([dim, twin[1]], 1, fronts)
+            if match := next((pair for pair in ones[1] if pair[0] == place), None):
+                ones[1].remove(match)
+                share([dim, match[1]], 1, fronts)
     whole = [
         {f"{prefix}{dim}": size for dim, size in enumerate(side) if not same(size, 1)}
         for prefix, side in zip("ab", rest)

@@ -18,11 +18,11 @@ from spmd.errors import Error, Source
 from spmd.mesh.block import Array
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh
-from spmd.planner.program import Plan
+from spmd.planner.program import Program
 from spmd.rules.op import Op
 from spmd.rules.ops.creation import Literal
 from spmd.runtime.arrays import SAME_ARRAYS, Borrowed, ShardedArray, copy_axes, own_blocks
-from spmd.runtime.communicator import Transport, shared_rows
+from spmd.runtime.communicator import Communicator, shared_rows
 from spmd.runtime.cpu.checksum import checksum
 
 # Explanations may quote a path, which can differ between hosts.
@@ -36,18 +36,18 @@ SAME_DATA = "Give every rank the same, or use spmd.from_local for data that each
 class Agreement:
     """What the ranks make sure of before each call of one plan: that it is this plan, with the same arguments."""
 
-    def __init__(self, plan: Plan, transport: Transport) -> None:
-        self.plan, self.transport = plan, transport
-        self._meetings = transport.meetings if len(transport.ranks) < plan.mesh.size else None
-        self._occasion = _named(plan) if self._meetings else ""
-        slots = {name: plan.slots[index] for name, index in sorted(plan.inputs.items())}
+    def __init__(self, program: Program, communicator: Communicator) -> None:
+        self.program, self.communicator = program, communicator
+        self._meetings = communicator.checks if len(communicator.ranks) < program.mesh.size else None
+        self._occasion = _named(program) if self._meetings else ""
+        slots = {name: program.slots[index] for name, index in sorted(program.inputs.items())}
         self._dtypes = {name: slot.dtype for name, slot in slots.items()}
         split = {name: slot for name, slot in slots.items() if not _is_whole(slot.layout)}
         self._large = {name for name, x in split.items() if math.prod(x.layout.shape) * x.dtype.itemsize > LARGE_BYTES}
 
     def require(self, arguments: Mapping[str, Any], names: Iterable[str] | None = None) -> None:
         """Compares the arguments with these `names`, by default all. They must have their planned shapes."""
-        if not (meetings := self._meetings):
+        if not (checks := self._meetings):
             return
         if names is None:
             fixed = sorted(arguments.keys() - self._dtypes.keys()) if len(arguments) > len(self._dtypes) else ()
@@ -56,10 +56,12 @@ class Agreement:
         marks = self._marks(arguments, names, self._large, borrowed)
         whole = partial(self._whole, arguments, names) if self._large else None
         # Python's hash of integers is the same in every process.
-        if not meetings.compare(self._occasion, hash(tuple(marks)), whole):
+        if not checks.compare(self._occasion, hash(tuple(marks)), whole):
             self._refuse(arguments, names, marks)
         if borrowed:
-            refuse_unequal_copies(borrowed, self.plan.mesh, self.transport, "It has changed since spmd.from_local.")
+            refuse_unequal_copies(
+                borrowed, self.program.mesh, self.communicator, "It has changed since spmd.from_local."
+            )
 
     def _marks(
         self, arguments: Mapping[str, Any], names: Iterable[str], sampled: Set[str], borrowed: dict[str, Any]
@@ -85,8 +87,8 @@ class Agreement:
         return hash(tuple(self._marks(arguments, names, frozenset(), {})))
 
     def _refuse(self, arguments: Mapping[str, Any], names: Iterable[str], marks: list[int]) -> None:
-        (own,), mesh = self.transport.ranks, self.plan.mesh
-        rows, first = shared_rows({own: marks}, mesh, self.transport, "a comparison of arguments"), mesh.ranks[0]
+        (own,), mesh = self.communicator.ranks, self.program.mesh
+        rows, first = shared_rows({own: marks}, mesh, self.communicator, "a comparison of arguments"), mesh.ranks[0]
         for column, name in enumerate(names):
             for rank in (rank for rank in mesh.ranks if rows[rank][column] != rows[first][column]):
                 advice = SAME_ARRAYS if isinstance(arguments[name], ShardedArray) else SAME_DATA
@@ -113,17 +115,17 @@ def _places(size: int) -> Array:
     return (starts[:, None] + np.arange(RUN_LENGTH)).ravel()
 
 
-def _named(plan: Plan) -> str:
-    text = f"a call of plan {fingerprint(plan)}"
-    for first in plan.collectives[:1]:
+def _named(program: Program) -> str:
+    text = f"a call of plan {fingerprint(program)}"
+    for first in program.collectives[:1]:
         over, source = f" over {'+'.join(first.axes)}" * bool(first.axes), f" of {first.source}" * bool(first.source)
         text += f" (first collective: {first.kind}{over}{source})"
     return text
 
 
-def fingerprint(plan: Plan) -> str:
+def fingerprint(program: Program) -> str:
     """The same in every process that has the same steps, layouts and constants."""
-    return _digest((plan.mesh, plan.slots, plan.inputs, plan.outputs, plan.steps), {}).hex()[:16]
+    return _digest((program.mesh, program.slots, program.inputs, program.outputs, program.steps), {}).hex()[:16]
 
 
 def _digest(x: Any, known: dict[int, tuple[Any, bytes]]) -> bytes:
@@ -153,7 +155,9 @@ def _parts(x: Any, known: dict[int, tuple[Any, bytes]]) -> list[bytes]:
     return [getattr(x, "__qualname__", type(x).__name__).encode()]
 
 
-def refuse_unequal_copies(arrays: Mapping[str, Any], mesh: ProcessMesh, transport: Transport, advice: str) -> None:
+def refuse_unequal_copies(
+    arrays: Mapping[str, Any], mesh: ProcessMesh, communicator: Communicator, advice: str
+) -> None:
     """A plain array must be the same on all ranks, and a block on all that hold it. Every rank must call this."""
     groups = {name: axes for name, x in arrays.items() if (axes := _copy_axes(x, mesh))}
     if not groups:
@@ -163,8 +167,8 @@ def refuse_unequal_copies(arrays: Mapping[str, Any], mesh: ProcessMesh, transpor
         block = own_blocks(x).get(rank) if isinstance(x, ShardedArray) else np.asarray(x)
         return 0 if block is None else checksum(block)
 
-    own = {rank: [own_checksum(arrays[name], rank) for name in groups] for rank in transport.ranks}
-    rows = shared_rows(own, mesh, transport, "a comparison of copies")
+    own = {rank: [own_checksum(arrays[name], rank) for name in groups] for rank in communicator.ranks}
+    rows = shared_rows(own, mesh, communicator, "a comparison of copies")
     for column, (name, axes) in enumerate(groups.items()):
         holders = x.layout.mesh if isinstance(x := arrays[name], ShardedArray) else mesh
         firsts = holders.grid[tuple(slice(1) if axis in axes else slice(None) for axis in holders.names)]

@@ -14,7 +14,7 @@ from spmd.mesh.dist_attr import DistAttr
 from spmd.rules.symbols import Symbolic, is_symbolic
 from spmd.runtime.arrays import Borrowed, ShardedArray, blocks_of, moved
 from spmd.runtime.binding import SMALL
-from spmd.runtime.communicator import Blocks, Transport
+from spmd.runtime.communicator import Blocks, Communicator
 
 
 def refuse_other_names(traced: TracedFunction, given: Mapping[str, Any]) -> None:
@@ -58,10 +58,10 @@ def sizes_of(graph: Graph, given: Mapping[str, Any], names: Iterable[str] | None
     return sizes
 
 
-def blocks_for(name: str, value: Any, layout: DistAttr, dtype: Any, transport: Transport, owned: bool) -> Blocks:
+def blocks_for(name: str, value: Any, layout: DistAttr, dtype: Any, communicator: Communicator, owned: bool) -> Blocks:
     """An argument's blocks. If `owned`, the plan may write to them."""
     if isinstance(value, ShardedArray):
-        if value._transport.ranks != transport.ranks:
+        if value._communicator.ranks != communicator.ranks:
             raise Error(f"{name} lives on other ranks than this plan. Gather it with np.asarray first.")
         blocks = value.blocks if value.layout == layout else moved(value, layout)
         if owned:
@@ -72,7 +72,7 @@ def blocks_for(name: str, value: Any, layout: DistAttr, dtype: Any, transport: T
         raise Error(f"{name} has a shape but no data. Call the plan with arrays.")
     # NumPy's inner loops, which generated ones call, need aligned elements.
     whole = np.asarray(value, dtype)
-    blocks = blocks_of(whole if whole.flags.aligned else whole.copy(), layout, transport)
+    blocks = blocks_of(whole if whole.flags.aligned else whole.copy(), layout, communicator)
     return {rank: block.copy() for rank, block in blocks.items()} if owned else blocks
 
 
@@ -88,13 +88,13 @@ def refuse_aliases(given: Mapping[str, Any], changed: Collection[str], others: I
     own = {name: _arrays(given[name]) for name in others if type(given[name]) is not ShardedArray}
     for name, arrays in own.items():
         if name in changed and isinstance(given[name], np.ndarray):
-            rivals: Collection[str] = given
+            overlapping: Collection[str] = given
         elif any(x.nbytes > SMALL for x in arrays):
-            rivals = [x for x in changed if x not in own]
+            overlapping = [x for x in changed if x not in own]
         else:
             # A small array is copied before the plan writes to what was donated.
             continue
-        _refuse(name, [x for x in rivals if x != name and _overlap(arrays, _arrays(given[x]))])
+        _refuse(name, [x for x in overlapping if x != name and _overlap(arrays, _arrays(given[x]))])
 
 
 def _arrays(value: Any) -> list[Any]:

@@ -14,15 +14,16 @@ from spmd.api.rounding import distance, rounding_bounds
 from spmd.errors import CheckError
 from spmd.graph.ir import Graph, Var, evaluate
 from spmd.graph.tree import leaves, map_leaves
+from spmd.launch.environment import ranks_text
 from spmd.mesh.block import Array
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reductions import DType, accumulator, is_float
-from spmd.planner.compare import mismatch, relative_error, tolerance
 from spmd.planner.program import Compute, Move, Repeat
 from spmd.runtime.arrays import ShardedArray, gathered_on, scattered_from
 from spmd.runtime.communicator import Blocks
-from spmd.runtime.executor import Interpreter
+from spmd.runtime.executor import Executor
+from spmd.sim.compare import mismatch, relative_error, tolerance
 
 # In the search for the first difference, the rounding of this many values is held at once.
 MEASURED_TOGETHER = 32
@@ -35,11 +36,11 @@ UNTRACEABLE = (
 class Referee:
     """The mesh's first rank gathers, computes the expected values and judges. All ranks make each call."""
 
-    def __init__(self, graph: Graph, interpreter: Interpreter) -> None:
-        self.graph, self.interpreter = graph, interpreter
-        self.plan, self.transport = interpreter.plan, interpreter.transport
+    def __init__(self, graph: Graph, executor: Executor) -> None:
+        self.graph, self.executor = graph, executor
+        self.plan, self.communicator = executor.program, executor.communicator
         self.rank = self.plan.mesh.ranks[0]
-        self.is_here = self.rank in self.transport.ranks
+        self.is_here = self.rank in self.communicator.ranks
         self._worst, self._fault = 0.0, ""
 
     @cached_property
@@ -63,7 +64,7 @@ class Referee:
     def alone(self, work: Callable[[], Any]) -> Any:
         """`work()` on the judging rank, while the others sleep."""
         result = work() if self.is_here else None
-        self.transport.announce(self.rank, "")
+        self.communicator.announce(self.rank, "")
         return result
 
     def compare(
@@ -102,7 +103,7 @@ class Referee:
 
     def _verdict(self) -> tuple[float, str]:
         """The largest relative difference and the first mismatch since the last verdict."""
-        worst, fault = json.loads(self.transport.announce(self.rank, json.dumps([self._worst, self._fault])))
+        worst, fault = json.loads(self.communicator.announce(self.rank, json.dumps([self._worst, self._fault])))
         self._worst, self._fault = 0.0, ""
         return worst, fault
 
@@ -137,14 +138,14 @@ class Referee:
             if slot.var is not None and not slot.layout.has_halo and index in outside_loops:
                 maker = step.op if isinstance(step, Compute) else step.hop.kind
                 name = f"{slot.name} (from {maker}{f' at {step.source}' if step.source else ''})"
-                actual = ShardedArray(slot.layout, slot.dtype, blocks, self.transport, self.plan.mesh)
+                actual = ShardedArray(slot.layout, slot.dtype, blocks, self.communicator, self.plan.mesh)
                 precision, bound = self._precisions.get(slot.var), partial(rounding, slot.var)
                 self.compare(name, actual, values.get(slot.var), precision=precision, rounding=bound)
 
         blocks = {
-            n: scattered_from(self.rank, wholes.get(n), x.layout, x.dtype, self.transport) for n, x in slots.items()
+            n: scattered_from(self.rank, wholes.get(n), x.layout, x.dtype, self.communicator) for n, x in slots.items()
         }
-        self.interpreter.run(blocks, watch)
+        self.executor.run(blocks, watch)
         return self._verdict()[1]
 
     def check_call(
@@ -197,4 +198,15 @@ def _every_replica(root: int, x: ShardedArray) -> Iterator[Array | None]:
         part = ProcessMesh(ranks, **{axis: mesh[axis] if axis in used else 1 for axis in mesh.names})
         own = DistAttr(part, layout.dims, layout.partial, layout.reduction)
         blocks = {rank: block for rank, block in x.blocks.items() if rank in ranks}
-        yield gathered_on(root, ShardedArray(own, x.dtype, blocks, x._transport, mesh))
+        yield gathered_on(root, ShardedArray(own, x.dtype, blocks, x._communicator, mesh))
+
+
+def passed(say: Callable[[str], None], error: float, ranks: int, what: str = "the results") -> dict[str, Any]:
+    say(f"Check passed: on {ranks_text(ranks)}, {what} match one process")
+    say(f"(largest relative difference {error:.1e}).")
+    return {"ok": True, "max_error": error}
+
+
+def failed(say: Callable[[str], None], error: CheckError) -> dict[str, Any]:
+    say(f"Check failed. {error.message}")
+    return {"ok": False, "message": error.message}

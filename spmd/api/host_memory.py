@@ -11,7 +11,7 @@ from spmd.errors import Error
 from spmd.mesh.profiles import parse_bytes
 from spmd.planner.memory import Memory
 from spmd.report.text import size_text
-from spmd.runtime.communicator import Transport
+from spmd.runtime.communicator import Communicator
 
 HOST_MEMORY = "SPMD_HOST_MEMORY"
 
@@ -52,10 +52,10 @@ def require_room(needed: float, what: str, processes: int = 1) -> None:
         )
 
 
-def require_room_for(memory: Memory, transport: Transport, shared_arguments: bool = False) -> None:
+def require_room_for(memory: Memory, communicator: Communicator, shared_arguments: bool = False) -> None:
     """Each rank on this host counts as the fullest one. Virtual ranks may take views of `shared_arguments`."""
-    hosts = getattr(transport, "hosts", None)
-    count = hosts.count(hosts[transport.ranks[0]]) if hosts else len(transport.ranks)
+    hosts = getattr(communicator, "hosts", None)
+    count = hosts.count(hosts[communicator.ranks[0]]) if hosts else len(communicator.ranks)
     shared = memory.peak_by_kind["arguments"] if shared_arguments and not hosts else 0
     what = f"The plan's {count} ranks need" if count > 1 else "The plan needs"
     require_room((memory.peak_bytes - shared) * count + shared, what, count if hosts else 1)

@@ -15,11 +15,11 @@ from spmd.graph.ir import Graph
 from spmd.planner.chosen import Chosen
 from spmd.planner.memory import Memory
 from spmd.planner.problem import Problem
-from spmd.planner.program import Plan
-from spmd.runtime.communicator import Transport
+from spmd.planner.program import Program
+from spmd.runtime.communicator import Communicator
 from spmd.runtime.cpu.backend import CPU
-from spmd.runtime.executor import Interpreter
-from spmd.runtime.pipeline import interpreter_for
+from spmd.runtime.executor import Executor
+from spmd.runtime.pipeline import executor_for
 from spmd.sim.timeline import Timeline, timeline_of
 
 # The caches of these packages are keyed by shapes, so a plan at ever new sizes would fill them with hundreds of MB.
@@ -28,7 +28,7 @@ _PLANNING = ("spmd.mesh.", "spmd.planner.", "spmd.rules.", "spmd.runtime.")
 _COMPILED = "spmd.runtime.cpu."
 _LRU_CACHE = type(lru_cache(len))
 MOST_CACHED_PROGRAMS = 8
-_programs_run: WeakKeyDictionary[Transport, int] = WeakKeyDictionary()
+_programs_run: WeakKeyDictionary[Communicator, int] = WeakKeyDictionary()
 
 
 @dataclass
@@ -36,12 +36,12 @@ class Lowered:
     """It calls `connect` only to run, so that planning needs no MPI."""
 
     graph: Graph
-    connect: Callable[[], Transport]
+    connect: Callable[[], Communicator]
     chosen: Chosen
     problem: Problem | None = None
 
     @property
-    def program(self) -> Plan:
+    def program(self) -> Program:
         return self.chosen.program
 
     @property
@@ -53,12 +53,12 @@ class Lowered:
         return timeline_of(self.program)
 
     @cached_property
-    def interpreter(self) -> Interpreter:
-        transport = self.connect()
-        _programs_run[transport] = count = _programs_run.get(transport, 0) + 1
+    def executor(self) -> Executor:
+        communicator = self.connect()
+        _programs_run[communicator] = count = _programs_run.get(communicator, 0) + 1
         if count > MOST_CACHED_PROGRAMS:
             _empty_caches()
-        return interpreter_for(self.program, CPU, transport)
+        return executor_for(self.program, CPU, communicator)
 
     @cached_property
     def agreement(self) -> Agreement:

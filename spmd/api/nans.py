@@ -10,9 +10,9 @@ import numpy as np
 from spmd.errors import Error
 from spmd.mesh.block import Array
 from spmd.mesh.reductions import is_float
-from spmd.planner.program import Compute, Move, Plan, Repeat, Step, walk
-from spmd.runtime.communicator import Blocks, Transport, summed
-from spmd.runtime.executor import Interpreter
+from spmd.planner.program import Compute, Move, Program, Repeat, Step, walk
+from spmd.runtime.communicator import Blocks, Communicator, summed
+from spmd.runtime.executor import Executor
 
 DEBUG_NANS = "SPMD_DEBUG_NANS"
 NAN, INFINITY = 0, 1
@@ -22,29 +22,29 @@ def is_debugging_nans() -> bool:
     return os.environ.get(DEBUG_NANS, "0") not in ("", "0")
 
 
-def run_refusing_nans(interpreter: Interpreter, inputs: Mapping[str, Blocks]) -> dict[str, dict[int, Array]]:
-    finder = NanFinder(interpreter.plan, interpreter.transport)
+def run_refusing_nans(executor: Executor, inputs: Mapping[str, Blocks]) -> dict[str, dict[int, Array]]:
+    finder = NanFinder(executor.program, executor.communicator)
     finder.begin(inputs)
-    results = interpreter.run(inputs, finder.watch)
+    results = executor.run(inputs, finder.watch)
     if cause := finder.cause(results, kinds=[NAN]):
         raise Error(f"{cause} Unset {DEBUG_NANS} to let it pass.")
     return results
 
 
 class NanFinder:
-    def __init__(self, plan: Plan, transport: Transport) -> None:
-        self.plan, self.transport = plan, transport
-        steps = [step for step, _ in walk(plan.steps)]
+    def __init__(self, program: Program, communicator: Communicator) -> None:
+        self.program, self.communicator = program, communicator
+        steps = [step for step, _ in walk(program.steps)]
         self._makers = {slot: step for step in steps for slot in step.writes}
         self._order = {slot: index for index, slot in enumerate(self._makers)}
-        self._carried = dict(_carried(plan.steps))
+        self._carried = dict(_carried(program.steps))
         # By kind and slot: whether it has held such a value, and whether it did before any of its operands had.
-        self._held, self._made = self._flags = np.zeros((2, 2, len(plan.slots)), np.int64)
+        self._held, self._made = self._flags = np.zeros((2, 2, len(program.slots)), np.int64)
 
     def begin(self, inputs: Mapping[str, Blocks]) -> None:
         self._flags[:] = 0
         for name, blocks in inputs.items():
-            slot = self.plan.inputs[name]
+            slot = self.program.inputs[name]
             self._held[:, slot] = self._made[:, slot] = _kinds_in(blocks)
 
     def watch(self, step: Compute | Move, slot: int, blocks: Blocks) -> None:
@@ -55,10 +55,10 @@ class NanFinder:
 
     def cause(self, names: Iterable[str], kinds: Sequence[int] = (NAN, INFINITY)) -> str | None:
         """Where the first of these results that is not finite got that from. Every rank must call this."""
-        held, made = summed(self._flags, self.plan.mesh, self.transport, "the search for a NaN")
+        held, made = summed(self._flags, self.program.mesh, self.communicator, "the search for a NaN")
         for kind in kinds:
-            for name in (name for name in names if held[kind, self.plan.outputs[name]]):
-                origin = self._origin([self.plan.outputs[name]], held[kind], made[kind])
+            for name in (name for name in names if held[kind, self.program.outputs[name]]):
+                origin = self._origin([self.program.outputs[name]], held[kind], made[kind])
                 text = f"The {'infinity' if kind else 'NaN'} in {name} {self._described(origin)}"
                 if kind == NAN and (infinite := [slot for slot in self._operands(origin) if held[INFINITY, slot]]):
                     earlier = self._origin(infinite, held[INFINITY], made[INFINITY])
@@ -82,7 +82,7 @@ class NanFinder:
 
     def _described(self, slot: int) -> str:
         if (step := self._makers.get(slot)) is None:
-            return f"came in with the argument {self.plan.slots[slot].name}"
+            return f"came in with the argument {self.program.slots[slot].name}"
         maker = step.op if isinstance(step, Compute) else step.hop.kind
         where = f" at {step.source}" if step.source else ""
         return f"was first made by {maker}{where}{', in the backward pass' * step.backward}"

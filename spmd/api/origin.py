@@ -1,4 +1,4 @@
-"""Where a `Plan` gets its program for a call."""
+"""Where a `Program` gets its program for a call."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from spmd.api.arguments import refuse_other_fixed, refuse_other_names, sizes_of
-from spmd.api.arrays import pick_transport
+from spmd.api.arrays import pick_communicator
 from spmd.api.choosing import Goal, choose, no_collection
 from spmd.api.lowered import Lowered
 from spmd.api.nans import is_debugging_nans
@@ -26,11 +26,11 @@ from spmd.graph.patterns import Pattern
 from spmd.graph.tree import leaves, map_leaves, matching
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.planner.given import matched, pose
-from spmd.planner.pipeline.settings import Pipeline
-from spmd.planner.program import Plan
+from spmd.planner.pipeline.stages import Pipeline
+from spmd.planner.program import Program
 from spmd.rules.symbols import Symbolic, bound
 from spmd.runtime.arrays import ShardedArray
-from spmd.runtime.communicator import Transport
+from spmd.runtime.communicator import Communicator
 from spmd.runtime.cpu.backend import CPU
 
 # Symbols are shown and priced at this size times the number of ranks.
@@ -55,7 +55,7 @@ class Origin:
     ) -> None:
         self.function, self.names, self.traced = function, names, traced
         self.mesh, self._comm, self.fuses = mesh, comm, fuses
-        self._connected: dict[int, Transport] = {}
+        self._connected: dict[int, Communicator] = {}
         sizes = (size for var in traced.graph.inputs.values() for size in traced.graph.types[var].shape)
         self.nominal = {str(size): NOMINAL_SIZE * mesh.size for size in sizes if isinstance(size, Symbolic)}
 
@@ -74,20 +74,20 @@ class Origin:
         return self.traced, self.at(sizes)
 
     @property
-    def transport(self) -> Transport:
+    def communicator(self) -> Communicator:
         # Not a cached_property: Python 3.11's has one lock for all plans, and joining waits for the other ranks.
-        return self._connected.get(0) or self._connected.setdefault(0, pick_transport(self.mesh, self._comm))
+        return self._connected.get(0) or self._connected.setdefault(0, pick_communicator(self.mesh, self._comm))
 
     def holds(self, sizes: Mapping[str, int]) -> bool:
         """Whether the function takes the traced path at these sizes."""
         return all(guard.holds(sizes) for guard in self.traced.graph.guards)
 
-    def _finished(self, program: Plan, graph: Graph) -> Plan:
+    def _finished(self, program: Program, graph: Graph) -> Program:
         # A NaN could be traced only as far as the fused kernel.
         return CPU.fuse(program, graph) if self.fuses and not is_debugging_nans() else program
 
 
-class Wishes(NamedTuple):
+class Options(NamedTuple):
     """The options of `spmd.plan` that say how to trace and to choose."""
 
     layouts: Mapping[str, Any] | None
@@ -103,16 +103,16 @@ class FromFunction(Origin):
     """The function is traced again when a guard fails. Layouts are chosen for each graph and each set of sizes."""
 
     def __init__(
-        self, function: Callable[..., Any], args: tuple[Any, ...], mesh: ProcessMesh, comm: Any, wishes: Wishes
+        self, function: Callable[..., Any], args: tuple[Any, ...], mesh: ProcessMesh, comm: Any, options: Options
     ) -> None:
         arguments = dict(zip(names := argument_names(function, len(args)), args))
-        traced, given = trace(function, arguments, wishes.strict, wishes.patterns), leaves(arguments)
-        super().__init__(function, names, traced, mesh, comm, bool(wishes.patterns))
+        traced, given = trace(function, arguments, options.strict, options.patterns), leaves(arguments)
+        super().__init__(function, names, traced, mesh, comm, bool(options.patterns))
         # The arguments without their data, to trace again between calls.
         self._structure = map_leaves(lambda path, _: path, arguments)
         self._numbers = {name: x for name, x in given.items() if not (kind := type_of(x)) or not kind.shape}
         self._held = {name: x.layout for name, x in given.items() if isinstance(x, ShardedArray)}
-        self._wishes, self._donate = wishes, _globs(wishes.donate)
+        self._options, self._donate = options, _globs(options.donate)
         matched(dict.fromkeys(self._donate), traced.graph.inputs, "donate")
         self._programs = [self._programs_of(traced.graph)]
         self.first = Version(traced, self._programs[0].at)
@@ -147,7 +147,7 @@ class FromFunction(Origin):
         return sizes_of(graph, given, [name for name in graph.inputs if name in given])
 
     def _traced_for(self, arguments: dict[str, Any], given: Mapping[str, Any], cause: Route | None) -> Version:
-        first, wishes = self.traced, self._wishes
+        first, options = self.traced, self._options
         assert first.guards
         # What the function itself puts into its arguments, and the fields of dataclasses, may change.
         free = (*first.guards.records, *(f"{path}." for path in (first.edits.contents if first.edits else ())))
@@ -163,7 +163,7 @@ class FromFunction(Origin):
             return x.dtype.type() if isinstance(x, ShardedArray) and kinds.get(path) is np.generic else x
 
         arguments = map_leaves(as_planned, arguments)
-        traced = trace(self.function, arguments, wishes.strict, wishes.patterns, first.graph.inputs, is_call=True)
+        traced = trace(self.function, arguments, options.strict, options.patterns, first.graph.inputs, is_call=True)
         assert traced.effects
         try:
             version = self._version_of(traced, sizes)
@@ -217,25 +217,25 @@ class FromFunction(Origin):
         ), lowered
 
     def _lower(self, graph: Graph, fuses: bool, named_sizes: Sizes) -> Lowered:
-        sizes, wishes = dict(named_sizes), self._wishes
+        sizes, options = dict(named_sizes), self._options
         graph = graph if not sizes or self.holds(sizes) else self._trace_again(sizes).graph
-        graph, layouts = graph.with_sizes(sizes) if sizes else graph, (wishes.layouts, wishes.out_layouts)
+        graph, layouts = graph.with_sizes(sizes) if sizes else graph, (options.layouts, options.out_layouts)
         arguments = [name for name in graph.inputs if not name.startswith(OUTSIDE)]
         donated = frozenset(name for glob in self._donate for name in matching(glob, arguments))
         finished = self._finished if fuses else lambda program, graph: program
-        if wishes.pipeline:
+        if options.pipeline:
             given = layouts, donated, self._held
-            problem, chosen = choose_pipeline(graph, self.mesh, wishes.pipeline, *given, wishes.goal, finished)
+            problem, chosen = choose_pipeline(graph, self.mesh, options.pipeline, *given, options.goal, finished)
         else:
             problem = pose(graph, self.mesh, *layouts, donated, self._held)
-            chosen = choose(problem, wishes.goal, donated, lambda x: finished(x, problem.graph))
-        return Lowered(problem.graph, lambda: self.transport, chosen, problem)
+            chosen = choose(problem, options.goal, donated, lambda x: finished(x, problem.graph))
+        return Lowered(problem.graph, lambda: self.communicator, chosen, problem)
 
     def _trace_again(self, sizes: Mapping[str, int]) -> TracedFunction:
         graph = self.traced.graph
         specs = {name: ArraySpec(*bound(graph.types[var], sizes)) for name, var in graph.inputs.items()}
         arguments = map_leaves(lambda _, name: (specs | self._numbers)[name], self._structure)
-        return trace(self.function, arguments, self._wishes.strict, self._wishes.patterns)
+        return trace(self.function, arguments, self._options.strict, self._options.patterns)
 
 
 def _globs(donate: object) -> list[str]:

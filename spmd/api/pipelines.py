@@ -15,12 +15,11 @@ from spmd.planner.chosen import Chosen
 from spmd.planner.given import pose
 from spmd.planner.lower import lower
 from spmd.planner.pipeline.parts import finished
-from spmd.planner.pipeline.settings import Pipeline, stage_meshes
-from spmd.planner.pipeline.staging import named_cuts, staged
+from spmd.planner.pipeline.placement import named_cuts, staged
+from spmd.planner.pipeline.stages import Pipeline, relocated, stage_meshes
 from spmd.planner.pipeline.tied import with_separate_totals
-from spmd.planner.pipeline.transfers import relocated
 from spmd.planner.problem import Problem
-from spmd.planner.program import Plan
+from spmd.planner.program import Program
 from spmd.planner.propagate import propagate
 
 # A search sees the plan before it is cut. If a stage does not fit, it is asked this often for a leaner one.
@@ -43,7 +42,7 @@ def choose_pipeline(
     donated: Collection[str],
     held: Mapping[str, DistAttr],
     goal: Goal,
-    finish: Callable[[Plan, Graph], Plan],
+    finish: Callable[[Program, Graph], Program],
 ) -> tuple[Problem, Chosen]:
     """The problem is that of the first stage's mesh."""
     first, cuts = stage_meshes(mesh, pipeline.axis)[0], named_cuts(graph, mesh, pipeline)
@@ -59,7 +58,7 @@ def choose_pipeline(
     if any(x.mesh != first for side in (given.inputs, given.outputs, given.marks) for x in side.values()):
         raise Error(f"A pipeline chooses each value's stage itself. Give layouts on the axes of {first}.")
 
-    def cut(whole: Plan, bound: float | None = None) -> Chosen:
+    def cut(whole: Program, bound: float | None = None) -> Chosen:
         lowered = staged(whole, mesh, pipeline, given.ties, cuts, cap or goal.cluster.memory)
         return Chosen(lowered, finished(lowered, lambda part: finish(part, problem.graph)), bound, cap)
 
@@ -72,13 +71,17 @@ def choose_pipeline(
 
 
 def _searched(
-    problem: Problem, goal: Goal, donated: Collection[str], cap: int | None, cut: Callable[[Plan, float | None], Chosen]
+    problem: Problem,
+    goal: Goal,
+    donated: Collection[str],
+    cap: int | None,
+    cut: Callable[[Program, float | None], Chosen],
 ) -> Chosen:
     """The first plan that fits once it is cut, or else the leanest. Cutting only adds steps, so the bound holds."""
     from spmd.planner.search.solve import search
 
     def within(allowed: int | None, seconds: float) -> Chosen:
-        return search(problem, goal.cluster, allowed, donated, seconds, lambda plan: plan, goal.dialect)
+        return search(problem, goal.cluster, allowed, donated, seconds, lambda program: program, goal.dialect)
 
     whole = within(None, goal.time_limit / (2 if cap else 1))
     best = cut(whole.lowered, whole.lower_bound)

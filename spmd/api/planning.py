@@ -15,11 +15,11 @@ from spmd.api.checking import Referee
 from spmd.api.choosing import goal_of, no_collection
 from spmd.api.nans import is_debugging_nans, run_refusing_nans
 from spmd.api.nesting import TreeShape
-from spmd.api.origin import FromFunction, Origin, Wishes
+from spmd.api.origin import FromFunction, Options, Origin
 from spmd.api.pipelines import pipeline_of
-from spmd.api.showing import Shown
 from spmd.api.versions import Version
 from spmd.errors import Error
+from spmd.files import FilePath, write_text
 from spmd.frontend.numpy.function import name_of
 from spmd.frontend.numpy.patterns import patterns_for
 from spmd.graph.ir import WRITTEN
@@ -28,12 +28,19 @@ from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.planner import program as data
-from spmd.planner.pipeline.settings import Pipeline
+from spmd.planner.pipeline.stages import Pipeline
+from spmd.report.listing import listing
+from spmd.report.page import frame, page
+from spmd.report.reasons import reason_for
+from spmd.report.spans import predicted_events
+from spmd.report.summary import summary
+from spmd.report.text import joined
+from spmd.report.trace import write_trace
 from spmd.report.view import View
 from spmd.runtime.arrays import ShardedArray, give_up, overwrite, own_blocks
 from spmd.runtime.binding import Watch
-from spmd.runtime.communicator import Blocks, Transport, Turn
-from spmd.runtime.executor import Interpreter
+from spmd.runtime.communicator import Blocks, Communicator, Turn
+from spmd.runtime.executor import Executor
 
 UNEQUAL = (
     "That must give the same on every rank. Draw random numbers with spmd.nn.Random, or seed every rank's generator "
@@ -76,12 +83,12 @@ def plan(
     if not callable(function):
         raise Error(f"spmd.plan needs a function first, not a {type(function).__name__}.")
     goal, mesh = goal_of(auto, memory, cluster, time_limit), as_mesh(mesh)
-    wishes = Wishes(layouts, out_layouts, donate, strict, patterns_for(fuse), goal, pipeline_of(pipeline, mesh))
+    options = Options(layouts, out_layouts, donate, strict, patterns_for(fuse), goal, pipeline_of(pipeline, mesh))
     with no_collection():
-        return Plan(FromFunction(function, args, mesh, comm, wishes))
+        return Plan(FromFunction(function, args, mesh, comm, options))
 
 
-class Plan(Shown):
+class Plan:
     """What `spmd.plan` returns. Print it, call it like the function, or `check` it."""
 
     def __init__(self, origin: Origin) -> None:
@@ -146,9 +153,31 @@ class Plan(Shown):
     def __repr__(self) -> str:
         return f"<plan of {name_of(self._origin.function)} on {self.mesh!r}: {len(self.collectives)} collectives>"
 
+    def __str__(self) -> str:
+        return joined(listing(self._view))
+
+    def summary(self) -> str:
+        """One screen: time, memory, traffic, the arguments' layouts and the costliest collectives."""
+        return joined(summary(self._view))
+
+    def why(self, subject: str | int) -> str:
+        """Explains a tensor, given its name, or a collective, given its index in `collectives`."""
+        return joined(reason_for(self._view, subject).lines())
+
+    def write_html(self, path: FilePath) -> None:
+        """Writes one self-contained page on which to explore the plan."""
+        write_text(path, page(self._view))
+
+    def write_trace(self, path: FilePath) -> None:
+        """Writes the predicted timeline as a Chrome trace, which Perfetto opens."""
+        write_trace(path, predicted_events(self._view))
+
+    def _repr_html_(self) -> str:
+        return frame(self._view)
+
     def __call__(self, *args: Any) -> Any:
         """Runs on MPI ranks under mpirun, else on virtual ranks. The results are `ShardedArray`s."""
-        with Turn(self._transport):
+        with Turn(self._communicator):
             given = self._leaves(args)
             version = self._origin.version_for(args, given, self._last_shape)
             effects, edits = version.traced.effects, version.traced.edits
@@ -176,7 +205,7 @@ class Plan(Shown):
 
         It returns the largest relative difference, and leaves the arguments as they are.
         """
-        with Turn(self._transport):
+        with Turn(self._communicator):
             given = self._leaves(args)
             version, names = self._origin.version_for(args, given, self._last_shape), self._origin.names
             if version.traced.effects:
@@ -184,7 +213,7 @@ class Plan(Shown):
             results = self._run(version, given, consume=False)
             lowered = version.at(self._sizes(version, given))
             reference, arguments = version.reference(self._origin.function, names), dict(zip(names, args))
-            return Referee(lowered.graph, lowered.interpreter).check_call(
+            return Referee(lowered.graph, lowered.executor).check_call(
                 reference, {**arguments, **version.constants}, results
             )
 
@@ -192,14 +221,14 @@ class Plan(Shown):
         """Writes it as JSON for `spmd.load_plan`. A plan with symbolic sizes is saved for the `sizes` given."""
         from spmd.api.saving import save_plan
 
-        save_plan(self, path, sizes)
+        save_plan(self._origin, path, sizes)
 
     def _referee(self) -> Referee:
-        return Referee(self._shown.graph, self._shown.interpreter)
+        return Referee(self._shown.graph, self._shown.executor)
 
     @property
-    def _transport(self) -> Transport:
-        return self._origin.transport
+    def _communicator(self) -> Communicator:
+        return self._origin.communicator
 
     def _leaves(self, args: tuple[Any, ...]) -> dict[str, Any]:
         if len(args) != len(names := self._origin.names):
@@ -241,19 +270,31 @@ class Plan(Shown):
         inputs |= lowered.ports.fitted(given, others)
         for name in () if consume else program.donated:
             inputs[name] = {rank: block.copy() for rank, block in inputs[name].items()}
-        interpreter = lowered.interpreter
+        executor = lowered.executor
         give_up(map(given.__getitem__, spent))
         if ignored := version.traced.ignored:
             with np.errstate(**dict.fromkeys(ignored, "ignore")):  # type: ignore[arg-type]
-                blocks = self._perform(interpreter, inputs)
+                blocks = self._perform(executor, inputs)
         else:
-            blocks = self._perform(interpreter, inputs)
+            blocks = self._perform(executor, inputs)
         results = lowered.ports.results(blocks, program.outputs)
         # Another plan on virtual ranks has a lock of its own, and a thread may have donated these to it meanwhile.
         for name in {*sharded}.difference(unready):
             own_blocks(given[name])
         return results
 
-    def _perform(self, interpreter: Interpreter, inputs: Mapping[str, Blocks]) -> Mapping[str, Blocks]:
+    def _perform(self, executor: Executor, inputs: Mapping[str, Blocks]) -> Mapping[str, Blocks]:
         refuses_nans = not self._watch and is_debugging_nans()
-        return run_refusing_nans(interpreter, inputs) if refuses_nans else interpreter.run(inputs, self._watch)
+        return run_refusing_nans(executor, inputs) if refuses_nans else executor.run(inputs, self._watch)
+
+
+def load_plan(path: FilePath, *, ops: Iterable[Any] = (), comm: Any = None) -> Plan:
+    """Reads what `plan.save` wrote, and verifies every op's layouts against its rule.
+
+    ops: the ops of the plan that were declared with `spmd.op`, since code is not saved.
+    comm: the mpi4py communicator to run on, by default the whole job's.
+    """
+    from spmd.api.saving import loaded
+
+    with no_collection():
+        return Plan(loaded(path, ops, comm))

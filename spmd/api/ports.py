@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from spmd.api.arguments import blocks_for
-from spmd.planner.program import Plan
+from spmd.planner.program import Program
 from spmd.runtime.arrays import ShardedArray, is_lent, moved, new_serials, own_blocks
-from spmd.runtime.communicator import Blocks, Transport
+from spmd.runtime.communicator import Blocks, Communicator
 
 
 class Ports:
-    def __init__(self, program: Plan, transport: Transport) -> None:
-        self.program, self.transport = program, transport
+    def __init__(self, program: Program, communicator: Communicator) -> None:
+        self.program, self.communicator = program, communicator
         inputs = {name: program.slots[index] for name, index in program.inputs.items()}
         # Results take the arguments' very layouts, so that one that comes back is known by identity.
         layouts = {slot.layout: slot.layout for slot in inputs.values()}
@@ -23,17 +23,17 @@ class Ports:
         outputs = ((name, program.slots[index]) for name, index in program.outputs.items())
         self._outputs = {name: (layouts.get(x.layout, x.layout), x.dtype) for name, x in outputs}
         self._cuts = {
-            name: [(rank, x.layout.block(rank).take) for rank in transport.ranks if rank in x.layout.mesh]
+            name: [(rank, x.layout.block(rank).take) for rank in communicator.ranks if rank in x.layout.mesh]
             for name, x in inputs.items()
             if not x.layout.partial
         }
 
     def ready(self, given: Mapping[str, Any]) -> tuple[dict[str, Blocks], list[str], list[str]]:
         """The blocks of the arguments that need no check and no change, those of them donated, and the others."""
-        found, donated, others, transport = {}, [], [], self.transport
+        found, donated, others, communicator = {}, [], [], self.communicator
         for name, layout, dtype, is_donated in self._inputs:
             x: Any = given[name]
-            is_placed = type(x) is ShardedArray and x._transport is transport and x._layout is layout
+            is_placed = type(x) is ShardedArray and x._communicator is communicator and x._layout is layout
             if not is_placed or (x._dtype is not dtype and x._dtype != dtype) or (blocks := x._held) is None:
                 others.append(name)
             elif not is_donated:
@@ -52,7 +52,7 @@ class Ports:
 
     def fitted(self, given: Mapping[str, Any], names: Iterable[str]) -> dict[str, Blocks]:
         """The blocks of arguments that are not `ready`: cut, moved or copied."""
-        program, transport, found = self.program, self.transport, dict[str, Blocks]()
+        program, communicator, found = self.program, self.communicator, dict[str, Blocks]()
         for name in names:
             x, slot, owned = given[name], program.slots[program.inputs[name]], name in program.donated
             if isinstance(x, np.ndarray) and (cuts := self._cuts.get(name)) is not None:
@@ -63,19 +63,19 @@ class Ports:
                     is_fit = not owned and block.dtype == dtype and block.flags.aligned
                     blocks[rank] = block if is_fit else np.array(block, dtype, order="C")
                 found[name] = blocks
-            elif isinstance(x, ShardedArray) and x._transport.ranks == transport.ranks:
+            elif isinstance(x, ShardedArray) and x._communicator.ranks == communicator.ranks:
                 held = moved(x, slot.layout)
                 is_shared = owned and held is own_blocks(x) and (type(x) is not ShardedArray or is_lent(x))
                 found[name] = {
                     r: y.copy() if is_shared or (owned and not y.flags.carray) else y for r, y in held.items()
                 }
             else:
-                found[name] = blocks_for(name, x, slot.layout, slot.dtype, transport, owned)
+                found[name] = blocks_for(name, x, slot.layout, slot.dtype, communicator, owned)
         return found
 
     def results(self, blocks: Mapping[str, Blocks], names: Collection[str]) -> dict[str, ShardedArray]:
-        transport, mesh, found = self.transport, self.program.mesh, {}
-        for serial, name in enumerate(names, new_serials(transport, len(names))):
+        communicator, mesh, found = self.communicator, self.program.mesh, {}
+        for serial, name in enumerate(names, new_serials(communicator, len(names))):
             layout, dtype = self._outputs[name]
-            found[name] = ShardedArray(layout, dtype, blocks[name], transport, mesh, serial)
+            found[name] = ShardedArray(layout, dtype, blocks[name], communicator, mesh, serial)
         return found

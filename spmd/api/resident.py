@@ -38,7 +38,7 @@ class Resident:
         self._other_results, self._nesting = [*leaves(results).values()], Nesting(results)
 
     def __call__(self, batch: Any) -> dict[str, Any]:
-        with Turn(self.plan._transport):
+        with Turn(self.plan._communicator):
             return self._run(batch)
 
     def _run(self, batch: Any) -> dict[str, Any]:
@@ -57,7 +57,7 @@ class Resident:
                     blocks[name] = x._held
         inputs = blocks | lowered.ports.fitted(given, given)
         try:
-            run = plan._perform(lowered.interpreter, inputs)
+            run = plan._perform(lowered.executor, inputs)
         except BaseException:
             # Some of them may hold their next values already.
             give_up(self._arrays.values())

@@ -76,7 +76,7 @@ def _perturbed(graph: Graph, rng: np.random.Generator, sign: int) -> Graph:
 
     perturb, types, nodes = Op("perturb", kernel, Rule("... -> ...")), [*graph.types], list[Node]()
 
-    def twin(var: Var) -> Var:
+    def perturbed(var: Var) -> Var:
         if not is_inexact(types[var].dtype):
             return var
         types.append(types[var])
@@ -86,7 +86,7 @@ def _perturbed(graph: Graph, rng: np.random.Generator, sign: int) -> Graph:
         if not _adds(graph, node):
             nodes.append(node)
             continue
-        inner = node._replace(inputs=tuple(map(twin, node.inputs)), outputs=tuple(map(twin, node.outputs)))
+        inner = node._replace(inputs=tuple(map(perturbed, node.inputs)), outputs=tuple(map(perturbed, node.outputs)))
         before, after = (
             [Node(perturb, (a,), (b,), loops=node.loops) for a, b in pairs if a != b]
             for pairs in (zip(node.inputs, inner.inputs), zip(inner.outputs, node.outputs))

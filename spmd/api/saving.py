@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import re
-import uuid
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -15,14 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from spmd.api.choosing import no_collection
 from spmd.api.custom_ops import CustomOp
 from spmd.api.lowered import Lowered
 from spmd.api.origin import Origin
-from spmd.api.planning import Plan
 from spmd.api.versions import Version
 from spmd.errors import Error, suggest
-from spmd.files import read_text
+from spmd.files import FilePath, read_text, write_text
 from spmd.frontend.numpy.function import name_of
 from spmd.graph.ir import WRITTEN, evaluate
 from spmd.graph.tree import leaves, map_leaves
@@ -32,26 +28,12 @@ from spmd.planner.pipeline.parts import finished
 from spmd.planner.saved.reading import from_content
 from spmd.planner.saved.schema import FORMAT, MAX_BYTES
 from spmd.planner.saved.writing import Saved, as_text
-from spmd.report.writing import FilePath, write_text
 from spmd.rules.op import Op
 
 
-def save_plan(plan: Plan, path: FilePath, sizes: Mapping[str, int] | None = None) -> None:
-    target, origin = _as_path(path), plan._origin
+def save_plan(origin: Origin, path: FilePath, sizes: Mapping[str, int] | None = None) -> None:
     text = as_text(origin.saved if isinstance(origin, FromFile) and not sizes else _saved(origin, dict(sizes or {})))
-    if os.path.exists(target) and not os.path.isfile(target):
-        return write_text(target, text)
-    # Every rank may save to one path, and then load from it while another still writes.
-    target = Path(os.path.realpath(target))
-    scratch = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        scratch.write_text(text, "utf-8")
-        scratch.replace(target)
-    except OSError as error:
-        raise Error(f"Cannot write {path}: {error.strerror}. Give another path.") from None
-    finally:
-        with contextlib.suppress(OSError):
-            scratch.unlink()
+    write_text(_as_path(path), text)
 
 
 def _saved(origin: Origin, sizes: dict[str, int]) -> Saved:
@@ -67,24 +49,6 @@ def _saved(origin: Origin, sizes: dict[str, int]) -> Saved:
     sources = {node.rewrite: node.source for node in lowered.graph.nodes if node.rewrite}
     rewrites = tuple(data.Fusion(pattern, source) for (pattern, _), source in sources.items())
     return Saved(name_of(origin.function), origin.names, traced, lowered.chosen.lowered, origin.fuses, rewrites)
-
-
-def load_plan(path: FilePath, *, ops: Iterable[CustomOp] = (), comm: Any = None) -> Plan:
-    """Reads what `plan.save` wrote, and verifies every op's layouts against its rule.
-
-    ops: the ops of the plan that were declared with `spmd.op`, since code is not saved.
-    comm: the mpi4py communicator to run on, by default the whole job's.
-    """
-    declared, text = _by_name(ops), read_text(_as_path(path), MAX_BYTES)
-    with no_collection():
-        try:
-            content = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise Error(f"{path} is not valid JSON ({error}). Correct it, or save the plan again.") from None
-        try:
-            return Plan(FromFile(from_content(content, declared), comm))
-        except Error as error:
-            raise Error(f"{path}: {error.message}") from None
 
 
 def is_saved_plan(path: FilePath) -> bool:
@@ -117,7 +81,7 @@ class FromFile(Origin):
         finish = partial(self._finished, graph=saved.traced.graph)
         program = finished(lowered, finish) if lowered.staging else finish(lowered)
         chosen = Chosen(lowered, replace(program, fused=saved.rewrites + program.fused))
-        loaded = Lowered(saved.traced.graph, lambda: self.transport, chosen)
+        loaded = Lowered(saved.traced.graph, lambda: self.communicator, chosen)
         self.first = Version(saved.traced, lambda sizes: loaded)
 
 
@@ -136,3 +100,15 @@ def _in_one_process(saved: Saved) -> Callable[..., Any]:
 
     function.__name__ = saved.name
     return function
+
+
+def loaded(path: FilePath, ops: Iterable[CustomOp], comm: Any) -> Origin:
+    declared, text = _by_name(ops), read_text(_as_path(path), MAX_BYTES)
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{path} is not valid JSON ({error}). Correct it, or save the plan again.") from None
+    try:
+        return FromFile(from_content(content, declared), comm)
+    except Error as error:
+        raise Error(f"{path}: {error.message}") from None

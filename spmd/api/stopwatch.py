@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from spmd.mesh.block import Array
-from spmd.planner.program import Compute, Move, Plan, walk
-from spmd.runtime.communicator import Transport, meet
+from spmd.planner.program import Compute, Move, Program, walk
+from spmd.runtime.communicator import Communicator, require_same
 
 # A trace shows the first ranks only.
 MOST_TRACED_RANKS = 64
@@ -32,13 +32,13 @@ class Stopwatch:
     Steps are numbered as `walk` does. Their times are means over the ranks, of all their rounds together.
     """
 
-    def __init__(self, plan: Plan, transport: Transport) -> None:
-        self.plan, self.transport = plan, transport
-        self.steps = [step for step, _ in walk(plan.steps)]
+    def __init__(self, program: Program, communicator: Communicator) -> None:
+        self.program, self.communicator = program, communicator
+        self.steps = [step for step, _ in walk(program.steps)]
         self._numbers = {step.writes[-1]: number for number, step in enumerate(self.steps)}
         self._ends: list[tuple[int, float]] = []
         self._started = 0.0
-        rank, slots = transport.ranks[0], plan.slots
+        rank, slots = communicator.ranks[0], program.slots
         self._takes_part = np.array([any(rank in slots[x].layout.mesh for x in s.reads + s.writes) for s in self.steps])
         self.runs: deque[Timing] = deque(maxlen=KEPT_RUNS)
 
@@ -51,11 +51,11 @@ class Stopwatch:
         self._started = time.perf_counter()
 
     def stop(self) -> None:
-        total, ranks = time.perf_counter() - self._started, self.plan.mesh.size
+        total, ranks = time.perf_counter() - self._started, self.program.mesh.size
         numbers, _, seconds = self._spans()
         own = np.append(np.bincount(numbers, seconds, len(self.steps)), total)
         waiting = np.zeros(len(self.steps))
-        if len(self.transport.ranks) < ranks:
+        if len(self.communicator.ranks) < ranks:
             # The last rank to reach a collective waits for none, so its time is the collective's own.
             least = self._combined(np.where(self._takes_part, own[:-1], np.inf), "min")
             travels = np.array([isinstance(step, Move) and not step.hop.is_local for step in self.steps], bool)
@@ -66,10 +66,10 @@ class Stopwatch:
     def last_run(self) -> dict[int, list[tuple[int, float, float]]]:
         """By rank, the number, start and seconds of each step. Every rank must call this."""
         own = [span for span in zip(*(x.tolist() for x in self._spans())) if self._takes_part[span[0]]]
-        if len(self.transport.ranks) == self.plan.mesh.size:
-            return {self.transport.ranks[0]: own}
-        ranks = self.plan.mesh.ranks[:MOST_TRACED_RANKS]
-        return {rank: json.loads(self.transport.announce(rank, json.dumps(own))) for rank in ranks}
+        if len(self.communicator.ranks) == self.program.mesh.size:
+            return {self.communicator.ranks[0]: own}
+        ranks = self.program.mesh.ranks[:MOST_TRACED_RANKS]
+        return {rank: json.loads(self.communicator.announce(rank, json.dumps(own))) for rank in ranks}
 
     def _spans(self) -> tuple[Array, Array, Array]:
         """The first step has no start of its own, and counts as nothing."""
@@ -78,8 +78,8 @@ class Stopwatch:
         return numbers.astype(int), starts - self._started, ends - starts
 
     def _combined(self, own: Array, reduction: str) -> Array:
-        (rank,), total = self.transport.ranks, np.empty_like(own)
-        with self.transport.lock:
-            meet(self.transport, "the sum of a profile")
-            self.transport.all_reduce(tuple(self.plan.mesh.ranks), {rank: own}, {rank: total}, reduction)
+        (rank,), total = self.communicator.ranks, np.empty_like(own)
+        with self.communicator.lock:
+            require_same(self.communicator, "the sum of a profile")
+            self.communicator.all_reduce(tuple(self.program.mesh.ranks), {rank: own}, {rank: total}, reduction)
         return total

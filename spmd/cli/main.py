@@ -8,7 +8,8 @@ import sys
 
 import typer
 
-from spmd.cli import calibrate, check, doctor, export, mistakes, plan, reshard, rule, sweep, train
+from spmd.cli import mistakes
+from spmd.cli.commands import calibrate, check, doctor, export, plan, reshard, rule, sweep, train
 from spmd.cli.output import Stdout
 from spmd.errors import CheckError, Error
 from spmd.launch import failures

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -69,3 +69,51 @@ def fixed_shape(text: str) -> tuple[tuple[int, ...], str]:
     if not all(isinstance(size, int) for size in shape):
         raise Error(f"The shape {text!r} has a name in it. Give numbers here, such as 8,16.")
     return tuple(map(int, shape)), dtype
+
+
+Auto = Annotated[bool, typer.Option("--auto", help="Search for the fastest layouts. Given ones are kept.")]
+For = Annotated[
+    str | None,
+    typer.Option("--for", metavar="FRAMEWORK", help="Search within the layouts that torch, jax or paddle can express."),
+]
+Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="The most that a rank may hold, such as 80GB.")]
+Cluster = Annotated[
+    str | None, typer.Option(metavar="NAME", help="cpu, a100, h100, or a TOML or JSON profile from spmd calibrate.")
+]
+TimeLimit = Annotated[float | None, typer.Option(metavar="SECONDS", help="About how long the search may take.")]
+PlanDtype = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="float32, float64, float16 or bfloat16. By default float32; bfloat16 on GPUs."),
+]
+
+
+def planning(auto: bool, memory: str | None, cluster: str | None, time_limit: float | None) -> dict[str, Any]:
+    """The keywords for `spmd.plan`. Bad ones are refused here, before any rank has started."""
+    from spmd.api.choosing import goal_of
+
+    goal_of(auto, memory, cluster, time_limit)
+    return {"auto": auto, "memory": memory, "cluster": cluster, "time_limit": time_limit}
+
+
+Accumulate = Annotated[
+    int,
+    typer.Option(
+        "--accumulate",
+        "--micro-batches",
+        min=0,
+        max=2**24,
+        metavar="N",
+        show_default=False,
+        help="Cut each batch into this many micro-batches. By default 1, or up to 4 for each pipeline stage.",
+    ),
+]
+Interleave = Annotated[
+    int, typer.Option(min=1, max=4096, metavar="N", help="Chunks of the model on each pipeline stage. 1 is 1F1B.")
+]
+StageLayers = Annotated[
+    str | None,
+    typer.Option(metavar="N,N,...", help="The layers of each pipeline chunk. By default, cut by cost and memory."),
+]
+Recompute = Annotated[
+    str, typer.Option(metavar="NAME", help="What the backward pass computes again: none, selective, alternate or full.")
+]

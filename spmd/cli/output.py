@@ -8,12 +8,12 @@ import math
 import os
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from spmd.errors import Error
-from spmd.launch.environment import launched_rank
-from spmd.launch.slurm import lone_task
+from spmd.launch.environment import launched_rank, lone_task
 from spmd.report.text import joined
 
 # Tells the ranks that their output ends in a terminal this wide, which mpirun's pipes hide from them.
@@ -75,7 +75,40 @@ def become_ranks(count: int, virtual: bool) -> None:
         sys.exit(mpirun(count, ["-P", "-m", "spmd", *sys.argv[1:]], width))
 
 
-def ranks_text(count: int) -> str:
-    if count == 1:
-        return "one process"
-    return f"{count} {'virtual' if launched_rank() is None else 'MPI'} ranks"
+# In a pipe, a short run prints this many lines; a long one prints every hundredth step.
+LINES = 10
+
+
+@contextmanager
+def progress(steps: int, start: int = 0) -> Iterator[Callable[[int, str, bool], None]]:
+    """A bar in a terminal, plain lines in a pipe. It yields what `Reporter.progress` does."""
+
+    def line(done: int, status: str) -> str:
+        return f"step {done:>{len(str(steps))}}/{steps}  {status}"
+
+    width = os.environ.get(TERMINAL_WIDTH, "")
+    if launched_rank() or not (width.isdigit() or sys.stderr.isatty()):
+        every = min(max((steps - start) // LINES, 1), 100)
+
+        def print_line(done: int, status: str, is_news: bool) -> None:
+            if is_news or done % every == 0 or done in (start + 1, steps):
+                say(line(done, status))
+
+        yield print_line
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+    console = Console(stderr=True, force_terminal=True, width=int(width) if width.isdigit() else None)
+    columns = "step", MofNCompleteColumn(), BarColumn(24), "{task.description}", TimeRemainingColumn()
+    with Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=False) as bar:
+        task = bar.add_task("", total=steps, completed=start)
+
+        def update(done: int, status: str, is_news: bool) -> None:
+            if is_news:
+                console.print(line(done, status), markup=False, highlight=False)
+            else:
+                bar.update(task, completed=done, description=status)
+
+        yield update

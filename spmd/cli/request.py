@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import os
+import re
+import shlex
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from spmd.api.planning import Plan
-from spmd.api.saving import FromFile, is_saved_plan, load_plan
-from spmd.cli import search_options, targets
+from spmd.api.planning import Plan, load_plan
+from spmd.api.saving import FromFile, is_saved_plan
+from spmd.cli import options, targets
+from spmd.cli.mistakes import parse
+from spmd.destinations import profile_files
 from spmd.errors import Error
 from spmd.mesh.process_mesh import ProcessMesh, parse_mesh
 from spmd.mesh.profiles import find_cluster
 from spmd.report.view import View
-from spmd.train.recipe import train_step
-from spmd.train.sources import find_model, model_files
+from spmd.train.defaults import PRESETS
+from spmd.train.hub.sources import find_model, model_files
+from spmd.train.run.recipe import train_step
 from spmd.train.strategies import AUTO, parallelism
 
 FOR_MODELS = {
@@ -75,7 +81,7 @@ class Request:
             read = [Path(targets.file_and_name(self.target)[0])]
         else:
             read = [Path(self.target)] if is_saved_plan(self.target) else model_files(self.target)
-        return read + search_options.profile_files(self.cluster)
+        return read + profile_files(self.cluster)
 
     def shown(self, made: Plan) -> View:
         """The plan's view. From here on, a model's step goes by the model's name."""
@@ -92,7 +98,7 @@ class Request:
 
     def _planning(self, is_searched: bool) -> dict[str, Any]:
         auto = self.auto or is_searched
-        return search_options.planning(auto, self.memory, self.cluster, self.time_limit) | {"fuse": self.fuse}
+        return options.planning(auto, self.memory, self.cluster, self.time_limit) | {"fuse": self.fuse}
 
     def _saved(self) -> Plan:
         if flag := self._given(vars(self).keys() - {"target"}):
@@ -117,3 +123,27 @@ class Request:
         dtype = self.dtype or ("bfloat16" if find_cluster(self.cluster).device.favours_half else "float32")
         settings = {"micro_batches": self.accumulate, "recompute": self.recompute}
         return train_step(model, self.batch, self.seq, dtype, self.dropout, **settings).plan(parallel, **options)
+
+
+def other_request(first: Request, text: str, command: Any) -> Request:
+    """`text` is a strategy, a mesh or another target, and then any options of `command`; each may be left out."""
+    try:
+        words = [text] if os.path.exists(text) else shlex.split(text)
+    except ValueError:
+        words = []
+    if not words:
+        raise Error(f"Cannot read --against {text!r}. Write it like --against fsdp or --against '--mesh dp=4'.")
+    if re.fullmatch(r"[A-Za-z+, ]+", words[0]) and words[0] not in PRESETS and not os.path.exists(words[0]):
+        words.insert(0, "--strategy")
+    elif re.match(r"\w+=\d", words[0]):
+        words.insert(0, "--mesh")
+    context = parse(command, [first.target] * words[0].startswith("-") + words)
+    changes = {x: value for x, value in context.params.items() if context.get_parameter_source(x).name == "COMMANDLINE"}
+    if unused := [name for name in changes if not hasattr(first, name)]:
+        raise Error(f"--{unused[0]} does not change a plan. Put it outside --against.")
+    if is_saved_plan(changes["target"]):
+        return Request.of(changes)
+    # A named strategy and the search take each other's place.
+    if "strategy" in changes or "auto" in changes:
+        changes = {"strategy": None, "auto": False} | changes
+    return first.but(changes)

@@ -11,20 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from spmd.api.choosing import goal_of, no_collection
-from spmd.cli.against import other_request
-from spmd.cli.destinations import refuse_clashes, require_writable
 from spmd.cli.mistakes import parse
 from spmd.cli.output import say, say_json, show
-from spmd.cli.request import Request
+from spmd.cli.request import Request, other_request
+from spmd.destinations import refuse_clashes, require_writable
 from spmd.errors import Error
+from spmd.files import write_text
 from spmd.mesh.process_mesh import parse_mesh
 from spmd.mesh.reductions import dtype_named
-from spmd.report.sweep import sweep_lines
-from spmd.report.sweep_page import sweep_page
+from spmd.report.sweep import sweep_lines, sweep_page
 from spmd.report.text import Aside, time_text
-from spmd.report.writing import write_text
-from spmd.train.recipe import train_step
-from spmd.train.sources import find_model
+from spmd.train.hub.sources import find_model
+from spmd.train.run.recipe import train_step
 from spmd.train.sweep.layouts import Question
 from spmd.train.sweep.ranking import Row, ranked
 

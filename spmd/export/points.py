@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from spmd.mesh.dist_attr import DistAttr
-from spmd.planner.program import Compute, Move, Plan, walk
+from spmd.planner.program import Compute, Move, Program, walk
 from spmd.rules.value import TensorType
 from spmd.train.optimizer import PER_PARAMETER
 
@@ -26,10 +26,10 @@ class Point(NamedTuple):
 Sections = dict[str, dict[str, Point]]
 
 
-def points_of(plan: Plan) -> Sections:
-    """`plan` is as it was lowered, before fusion."""
+def points_of(program: Program) -> Sections:
+    """`program` is as it was lowered, before fusion."""
     inputs, outputs = (
-        {n: Point(plan.slots[x].layout) for n, x in side.items()} for side in (plan.inputs, plan.outputs)
+        {n: Point(program.slots[x].layout) for n, x in side.items()} for side in (program.inputs, program.outputs)
     )
     if not inputs.keys() >= BATCH.keys() or not (parameters := _under(PARAMETERS, inputs)):
         return {"inputs": inputs, "outputs": outputs}
@@ -37,7 +37,7 @@ def points_of(plan: Plan) -> Sections:
         "parameters": parameters,
         "optimizer": {f"{key}.{n}": x for key in PER_PARAMETER for n, x in _under(f"state.{key}.", inputs).items()},
         "inputs": {name: Point(_one_micro_batch(inputs[path].layout)) for path, name in BATCH.items()},
-        "activations": dict(_Flow(plan).around_modules()),
+        "activations": dict(_Flow(program).around_modules()),
     }
 
 
@@ -52,28 +52,28 @@ def _one_micro_batch(layout: DistAttr) -> DistAttr:
 class _Flow:
     """Finds each module as the op of the forward pass that reads its weight."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.readers = plan, dict[int, list[Compute | Move]]()
-        self.parameters = {slot: name for name, slot in plan.inputs.items() if name.startswith(PARAMETERS)}
+    def __init__(self, program: Program) -> None:
+        self.program, self.readers = program, dict[int, list[Compute | Move]]()
+        self.parameters = {slot: name for name, slot in program.inputs.items() if name.startswith(PARAMETERS)}
         self.gathered_again = set()
-        steps = [step for step, _ in walk(plan.steps)]
+        steps = [step for step, _ in walk(program.steps)]
         last = max((number for number, step in enumerate(steps) if step.backward), default=len(steps))
         for step in steps[: last + 1]:
             for slot in () if step.backward else step.reads:
                 self.readers.setdefault(slot, []).append(step)
             if step.backward and isinstance(step, Move) and not step.hop.is_local:
-                self.gathered_again.add(plan.slots[step.reads[0]].name)
+                self.gathered_again.add(program.slots[step.reads[0]].name)
 
     def around_modules(self) -> Iterator[tuple[str, Point]]:
         for slot, path in self.parameters.items():
             modules = path.removeprefix(PARAMETERS).removesuffix(WEIGHT), TIED_HEAD
             uses = sorted(self._uses(slot), key=lambda use: use[0].writes) if path.endswith(WEIGHT) else []
             for module, (step, weight, layout) in zip(modules, uses):
-                source = self.plan.slots[next(x for x in step.reads if x != weight)]
+                source = self.program.slots[next(x for x in step.reads if x != weight)]
                 points = {
                     "input": Point(source.layout),
-                    "weight": Point(layout, self.plan.slots[slot].name in self.gathered_again),
-                    "output": self._result(step, self.plan.inputs.get(f"{PARAMETERS}{module}.bias")),
+                    "weight": Point(layout, self.program.slots[slot].name in self.gathered_again),
+                    "output": self._result(step, self.program.inputs.get(f"{PARAMETERS}{module}.bias")),
                 }
                 # No framework lets one ask for a partial, so where the plan puts off a reduction, it is left to decide.
                 yield from ((f"{module}:{role}", x) for role, x in points.items() if x and not x.layout.partial)
@@ -86,7 +86,7 @@ class _Flow:
     def _uses(self, slot: int) -> Iterator[tuple[Compute, int, DistAttr]]:
         """The ops that combine a weight with an activation: each, the slot it reads, and the weight's layout there."""
         for step, read in self._reads(slot):
-            layout = self.plan.slots[read].layout
+            layout = self.program.slots[read].layout
             if self._transposes(step):
                 uses = self._uses(step.writes[0])
                 yield from ((op, at, DistAttr(x.mesh, x.dims[::-1], x.partial)) for op, at, x in uses)
@@ -94,7 +94,7 @@ class _Flow:
                 yield step, read, layout
 
     def _transposes(self, step: Compute) -> bool:
-        operand = self.plan.slots[step.reads[0]]
+        operand = self.program.slots[step.reads[0]]
         if not step.op.view or len(operand.layout.dims) != 2:
             return False
         signature = step.op.signatures((TensorType(operand.layout.shape, operand.dtype),), step.attrs)[0]
@@ -104,4 +104,4 @@ class _Flow:
         """As the first op after the module reads it."""
         adders = [] if bias is None else [op for op, _ in self._reads(bias)]
         reads = sorted(self._reads((adders or [step])[0].writes[0]), key=lambda read: read[0].writes)
-        return Point(self.plan.slots[reads[0][1]].layout) if reads else None
+        return Point(self.program.slots[reads[0][1]].layout) if reads else None

@@ -1,1 +1,1 @@
-"""Chooses layouts, lowers a graph to a `Plan`, and interprets plans on a transport."""
+"""Chooses layouts, lowers a graph to a `Plan`, and interprets plans on a communicator."""

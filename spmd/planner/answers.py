@@ -11,7 +11,7 @@ from spmd.mesh.notation import LayoutSpec, parse_layout
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.planner.lower import lower
 from spmd.planner.problem import Given, Problem
-from spmd.planner.program import Plan
+from spmd.planner.program import Program
 from spmd.planner.propagate import propagate
 
 
@@ -20,7 +20,7 @@ class Answer(NamedTuple):
 
     inputs: list[DistAttr | None]
     outputs: list[DistAttr]
-    plan: Plan
+    program: Program
 
 
 def infer(
@@ -46,12 +46,12 @@ def infer(
         next((solution.strategies[index].inputs[operand] for index, operand in problem.readers[var]), None)
         for var in graph.inputs.values()
     ]
-    plan, made = lower(solution), []
+    program, made = lower(solution), []
     for name, var in graph.outputs.items():
         index, result = problem.makers[var]
         # An argument that is returned as it is has no op to make it.
         is_computed = problem.choices[index].node is not None
         made.append(
-            solution.strategies[index].outputs[result] if is_computed else plan.slots[plan.outputs[name]].layout
+            solution.strategies[index].outputs[result] if is_computed else program.slots[program.outputs[name]].layout
         )
-    return Answer(read, made, plan)
+    return Answer(read, made, program)

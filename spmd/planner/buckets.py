@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from spmd.planner.program import Move, Plan, Step, slots_read
+from spmd.planner.program import Move, Program, Step, slots_read
 
 # Past this size a collective's time is its bytes, and sharing a start would only add copies.
 LARGEST_MEMBER = 1 << 16
 BUCKET_BYTES = 1 << 19
 
 
-def fill_buckets(plan: Plan, steps: Sequence[Step]) -> list[Step]:
+def fill_buckets(program: Program, steps: Sequence[Step]) -> list[Step]:
     done: list[Step] = []
     buckets: dict[object, list[Move]] = {}
     sizes: dict[object, int] = {}
@@ -28,11 +28,11 @@ def fill_buckets(plan: Plan, steps: Sequence[Step]) -> list[Step]:
         for slot in slots_read(step) if awaited else ():
             if slot in awaited:
                 send(awaited[slot])
-        if not isinstance(step, Move) or not (size := _size_if_small(plan, step)):
+        if not isinstance(step, Move) or not (size := _size_if_small(program, step)):
             done.append(step)
             continue
         hop = step.hop
-        key = hop.kind, hop.source.mesh, hop.axes, hop.source.reduction, plan.slots[step.reads[0]].dtype
+        key = hop.kind, hop.source.mesh, hop.axes, hop.source.reduction, program.slots[step.reads[0]].dtype
         if sizes.get(key, 0) + size > BUCKET_BYTES:
             send(key)
         buckets.setdefault(key, []).append(step)
@@ -42,8 +42,8 @@ def fill_buckets(plan: Plan, steps: Sequence[Step]) -> list[Step]:
     return done
 
 
-def _size_if_small(plan: Plan, move: Move) -> int:
+def _size_if_small(program: Program, move: Move) -> int:
     if move.hop.is_local or move.hop.source.mesh != move.hop.target.mesh:
         return 0
-    size = max(plan.slots[move.reads[0]].nbytes, plan.slots[move.writes[0]].nbytes)
+    size = max(program.slots[move.reads[0]].nbytes, program.slots[move.writes[0]].nbytes)
     return size if size <= LARGEST_MEMBER else 0

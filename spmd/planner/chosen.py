@@ -11,19 +11,19 @@ from spmd.mesh.block import Shape
 from spmd.planner.buckets import LARGEST_MEMBER
 from spmd.planner.costs import hop_seconds, total_seconds
 from spmd.planner.memory import Memory, memory_of
-from spmd.planner.program import Compute, Move, Plan, walk
+from spmd.planner.program import Compute, Move, Program, walk
 from spmd.rules.ops.elementwise import copy
 
 # Makes the plan that runs from the lowered one, as local fusion does.
-Finish = Callable[[Plan], Plan]
+Finish = Callable[[Program], Program]
 
 
 @dataclass
 class Chosen:
     """The objective is that of the `lowered` plan, whose steps are the ones that were priced. `program` runs."""
 
-    lowered: Plan
-    program: Plan
+    lowered: Program
+    program: Program
     lower_bound: float | None = None
     cap: int | None = None
 
@@ -40,12 +40,12 @@ def fits_a_bucket(shape: Shape, itemsize: int) -> bool:
     return math.prod(shape) * itemsize <= LARGEST_MEMBER
 
 
-def _shared_starts(plan: Plan) -> float:
+def _shared_starts(program: Program) -> float:
     """The latencies that the objective of a gradient's plan leaves out, because buckets share them.
 
     They are those of small results, and of small tensors that set out in the backward pass and are read only after it.
     """
-    steps, seconds = list(walk(plan.steps)), 0.0
+    steps, seconds = list(walk(program.steps)), 0.0
     ops = [number for number, (step, _) in enumerate(steps) if isinstance(step, Compute)]
     if (last := max((number for number in ops if steps[number][0].backward), default=None)) is None:
         return 0.0
@@ -56,6 +56,6 @@ def _shared_starts(plan: Plan) -> float:
         for slot in step.reads:
             first_read[slot] = min(first_read.get(slot, math.inf), read)
         if isinstance(step, Move) and not step.hop.is_local and (read == math.inf or number < end <= read):
-            is_small = fits_a_bucket(step.hop.source.shape, plan.slots[step.reads[0]].dtype.itemsize)
-            seconds += is_small * rounds * hop_seconds(step.hop, 0, plan.cluster)
+            is_small = fits_a_bucket(step.hop.source.shape, program.slots[step.reads[0]].dtype.itemsize)
+            seconds += is_small * rounds * hop_seconds(step.hop, 0, program.cluster)
     return seconds

@@ -11,7 +11,7 @@ from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import DimLayout, longest
 from spmd.mesh.hops import Hop
 from spmd.mesh.reductions import DType
-from spmd.planner.program import Compute, Move, Plan, walk
+from spmd.planner.program import Compute, Move, Program, walk
 from spmd.rules.op import Attrs, Op
 from spmd.rules.strategies import Call, project
 from spmd.rules.value import TensorType
@@ -53,22 +53,22 @@ def work(call: Call, layouts: Sequence[DistAttr]) -> tuple[float, int]:
     return call.flops(local, splits, layouts[0].mesh), touched
 
 
-def step_seconds(plan: Plan, step: Compute | Move) -> float:
+def step_seconds(program: Program, step: Compute | Move) -> float:
     if isinstance(step, Move):
-        seconds = hop_seconds(step.hop, plan.slots[step.reads[0]].dtype.itemsize, plan.cluster)
+        seconds = hop_seconds(step.hop, program.slots[step.reads[0]].dtype.itemsize, program.cluster)
         # The last move of a bucket pays for the start.
-        return seconds - hop_seconds(step.hop, 0, plan.cluster) if step.bucketed else seconds
-    return 0.0 if step.is_view else _compute_seconds(step.op, step.attrs, *_placed(plan, step), plan.cluster)
+        return seconds - hop_seconds(step.hop, 0, program.cluster) if step.bucketed else seconds
+    return 0.0 if step.is_view else _compute_seconds(step.op, step.attrs, *_placed(program, step), program.cluster)
 
 
-def step_work(plan: Plan, step: Compute) -> tuple[float, int]:
+def step_work(program: Program, step: Compute) -> tuple[float, int]:
     """The FLOPs and the bytes of its busiest rank."""
-    dtypes, layouts = _placed(plan, step)
+    dtypes, layouts = _placed(program, step)
     return work(_call(step.op, step.attrs, dtypes, layouts), layouts)
 
 
-def _placed(plan: Plan, step: Compute) -> tuple[tuple[DType, ...], tuple[DistAttr, ...]]:
-    slots = plan.slots
+def _placed(program: Program, step: Compute) -> tuple[tuple[DType, ...], tuple[DistAttr, ...]]:
+    slots = program.slots
     return tuple([slots[x].dtype for x in step.reads]), tuple([slots[x].layout for x in step.reads + step.writes])
 
 
@@ -101,6 +101,6 @@ def _merged_seconds(
     return total - (count - 1) * cluster.slowdown(op.name) * cluster.device.latency
 
 
-def total_seconds(plan: Plan) -> float:
+def total_seconds(program: Program) -> float:
     """All steps one after another, with no overlap."""
-    return math.fsum(rounds * step_seconds(plan, step) for step, rounds in walk(plan.steps))
+    return math.fsum(rounds * step_seconds(program, step) for step, rounds in walk(program.steps))

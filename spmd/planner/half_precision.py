@@ -8,29 +8,29 @@ from dataclasses import replace
 import numpy as np
 
 from spmd.mesh.reductions import DType, accumulator
-from spmd.planner.program import Compute, Move, Plan, Repeat, Step
+from spmd.planner.program import Compute, Move, Program, Repeat, Step
 from spmd.rules.op import freeze
 from spmd.rules.ops.elementwise import astype
 
 FLOAT32 = np.dtype(np.float32)
 
 
-def with_wide_parts(plan: Plan, is_model: bool) -> Plan:
+def with_wide_parts(program: Program, is_model: bool) -> Program:
     """Two kinds of part stay in half precision, since they are most of what ranks send and would double it.
 
     A bfloat16 matrix product has float32's range, and its parts lose no more than its terms did when the operands
     were rounded. A model (`is_model`: its weights are marked) sends products and gradients as Megatron does.
     """
-    if all(slot.dtype == accumulator(slot.dtype) or not slot.layout.partial for slot in plan.slots):
-        return plan
-    widening = _Widening(plan, is_model)
-    steps = widening.steps(plan.steps, [*plan.outputs.values()])
-    return replace(plan, slots=tuple(widening.slots), steps=steps)
+    if all(slot.dtype == accumulator(slot.dtype) or not slot.layout.partial for slot in program.slots):
+        return program
+    widening = _Widening(program, is_model)
+    steps = widening.steps(program.steps, [*program.outputs.values()])
+    return replace(program, slots=tuple(widening.slots), steps=steps)
 
 
 class _Widening:
-    def __init__(self, plan: Plan, is_model: bool) -> None:
-        self.slots, self.is_model = [*plan.slots], is_model
+    def __init__(self, program: Program, is_model: bool) -> None:
+        self.slots, self.is_model = [*program.slots], is_model
         # For each partial value that is kept in float32, the slot that takes its place.
         self.wide: dict[int, int] = {}
 

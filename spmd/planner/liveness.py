@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from spmd.planner.program import Compute, Move, Plan, Repeat, Step
+from spmd.planner.program import Compute, Move, Program, Repeat, Step
 from spmd.rules.ops.elementwise import identity
 
 
@@ -24,18 +24,18 @@ class Lifetimes(NamedTuple):
 class _Liveness:
     """Numbers the steps, and finds the last one that reads each slot's memory."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, program: Program) -> None:
+        self.program = program
         self.steps: list[Compute | Move] = []
-        self.base = {slot: slot for slot in plan.inputs.values()}
+        self.base = {slot: slot for slot in program.inputs.values()}
         self.born = dict.fromkeys(self.base, -1)
         self.last: dict[int, float] = dict(self.born)
         # For each carried pair, inner loops first, the last step of a round that reads the old value.
         self.carried: list[tuple[int, int, float]] = []
         # The slots that are another one under a new name.
         self.renamed: dict[int, int] = {}
-        self._visit(plan.steps)
-        self.last |= dict.fromkeys(plan.outputs.values(), len(self.steps))
+        self._visit(program.steps)
+        self.last |= dict.fromkeys(program.outputs.values(), len(self.steps))
 
     def _visit(self, steps: Sequence[Step]) -> None:
         bucket: list[Move] = []
@@ -68,7 +68,7 @@ class _Liveness:
 
     def in_place(self, now: int) -> list[tuple[int, int]]:
         """The (result, operand) slots of a step that may share memory, if nothing reads the operand later."""
-        step, slots = self.steps[now], self.plan.slots
+        step, slots = self.steps[now], self.program.slots
         if not isinstance(step, Compute) or not step.op.overwrites:
             return []
         readers, pairs = Counter(self.base[slot] for slot in step.reads), []
@@ -83,11 +83,11 @@ class _Liveness:
         return pairs
 
 
-def lifetimes(plan: Plan) -> Lifetimes:
-    live = _Liveness(plan)
+def lifetimes(program: Program) -> Lifetimes:
+    live = _Liveness(program)
     owners, sources = {slot: slot for slot in live.born}, dict[int, int]()
-    borrowed = {slot for name, slot in plan.inputs.items() if name not in plan.donated}
-    donated = set(plan.inputs.values()) - borrowed
+    borrowed = {slot for name, slot in program.inputs.items() if name not in program.donated}
+    donated = set(program.inputs.values()) - borrowed
     for now in range(len(live.steps)):
         # A donated argument's memory is the best to take over: it can carry a result out of the plan.
         for new, old in sorted(live.in_place(now), key=lambda pair: owners[pair[1]] not in donated):
@@ -103,20 +103,20 @@ def lifetimes(plan: Plan) -> Lifetimes:
     spans: dict[int, tuple[int, float]] = {}
     for slot, owner in owners.items():
         spans[owner] = live.born[owner], max(spans.get(owner, (0, 0))[1], live.last[slot])
-    _reuse_donated(plan, owners, spans, donated, len(live.steps))
+    _reuse_donated(program, owners, spans, donated, len(live.steps))
     return Lifetimes(owners, spans, len(live.steps))
 
 
 def _reuse_donated(
-    plan: Plan, owners: dict[int, int], spans: dict[int, tuple[int, float]], donated: set[int], steps: int
+    program: Program, owners: dict[int, int], spans: dict[int, tuple[int, float]], donated: set[int], steps: int
 ) -> None:
     """Gives a result the memory of a donated argument that is like it and no longer read."""
     free: dict[object, list[int]] = {}
     for slot in sorted(donated, key=lambda slot: -spans[slot][1]):
-        free.setdefault((plan.slots[slot].dtype, plan.slots[slot].layout), []).append(slot)
+        free.setdefault((program.slots[slot].dtype, program.slots[slot].layout), []).append(slot)
     heirs = {}
     for born, owner in sorted((born, owner) for owner, (born, end) in spans.items() if born >= 0 and end == steps):
-        options = free.get((plan.slots[owner].dtype, plan.slots[owner].layout))
+        options = free.get((program.slots[owner].dtype, program.slots[owner].layout))
         if options and spans[options[-1]][1] < born:
             heirs[owner] = options.pop()
             spans[heirs[owner]] = -1, spans.pop(owner)[1]

@@ -1,4 +1,4 @@
-"""Turns chosen strategies into a `Plan`: ops in order, and between them the reshards, each with its reason."""
+"""Turns chosen strategies into a `Program`: ops in order, and between them the reshards, each with its reason."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ from spmd.mesh.cluster import ONE_HOST, Cluster
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.reshard import Hops, plan_reshard
 from spmd.planner.half_precision import with_wide_parts
-from spmd.planner.program import Compute, Move, Plan, Repeat, Slot, Step
+from spmd.planner.program import Compute, Move, Program, Repeat, Slot, Step
 from spmd.planner.propagate import Solution, stages_of
-from spmd.planner.reshard_tree import supply
+from spmd.planner.reshard_tree import reshard_tree
 from spmd.rules.ops.elementwise import copy
 from spmd.rules.strategies import Strategy
 
 
-def lower(solution: Solution, cluster: Cluster = ONE_HOST, donated: Collection[str] = ()) -> Plan:
+def lower(solution: Solution, cluster: Cluster = ONE_HOST, donated: Collection[str] = ()) -> Program:
     return assemble(Lowering(solution, Builder(cluster)), donated)
 
 
-def assemble(lowering: Lowering, donated: Collection[str]) -> Plan:
+def assemble(lowering: Lowering, donated: Collection[str]) -> Program:
     problem, graph, builder = lowering.problem, lowering.graph, lowering.builder
     inputs = {
         name: builder.slot(Slot(name, graph.types[var].dtype, lowering.made(var), var))
@@ -33,8 +33,8 @@ def assemble(lowering: Lowering, donated: Collection[str]) -> Plan:
         outputs[name] = builder.copy_of(slot) if slot in taken or slot in builder.views else slot
         taken.add(outputs[name])
     steps = tuple(builder.open[0])
-    plan = Plan(problem.mesh, builder.cluster, tuple(builder.slots), inputs, outputs, steps, frozenset(donated))
-    return with_wide_parts(plan, is_model=bool(problem.weights))
+    program = Program(problem.mesh, builder.cluster, tuple(builder.slots), inputs, outputs, steps, frozenset(donated))
+    return with_wide_parts(program, is_model=bool(problem.weights))
 
 
 class Builder:
@@ -170,7 +170,9 @@ class Lowering:
     def _obtain(self, var: Var, layout: DistAttr, reader: int) -> int:
         if layout not in self.copies[var]:
             needs = self._needs(var)
-            source = supply(self.made(var), frozenset(needs), self.graph.types[var].dtype.itemsize).sources[layout]
+            source = reshard_tree(self.made(var), frozenset(needs), self.graph.types[var].dtype.itemsize).sources[
+                layout
+            ]
             start = self._obtain(var, source, needs.get(source, reader))
             # It goes where the value was made, so a loop does not repeat it for a value from outside.
             self.copies[var][layout] = self._reshard(start, layout, var, reader, self.depths[var])

@@ -12,7 +12,7 @@ import numpy as np
 
 from spmd.mesh.process_mesh import Ints, ProcessMesh
 from spmd.planner.liveness import lifetimes
-from spmd.planner.program import Move, Plan, Repeat, walk
+from spmd.planner.program import Move, Program, Repeat, walk
 
 KINDS = ("arguments", "results", "activations", "gradients", "resharded copies", "temporaries")
 
@@ -43,39 +43,39 @@ class Memory(NamedTuple):
         return sum(self.peak_by_kind.values())
 
 
-def memory_of(plan: Plan) -> Memory:
+def memory_of(program: Program) -> Memory:
     """Each buffer counts with its largest block. Arguments and results are held for the whole run."""
-    return max(memories_of(plan), key=lambda option: option.peak_bytes)
+    return max(memories_of(program), key=lambda option: option.peak_bytes)
 
 
-def memories_of(plan: Plan) -> Iterator[Memory]:
+def memories_of(program: Program) -> Iterator[Memory]:
     """One for each set of ranks that are on the same meshes. For a pipeline, that is one for each stage."""
     by_mesh: defaultdict[ProcessMesh, list[Buffer]] = defaultdict(list)
-    buffers, count = buffers_of(plan)
+    buffers, count = buffers_of(program)
     for buffer in buffers:
-        by_mesh[plan.slots[buffer.slot].layout.mesh].append(buffer)
-    if (loop := plan.pipeline) and loop.schedule:
+        by_mesh[program.slots[buffer.slot].layout.mesh].append(buffer)
+    if (loop := program.pipeline) and loop.schedule:
         for stage, mesh in enumerate(loop.schedule.meshes):
-            shared = by_mesh[plan.mesh] if mesh != plan.mesh else []
-            yield _summed(by_mesh[mesh] + shared + _in_flight(plan, stage, by_mesh[mesh]), count)
+            shared = by_mesh[program.mesh] if mesh != program.mesh else []
+            yield _summed(by_mesh[mesh] + shared + _in_flight(program, stage, by_mesh[mesh]), count)
     elif len(by_mesh) <= 1:
         yield _summed(buffers, count)
     else:
-        for meshes in dict.fromkeys(tuple(mesh for mesh in by_mesh if rank in mesh) for rank in plan.mesh.ranks):
+        for meshes in dict.fromkeys(tuple(mesh for mesh in by_mesh if rank in mesh) for rank in program.mesh.ranks):
             yield _summed([x for mesh in meshes for x in by_mesh[mesh]], count)
 
 
-def pass_starts(plan: Plan) -> list[int]:
+def pass_starts(program: Program) -> list[int]:
     """The first step of each pass of a pipeline, and the first after them, as `walk` numbers the steps."""
-    loop = plan.pipeline
+    loop = program.pipeline
     assert loop and loop.schedule
-    first = next(index for index, step in enumerate(plan.steps) if step is loop)
+    first = next(index for index, step in enumerate(program.steps) if step is loop)
     return [*itertools.accumulate((len(x.steps) + len(x.sends) for x in loop.schedule.passes), initial=first)]
 
 
-def _in_flight(plan: Plan, stage: int, buffers: list[Buffer]) -> list[Buffer]:
+def _in_flight(program: Program, stage: int, buffers: list[Buffer]) -> list[Buffer]:
     """The steps show one micro-batch. These are the activations of the others that the stage holds meanwhile."""
-    loop, starts = plan.pipeline, pass_starts(plan)
+    loop, starts = program.pipeline, pass_starts(program)
     assert loop and loop.schedule
     order = loop.schedule.order(loop.rounds)
     saved: list[list[Buffer]] = [[] for _ in range(order.laps)]
@@ -95,11 +95,13 @@ def _in_flight(plan: Plan, stage: int, buffers: list[Buffer]) -> list[Buffer]:
     ]
 
 
-def buffers_of(plan: Plan) -> tuple[list[Buffer], int]:
+def buffers_of(program: Program) -> tuple[list[Buffer], int]:
     """And the number of steps."""
-    steps, live = [step for step, _ in walk(plan.steps)], lifetimes(plan)
+    steps, live = [step for step, _ in walk(program.steps)], lifetimes(program)
     end, found = max(len(steps) - 1, 0), []
-    loops = (step for step in plan.steps if isinstance(step, Repeat) and any(x.backward for x, _ in walk(step.steps)))
+    loops = (
+        step for step in program.steps if isinstance(step, Repeat) and any(x.backward for x, _ in walk(step.steps))
+    )
     totals = {live.owners[start] for loop in loops for start, _ in loop.carried}
     for slot, (first, ends) in live.spans.items():
         last = min(int(ends), end)
@@ -111,7 +113,7 @@ def buffers_of(plan: Plan) -> tuple[list[Buffer], int]:
             kind = "gradients" if steps[first].backward else "activations"
         else:
             kind = "resharded copies" if isinstance(steps[first], Move) else "temporaries"
-        found.append(Buffer(slot, kind, plan.slots[slot].nbytes, first, last))
+        found.append(Buffer(slot, kind, program.slots[slot].nbytes, first, last))
     return found, end + 1
 
 

@@ -86,7 +86,7 @@ class Problem:
         return found
 
     @cached_property
-    def twins(self) -> list[tuple[int, ...]]:
+    def aliases(self) -> list[tuple[int, ...]]:
         """For each choice, all that must have the same strategy: tied ends, and a loop's carried value."""
         groups: list[tuple[int, ...]] = [(index,) for index in range(len(self.choices))]
         results = {choice.name: i for i, choice in enumerate(self.choices) if not choice.writes}
@@ -97,7 +97,7 @@ class Problem:
             for carry in loop.carries
         ]
         for members in (*tied, *carried):
-            merged = tuple(sorted({twin for member in members for twin in groups[member]}))
+            merged = tuple(sorted({alias for member in members for alias in groups[member]}))
             for member in merged:
                 groups[member] = merged
         return groups

@@ -150,14 +150,14 @@ class Staging(NamedTuple):
     `ties` names, for a result, the argument whose stage it keeps.
     """
 
-    whole: Plan
+    whole: Program
     axis: str
     cuts: tuple[int, ...]
     ties: Mapping[str, str]
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class Program:
     """All ranks follow the same steps, each skipping those on meshes that it is not part of.
 
     Ranks on different meshes, such as pipeline stages, so have programs of their own, joined by the moves

@@ -14,13 +14,16 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from spmd.frontend.numpy.tracer import Tracer
 from spmd.graph.ir import Var
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh
-from spmd.planner.problem import Problem
-from spmd.planner.reshard_tree import PER_LOCAL_BYTE, reshard_cost, supply
-from spmd.planner.stages import decomposed
+from spmd.mesh.reductions import accumulator
+from spmd.planner.problem import Given, Problem
+from spmd.planner.reshard_tree import PER_LOCAL_BYTE, reshard_cost, reshard_tree
 from spmd.rules.inference import Clue, suggested_strategies
+from spmd.rules.op import call
+from spmd.rules.ops.elementwise import cast
 from spmd.rules.strategies import Call, Strategy
 
 ROUNDS = 2
@@ -84,7 +87,7 @@ class _Link(NamedTuple):
         """Of bringing the value to its readers, or a guess of that if they are not yet decided."""
         made = strategy.outputs[self.made] if isinstance(self.made, int) else self.made
         if needs := self.needs.union([strategy.inputs[operand] for operand in self.operands]):
-            _, cost, communicates = supply(made, needs, self.itemsize)
+            _, cost, communicates = reshard_tree(made, needs, self.itemsize)
             return self.rounds * cost * (MOVING_A_WEIGHT if communicates and self.is_weight else 1)
         is_pending = made.partial and self.is_read
         return self.rounds * DEFERRED * reshard_cost(made, made.reduced, self.itemsize) if is_pending else 0.0
@@ -138,7 +141,7 @@ class _State:
         self.tallies = {var: Counter[DistAttr]() for var, readers in problem.readers.items() if len(readers) > MANY}
         for index, choice in enumerate(self.choices):
             if choice.fixed:
-                self._choose(problem.twins[index], choice.fixed)
+                self._choose(problem.aliases[index], choice.fixed)
         self.fixed = frozenset(self.chosen)
         # The choices whose needs are binding. In a forward sweep, those of later ops are only hints.
         self.settled = set(self.fixed)
@@ -160,12 +163,12 @@ class _State:
             if index in self.fixed:
                 continue
             if not (forward and not self.choices[index].reads and index in self.chosen):
-                twins = self.problem.twins[index]
-                self._choose(twins, self._decide(twins, self.chosen[index] if keep_splits else None))
+                aliases = self.problem.aliases[index]
+                self._choose(aliases, self._decide(aliases, self.chosen[index] if keep_splits else None))
             self.settled.add(index)
 
-    def _choose(self, twins: tuple[int, ...], strategy: Strategy) -> None:
-        for index in twins:
+    def _choose(self, aliases: tuple[int, ...], strategy: Strategy) -> None:
+        for index in aliases:
             old, self.chosen[index] = self.chosen.get(index), strategy
             for operand, var in enumerate(self.choices[index].reads if old is not strategy else ()):
                 if var in self.tallies:
@@ -176,13 +179,13 @@ class _State:
         index, slot = self.problem.makers[var]
         return self.chosen[index].outputs[slot] if index in self.chosen else None
 
-    def _needs(self, var: Var, twins: tuple[int, ...]) -> list[DistAttr]:
+    def _needs(self, var: Var, aliases: tuple[int, ...]) -> list[DistAttr]:
         """The layouts in which all but these choices read a value."""
         chosen = self.chosen
         if var not in self.tallies:
-            return [chosen[i].inputs[slot] for i, slot in self.problem.readers[var] if i in chosen and i not in twins]
+            return [chosen[i].inputs[slot] for i, slot in self.problem.readers[var] if i in chosen and i not in aliases]
         own = [
-            x for i in twins if i in chosen for x, read in zip(chosen[i].inputs, self.choices[i].reads) if read == var
+            x for i in aliases if i in chosen for x, read in zip(chosen[i].inputs, self.choices[i].reads) if read == var
         ]
         return [need for need, count in self.tallies[var].items() if count > own.count(need)]
 
@@ -192,29 +195,29 @@ class _State:
         facts = itemsize, rounds, var in problem.weights, bool(problem.readers[var])
         return _Link(made, operands, frozenset(needs), *facts)
 
-    def _decide(self, twins: tuple[int, ...], kept: Strategy | None) -> Strategy:
-        problem, members = self.problem, [self.choices[index] for index in twins]
+    def _decide(self, aliases: tuple[int, ...], kept: Strategy | None) -> Strategy:
+        problem, members = self.problem, [self.choices[index] for index in aliases]
         arriving: dict[Clue, None] = {}
-        wished: dict[Clue, None] = {}
+        wanted: dict[Clue, None] = {}
         operands: dict[Var, tuple[int, ...]] = {}
-        needs = {var: self._needs(var, twins) for choice in members for var in choice.reads + choice.writes}
+        needs = {var: self._needs(var, aliases) for choice in members for var in choice.reads + choice.writes}
         for choice in members:
             for slot, var in enumerate(choice.reads):
                 operands[var] = (*operands.get(var, ()), slot)
                 if made := self._made(var):
                     arriving[slot, made] = None
                 for need in needs[var]:
-                    wished[slot, need] = None
+                    wanted[slot, need] = None
             for slot, var in enumerate(choice.writes, len(choice.call.types)):
                 for need in needs[var]:
-                    wished[slot, need] = None
+                    wanted[slot, need] = None
                 if (model := problem.graph.likes.get(var)) in problem.makers and (like := self._made(model)):
-                    wished[slot, like.reduced] = None
+                    wanted[slot, like.reduced] = None
         links = []
         for var, slots in operands.items():
             maker, result = problem.makers[var]
-            if maker in twins or maker in self.chosen:
-                made_as = result if maker in twins else self.chosen[maker].outputs[result]
+            if maker in aliases or maker in self.chosen:
+                made_as = result if maker in aliases else self.chosen[maker].outputs[result]
                 links.append(self._link(var, made_as, slots, needs[var]))
         for result, var in (pair for choice in members for pair in enumerate(choice.writes)):
             if var not in operands:
@@ -222,4 +225,17 @@ class _State:
                 links.append(self._link(var, result, (), binding))
         first, calls = members[0], tuple([(choice.call, choice.rounds) for choice in members])
         may_be_partial = first.node is not None or bool(first.reads and problem.given.allow_partial_results)
-        return _best(calls, problem.mesh, (tuple(arriving), tuple(wished)), may_be_partial, kept, tuple(links))
+        return _best(calls, problem.mesh, (tuple(arriving), tuple(wanted)), may_be_partial, kept, tuple(links))
+
+
+def decomposed(node: Call, strategy: Strategy) -> Problem:
+    tracer = Tracer(strict=True)
+    with tracer.recording():
+        operands = [tracer.input(str(index), kind) for index, kind in enumerate(node.types)]
+        if node.op.precise:
+            operands = [cast(x, accumulator(x.dtype)) for x in operands]
+        results = call(node.op.stages or node.op.kernel, operands, {"layouts": strategy.inputs, **dict(node.attrs)})
+        results = results if isinstance(results, tuple) else (results,)
+        graph = tracer.graph({str(i): cast(x, kind.dtype) for i, (x, kind) in enumerate(zip(results, node.results))})
+    given = Given(dict(zip(graph.inputs, strategy.inputs)), dict(zip(graph.outputs, strategy.outputs)))
+    return Problem(graph, strategy.inputs[0].mesh, given)

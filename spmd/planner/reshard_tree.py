@@ -16,7 +16,7 @@ PER_COLLECTIVE = 8.0
 PER_LOCAL_BYTE = 1e-4
 
 
-class Supply(NamedTuple):
+class ReshardTree(NamedTuple):
     """`sources` tells, for each layout, the one that it is resharded from."""
 
     sources: Mapping[DistAttr, DistAttr]
@@ -34,7 +34,7 @@ def reshard_cost(source: DistAttr, target: DistAttr, itemsize: int) -> float:
 
 
 @lru_cache(maxsize=1 << 16)
-def supply(made: DistAttr, needs: frozenset[DistAttr], itemsize: int) -> Supply:
+def reshard_tree(made: DistAttr, needs: frozenset[DistAttr], itemsize: int) -> ReshardTree:
     """The largest blocks are fetched first, since smaller ones can often be cut from them."""
     options = []
     for extra in ((), hulls) if (hulls := _hulls(needs)) else ((),):
@@ -45,7 +45,7 @@ def supply(made: DistAttr, needs: frozenset[DistAttr], itemsize: int) -> Supply:
             sources[need] = min(copies, key=lambda copy: reshard_cost(copy, need, itemsize))
             cost += reshard_cost(sources[need], need, itemsize)
         moves = any(plan_reshard(source, need, itemsize).received for need, source in sources.items())
-        options.append(Supply(sources, cost, moves))
+        options.append(ReshardTree(sources, cost, moves))
     return min(options, key=lambda option: option.cost)
 
 

@@ -29,7 +29,7 @@ def difference_json(a: View, b: View) -> dict[str, Any]:
 
 
 def _title(view: View) -> str:
-    return f"{view.name} on {view.plan.mesh}, for {view.plan.cluster.name}"
+    return f"{view.name} on {view.program.mesh}, for {view.program.cluster.name}"
 
 
 def _signed(change: float, show: Callable[[float], str]) -> str:
@@ -53,7 +53,7 @@ def _costs(a: View, b: View) -> list[str]:
             row("  collectives", a.seconds(communicating=True), b.seconds(communicating=True), time_text),
             row("Peak memory", a.chosen.memory.peak_bytes, b.chosen.memory.peak_bytes, size_text),
             *parts(peak_by_kind(a), peak_by_kind(b)),
-            row("Received", a.plan.bytes_received, b.plan.bytes_received, size_text),
+            row("Received", a.program.bytes_received, b.program.bytes_received, size_text),
             *parts(a.bytes_by_axes, b.bytes_by_axes),
         ],
         right=range(1, 5),
@@ -65,8 +65,8 @@ def _changed(a: View, b: View) -> dict[str, tuple[str, str]]:
     def layouts(view: View) -> dict[str, str]:
         staged = len(view.meshes) > 1
         return {
-            path: view.layout_text(slot) + f" on {view.holders(view.plan.slots[slot].layout.mesh)}" * staged
-            for path, slot in {**view.plan.inputs, **view.plan.outputs}.items()
+            path: view.layout_text(slot) + f" on {view.holders(view.program.slots[slot].layout.mesh)}" * staged
+            for path, slot in {**view.program.inputs, **view.program.outputs}.items()
         }
 
     old, new = layouts(a), layouts(b)
@@ -74,12 +74,14 @@ def _changed(a: View, b: View) -> dict[str, tuple[str, str]]:
 
 
 def _layouts(a: View, b: View) -> list[str]:
-    changed, trees = _changed(a, b), trees_of(a.plan)
+    changed, trees = _changed(a, b), trees_of(a.program)
     facts: dict[str, tuple[str, ...]] = {}
     for path, pair in changed.items():
         # Optimizer state that changes with its parameter, and a result that changes with its argument, are no news.
         tree, leaf = trees.split(path)
-        models = [f"{trees.main}.{leaf}"] * (tree in trees.twins) + [path.partition(".")[2]] * (path in a.plan.outputs)
+        models = [f"{trees.main}.{leaf}"] * (tree in trees.alike) + [path.partition(".")[2]] * (
+            path in a.program.outputs
+        )
         if all(changed.get(model) != pair for model in models):
             facts[path] = pair
     if not (rows := [*folded(facts, trees.main).values()]):

@@ -50,10 +50,10 @@ def gap(chosen: Chosen) -> float | None:
 
 def argument_bytes(view: View) -> dict[str, int]:
     """What the fullest rank holds of arguments. Parameters and optimizer state are told apart where paths allow."""
-    trees, memory = trees_of(view.plan), view.chosen.memory
+    trees, memory = trees_of(view.program), view.chosen.memory
     found = dict.fromkeys(("parameters", "optimizer state") if trees.main else (), 0)
     for buffer in memory.buffers:
-        if buffer.kind == "arguments" and (tree := trees.split(view.plan.slots[buffer.slot].name)[0]):
+        if buffer.kind == "arguments" and (tree := trees.split(view.program.slots[buffer.slot].name)[0]):
             found["parameters" if tree == trees.main else "optimizer state"] += buffer.nbytes
     return found | {"other arguments" if found else "arguments": memory.peak_by_kind["arguments"] - sum(found.values())}
 
@@ -64,7 +64,7 @@ def peak_by_kind(view: View) -> dict[str, int]:
 
 
 def figures(view: View) -> list[Figure]:
-    chosen, plan, step = view.chosen, view.plan, view.timeline.seconds
+    chosen, program, step = view.chosen, view.program, view.timeline.seconds
     computing, communicating = view.seconds(communicating=False), view.seconds(communicating=True)
     bubble, waiting = view.timeline.bubble, max(0, step - computing - view.timeline.bubble)
     time = [
@@ -74,14 +74,14 @@ def figures(view: View) -> list[Figure]:
         time[0] += f"; collectives take {time_text(communicating)}"
     if (share := gap(chosen)) is not None:
         time.append(f"without overlap or fusion {time_text(chosen.objective)}, within {share:.2%} of the best possible")
-    peak, limit = chosen.memory.peak_bytes, chosen.cap or plan.cluster.memory
+    peak, limit = chosen.memory.peak_bytes, chosen.cap or program.cluster.memory
     is_over = bool(limit and peak > limit)
     room = [f"{'DOES NOT FIT' if is_over else 'fits'} in {size_text(limit)}"] if limit else []
     traffic = ", ".join(f"{axes} {size_text(size)}" for axes, size in view.bytes_by_axes.items())
     return [
         Figure("Step", time_text(step), time),
         Figure("Peak memory", size_text(peak), [*room, sizes_text(peak_by_kind(view), peak * LEAST_SHARE)], is_over),
-        Figure("Received", size_text(plan.bytes_received), [traffic or "no collectives"]),
+        Figure("Received", size_text(program.bytes_received), [traffic or "no collectives"]),
     ]
 
 
@@ -107,14 +107,14 @@ def grouped(view: View, members: Sequence[tuple[Row, Collective]]) -> Group:
 def figures_json(view: View) -> dict[str, Any]:
     chosen = view.chosen
     return {
-        "mesh": dict(zip(view.plan.mesh.names, view.plan.mesh.shape)),
-        "cluster": view.plan.cluster.name,
+        "mesh": dict(zip(view.program.mesh.names, view.program.mesh.shape)),
+        "cluster": view.program.cluster.name,
         "objective_s": chosen.objective,
         "lower_bound_s": chosen.lower_bound,
         "gap": gap(chosen),
         "step_s": view.timeline.seconds,
         "peak_bytes": chosen.memory.peak_bytes,
         "peak_bytes_by_kind": chosen.memory.peak_by_kind,
-        "bytes_received": view.plan.bytes_received,
+        "bytes_received": view.program.bytes_received,
         "bytes_by_axes": view.bytes_by_axes,
     }

@@ -24,30 +24,30 @@ def listing(view: View) -> list[str]:
         return [view.holders(layout.mesh)] * (len(view.meshes) > 1)
 
     def held(slot: int) -> list[str]:
-        return [view.type_text(slot), view.layout_text(slot), *where(view.plan.slots[slot].layout)]
+        return [view.type_text(slot), view.layout_text(slot), *where(view.program.slots[slot].layout)]
 
     def collective(row: Row, step: Move) -> list[str]:
-        size = size_text(view.plan.collectives[row.number or 0].bytes)
+        size = size_text(view.program.collectives[row.number or 0].bytes)
         return [f"{row.title}: {_change(view, step)}, {size}", step.why]
 
     steps = _steps(view, view.rows, held, collective)
-    ends = _ends("Arguments", view.plan.inputs, held), _ends("Results", view.plan.outputs, held)
+    ends = _ends("Arguments", view.program.inputs, held), _ends("Results", view.program.outputs, held)
     return [*headline(view), *fusions(view), *ends[0], "", Heading("Steps"), *steps, *ends[1]]
 
 
 def program_of(view: View, rank: int) -> list[str]:
     """What one rank does, with the shapes of its own blocks."""
-    plan, rows = view.plan, _rows_of(view, rank)
+    program, rows = view.program, _rows_of(view, rank)
 
     def held(slot: int) -> list[str]:
-        return [str(TensorType(plan.slots[slot].layout.block(rank).shape, plan.slots[slot].dtype))]
+        return [str(TensorType(program.slots[slot].layout.block(rank).shape, program.slots[slot].dtype))]
 
     def placed(slot: int) -> list[str]:
-        return [*held(slot), block_text(plan.slots[slot].layout, rank)]
+        return [*held(slot), block_text(program.slots[slot].layout, rank)]
 
     def collective(row: Row, step: Move) -> list[str]:
         (source, target), size = (step.hop.source.mesh, step.hop.target.mesh), _received(view, step, rank)
-        name = plan.slots[step.reads[0]].name
+        name = program.slots[step.reads[0]].name
         peers = _peers(step.hop, rank)
         if rank not in target:
             return [f"send {name} to {rank_list(peers)}"]
@@ -55,18 +55,18 @@ def program_of(view: View, rank: int) -> list[str]:
         return [f"{action} {rank_list(peers)}: gets {size_text(size)}, holds {held(step.writes[0])[0]}"]
 
     def own(slots: Mapping[str, int]) -> dict[str, int]:
-        return {path: slot for path, slot in slots.items() if rank in plan.slots[slot].layout.mesh}
+        return {path: slot for path, slot in slots.items() if rank in program.slots[slot].layout.mesh}
 
-    coords = plan.mesh.coords(rank)
+    coords = program.mesh.coords(rank)
     total = sum(_received(view, row.step, rank) * row.rounds for row in rows if isinstance(row.step, Move))
     return [
         Heading(title(view)),
-        f"Rank {rank} is at {', '.join(f'{x}={coords[x]}' for x in plan.mesh.names)}, and receives {size_text(total)}.",
-        *_ends("Its blocks of the arguments", own(plan.inputs), placed),
+        f"Rank {rank} is at {', '.join(f'{x}={n}' for x, n in coords.items())}, and receives {size_text(total)}.",
+        *_ends("Its blocks of the arguments", own(program.inputs), placed),
         "",
         Heading("Its steps"),
         *_steps(view, rows, held, collective),
-        *_ends("Its blocks of the results", own(plan.outputs), placed),
+        *_ends("Its blocks of the results", own(program.outputs), placed),
     ]
 
 
@@ -74,14 +74,14 @@ def steps_json(view: View, rank: int | None) -> list[dict[str, Any]]:
     """With a rank, only its steps, and the shapes of its blocks."""
 
     def tensor(index: int) -> dict[str, Any]:
-        name, dtype, layout, _ = view.plan.slots[index]
+        name, dtype, layout, _ = view.program.slots[index]
         shape = layout.shape if rank is None else layout.block(rank).shape if rank in layout.mesh else None
         return {"name": name, "dtype": str(dtype), "shape": shape, "layout": str(layout)}
 
     return [
         {
             "op": row.name,
-            "reads": [view.plan.slots[slot].name for slot in row.step.reads],
+            "reads": [view.program.slots[slot].name for slot in row.step.reads],
             "writes": [tensor(slot) for slot in row.step.writes],
             "collective": row.number,
             "source": str(row.step.source or ""),
@@ -106,9 +106,9 @@ def block_text(layout: DistAttr, rank: int) -> str:
 
 
 def _rows_of(view: View, rank: int) -> list[Row]:
-    if rank not in (mesh := view.plan.mesh):
+    if rank not in (mesh := view.program.mesh):
         raise Error(f"The mesh {mesh} has no rank {rank}. Give one of its {rank_list(mesh.ranks)}.")
-    meshes = {slot.layout.mesh for slot in view.plan.slots}
+    meshes = {slot.layout.mesh for slot in view.program.slots}
     own = {mesh for mesh in meshes if rank in mesh}
     return [row for row in view.rows if row.mesh in own or (row.hop and row.hop.source.mesh in own)]
 
@@ -118,7 +118,7 @@ def _peers(hop: Hop, rank: int) -> Sequence[int]:
     if source == target:
         return source.group(rank, hop.axes)
     own, other = (target, source) if rank in target else (source, target)
-    # Between two stages, each rank has a twin.
+    # Between two stages, each rank has one peer.
     return [other.ranks[own.ranks.index(rank)]] if hop.kind == SEND else other.ranks
 
 
@@ -127,7 +127,7 @@ def _received(view: View, step: Move, rank: int) -> int:
     if rank not in (mesh := hop.target.mesh):
         return 0
     counts = np.broadcast_to(hop.received, mesh.shape)
-    return int(counts.flat[mesh.ranks.index(rank)]) * view.plan.slots[step.reads[0]].dtype.itemsize
+    return int(counts.flat[mesh.ranks.index(rank)]) * view.program.slots[step.reads[0]].dtype.itemsize
 
 
 def _ends(heading: str, slots: Mapping[str, int], held: Callable[[int], list[str]]) -> list[str]:
@@ -146,7 +146,7 @@ def _pair(first: str, second: str, indent: str) -> list[str]:
 def _change(view: View, step: Move) -> str:
     source, target = step.hop.source, step.hop.target
     elsewhere = f" on {view.holders(target.mesh)}" * (source.mesh != target.mesh)
-    return f"{view.plan.slots[step.reads[0]].name} [{source}] -> [{target}]{elsewhere}"
+    return f"{view.program.slots[step.reads[0]].name} [{source}] -> [{target}]{elsewhere}"
 
 
 def _steps(
@@ -161,7 +161,7 @@ def _steps(
         step, loops, indent = row.step, row.loops, "  " * (len(row.loops) + 1)
         if not isinstance(step, Move):
             names, operands = (
-                listed((view.plan.slots[slot].name for slot in side), MOST_OPERANDS)
+                listed((view.program.slots[slot].name for slot in side), MOST_OPERANDS)
                 for side in (step.writes, step.reads)
             )
             made = listed((" ".join(held(slot)) for slot in step.writes), MOST_OPERANDS)

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from spmd.planner.program import Plan
-from spmd.ranges import ranges_text
+from spmd.errors import ranges_text
+from spmd.planner.program import Program
 
 LONGEST_NAME, MOST_RANGES = 32, 4
 _NUMBERED = re.compile(r"([^.]+)\.([0-9]{1,9})(?=\.|$)")
@@ -51,26 +51,26 @@ def under_layers(rows: Iterable[tuple[str, ...]]) -> list[tuple[str, ...]]:
 
 
 class Trees(NamedTuple):
-    """Parameters, and the optimizer's state for them: `main` is the path of the one, `twins` those of the others."""
+    """Parameters, and the optimizer's state for them: `main` is the path of the one, `alike` those of the others."""
 
     main: str = ""
-    twins: tuple[str, ...] = ()
+    alike: tuple[str, ...] = ()
 
     def split(self, path: str) -> tuple[str, str]:
         """The tree that a path is in, or else "", and the rest of the path."""
-        tree = next((x for x in (self.main, *self.twins) if x and path.startswith(f"{x}.")), "")
+        tree = next((x for x in (self.main, *self.alike) if x and path.startswith(f"{x}.")), "")
         return tree, path[len(tree) + bool(tree) :]
 
 
-def trees_of(plan: Plan) -> Trees:
+def trees_of(program: Program) -> Trees:
     trees: dict[str, set[tuple[str, tuple[int, ...]]]] = {}
-    for path, slot in plan.inputs.items():
+    for path, slot in program.inputs.items():
         parts = path.split(".")
         for depth in range(1, min(len(parts), 3)):
             if not parts[depth - 1].isdigit():
-                leaf = ".".join(parts[depth:]), plan.slots[slot].layout.shape
+                leaf = ".".join(parts[depth:]), program.slots[slot].layout.shape
                 trees.setdefault(".".join(parts[:depth]), set()).add(leaf)
     for main, leaves in trees.items():
-        if twins := tuple(name for name, own in trees.items() if name != main and own <= leaves):
-            return Trees(main, twins)
+        if alike := tuple(name for name, own in trees.items() if name != main and own <= leaves):
+            return Trees(main, alike)
     return Trees()

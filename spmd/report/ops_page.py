@@ -1,14 +1,47 @@
-"""Writes `docs/ops.md` from the declarations."""
+"""An op's declaration in words, and `docs/ops.md`, which is written from them."""
 
 from __future__ import annotations
 
 import sys
+from typing import NamedTuple
 
 import spmd.graph.ir
 import spmd.rules.ops  # noqa: F401  (these two declare the ops)
-from spmd.report.declarations import describe
 from spmd.rules.op import OPS, Op
+from spmd.rules.signature import Rule, Signature
 from spmd.sim.verify import call_of, examples
+
+
+class Description(NamedTuple):
+    signature: str
+    roles: str
+    linearity: str
+    gradient: str
+
+
+def describe(op: Op, signature: Signature) -> Description:
+    """A signature that depends on the operands is shown as it was bound."""
+    rule, is_general = signature.rule, isinstance(op.rule, Rule)
+    whole = [n for n in signature.sizes if n not in (*signature.splittable, *rule.windows) and not n.isdigit()]
+    reduced = str(rule.reduced).split() if is_general else sorted(signature.reduced)
+    roles = {
+        f"partial {rule.reduction}": reduced,
+        "staged": sorted(signature.staged),
+        "halo": list(rule.windows),
+        "aligned": list(rule.aligned),
+        "whole": whole,
+    }
+    linear = {"sum": op.linear} if isinstance(op.linear, str) else op.linear
+    by_operands: dict[str, list[str]] = {}
+    for reduction, operands in linear.items():
+        by_operands.setdefault(operands, []).append(reduction)
+    return Description(
+        " ".join(rule.text.split()) if is_general else str(signature),
+        "; ".join(f"{role}: {' '.join(factors)}" for role, factors in roles.items() if factors),
+        "; ".join(f"{operands} ({', '.join(kinds)})" for operands, kinds in by_operands.items() if operands),
+        "yes" if op.backward else "no",
+    )
+
 
 HEAD = """# Ops
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from spmd.graph.ir import Var, mark_of
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import axes_of
-from spmd.planner.pipeline.transfers import relocated
+from spmd.planner.pipeline.stages import relocated
 from spmd.planner.program import Compute, Move, walk
 from spmd.report.view import Row, View
 
@@ -37,14 +37,14 @@ class Origins:
     """The origin of a split is the nearest given layout that ops join it to through tensors split over that axis."""
 
     def __init__(self, view: View) -> None:
-        self.view, self.slots = view, view.plan.slots
+        self.view, self.slots = view, view.program.slots
         self.pins = _pins(view)
         # Before fusion, which drops values that layouts were given for, and joins ops that have nothing in common.
         self.steps: dict[int, list[Compute | Move]] = {}
         for step, _ in walk(view.chosen.lowered.steps):
             for slot in step.reads + step.writes:
                 self.steps.setdefault(slot, []).append(step)
-        self.nearest = {axis: self._spread(axis) for axis in view.plan.mesh.names}
+        self.nearest = {axis: self._spread(axis) for axis in view.program.mesh.names}
         self.otherwise = "was chosen by the planner, not given." if view.problem else "was saved with the plan."
 
     def _spread(self, axis: str) -> dict[int, Pin]:
@@ -110,9 +110,9 @@ class Origins:
 
 
 def _pins(view: View) -> dict[int, Pin]:
-    plan = view.plan
+    program = view.program
     if view.problem is None:
-        return {slot: Pin(name, plan.slots[slot].layout, "saved") for name, slot in plan.inputs.items()}
+        return {slot: Pin(name, program.slots[slot].layout, "saved") for name, slot in program.inputs.items()}
     given, marked = view.problem.given, dict[tuple[Var, DistAttr], Pin]()
     # A mark has no slot: it holds the value that it was put on, in the given layout.
     values: dict[Var, Var] = {}
@@ -121,12 +121,12 @@ def _pins(view: View) -> dict[int, Pin]:
             value = values[node.outputs[0]] = values.get(node.inputs[0], node.inputs[0])
             if layout := given.marks.get(node.outputs[0]):
                 marked.setdefault((value, layout), Pin(mark.name or f"the constraint at {node.source}", layout))
-    pins = {plan.inputs[name]: Pin(name, layout) for name, layout in given.inputs.items()}
-    for index, slot in enumerate(plan.slots):
+    pins = {program.inputs[name]: Pin(name, layout) for name, layout in given.inputs.items()}
+    for index, slot in enumerate(program.slots):
         # A pipeline's layouts were all given on its first stage.
         layout = relocated(slot.layout, view.problem.mesh) if slot.layout.mesh in view.stages else slot.layout
         if slot.var is not None and (pin := marked.get((slot.var, layout))):
             pins.setdefault(index, pin)
     for name, layout in given.outputs.items():
-        pins.setdefault(plan.outputs[name], Pin(name, layout))
+        pins.setdefault(program.outputs[name], Pin(name, layout))
     return pins

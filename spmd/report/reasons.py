@@ -48,12 +48,12 @@ def reason_for(view: View, subject: str | int) -> Reason:
 
 def aliases(view: View, origins: Origins) -> dict[str, int]:
     """Every name by which a slot is known: its own, a result's path, or that of a layout given for it."""
-    found = dict(view.plan.inputs)
+    found = dict(view.program.inputs)
     for slot in view.makers:
-        found.setdefault(view.plan.slots[slot].name, slot)
+        found.setdefault(view.program.slots[slot].name, slot)
     for slot, pin in origins.pins.items():
         found.setdefault(pin.name, slot)
-    return found | {name: slot for name, slot in view.plan.outputs.items() if name not in found}
+    return found | {name: slot for name, slot in view.program.outputs.items() if name not in found}
 
 
 def _matches(text: str, names: Iterable[str]) -> list[str]:
@@ -74,7 +74,7 @@ def _line(view: View, row: Row) -> list[str]:
 
 
 def _made(view: View, slot: int) -> str:
-    row, layout = view.makers.get(slot), view.plan.slots[slot].layout
+    row, layout = view.makers.get(slot), view.program.slots[slot].layout
     where = f" on {view.holders(layout.mesh)}" * (len(view.meshes) > 1)
     return f"by {row.place if row else 'the caller'}, as [{layout}]{where}"
 
@@ -91,7 +91,7 @@ def _needs(view: View, slots: Iterable[int]) -> list[str]:
 
 
 def _of_collective(view: View, origins: Origins, row: Row) -> Reason:
-    collective, (source,), (target,) = view.plan.collectives[row.number or 0], row.step.reads, row.step.writes
+    collective, (source,), (target,) = view.program.collectives[row.number or 0], row.step.reads, row.step.writes
     often = f", {counted(row.rounds, 'time')} a step" * (row.rounds > 1)
     facts = {
         "Line": _line(view, row),
@@ -113,7 +113,7 @@ def _of_tensor(view: View, origins: Origins, slot: int) -> Reason:
     moves = [row for x in copies[1:] if (row := view.makers[x]).number is not None]
     facts = {
         "Line": _line(view, maker) if maker else [],
-        "Size": [f"a rank holds at most {size_text(view.plan.slots[slot].nbytes)}"],
+        "Size": [f"a rank holds at most {size_text(view.program.slots[slot].nbytes)}"],
         "Made": [_made(view, slot)],
         "Needed": _needs(view, copies),
         "Moved": [
@@ -121,4 +121,4 @@ def _of_tensor(view: View, origins: Origins, slot: int) -> Reason:
         ],
         "Given": list(dict.fromkeys(sentence for x in copies for sentence in origins.of_slot(x))),
     }
-    return Reason(f"Tensor {view.plan.slots[slot].name}: {view.type_text(slot)}", facts)
+    return Reason(f"Tensor {view.program.slots[slot].name}: {view.type_text(slot)}", facts)

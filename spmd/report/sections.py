@@ -67,13 +67,13 @@ def _phases(view: View) -> list[str]:
 
 def _layers(view: View) -> list[str | None]:
     """For each row, the one layer whose arguments it reads."""
-    own = {slot: layer for name, slot in view.plan.inputs.items() if (layer := layer_of(name))}
+    own = {slot: layer for name, slot in view.program.inputs.items() if (layer := layer_of(name))}
     found = ({own[x] for x in map(view.original, row.step.reads) if x in own} for row in view.rows)
     return [layers.pop() if len(layers) == 1 else None for layers in found]
 
 
 def _tokens(view: View, phases: Sequence[str]) -> list[int]:
-    slots, numbers = view.plan.slots, dict[object, int]()
+    slots, numbers = view.program.slots, dict[object, int]()
     keys = (
         (row.name, row.step.source, phase, row.loops, *(slots[x].layout for x in row.step.reads + row.step.writes))
         for row, phase in zip(view.rows, phases)

@@ -44,7 +44,7 @@ def spans_of(view: View, within_passes: bool) -> list[Span]:
             elif not loop[0].is_pipeline:
                 spans += _repeated(unrolled(group, depth + 1), loop[0].rounds)
             else:
-                steps = [bars(range(*ends)) for ends in itertools.pairwise(pass_starts(view.plan))]
+                steps = [bars(range(*ends)) for ends in itertools.pairwise(pass_starts(view.program))]
                 spans += _pipelined(view, steps, loop[0].rounds, within_passes)
         return spans
 
@@ -76,7 +76,7 @@ def _pipelined(view: View, steps: list[list[Span]], rounds: int, within_passes: 
             if x.micro_batch < detailed:
                 spans += [span._replace(start=span.start + x.start - first.start) for span in own]
     if played < rounds:
-        end, after = max(x.end for x in passes), view.rows[pass_starts(view.plan)[-1] :]
+        end, after = max(x.end for x in passes), view.rows[pass_starts(view.program)[-1] :]
         rest = min((row.start for row in after if row.start >= end), default=view.timeline.seconds) - end
         spans += [Span(f"{rounds - played} more micro-batches", stage, PASSES, end, rest) for stage in stages]
     return spans
@@ -86,10 +86,10 @@ def predicted_events(view: View) -> list[TraceEvent]:
     details: dict[int | None, dict[str, Any]] = {None: {}}
     for index, row in enumerate(view.rows):
         slot = row.step.writes[0]
-        details[index] = {"tensor": view.plan.slots[slot].name, "layout": view.layout_text(slot)}
+        details[index] = {"tensor": view.program.slots[slot].name, "layout": view.layout_text(slot)}
         details[index] |= {"source": str(row.step.source or ""), "backward": row.step.backward}
         if row.number is not None:
-            collective = view.plan.collectives[row.number]
+            collective = view.program.collectives[row.number]
             details[index] |= {"collective": row.number, "bytes": collective.bytes, "why": collective.why}
     return [
         TraceEvent(

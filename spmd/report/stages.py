@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
+from spmd.errors import ranges_text
 from spmd.planner.memory import memories_of
-from spmd.planner.program import Plan
-from spmd.ranges import ranges_text
+from spmd.planner.program import Program
 from spmd.report.text import Heading, size_text, table, time_text
 from spmd.sim.timeline import Timeline
 
@@ -24,18 +24,18 @@ class Stage(NamedTuple):
     peak_bytes: int
 
 
-def stages_of(plan: Plan, timeline: Timeline) -> list[Stage]:
-    if not (loop := plan.pipeline) or not loop.schedule:
+def stages_of(program: Program, timeline: Timeline) -> list[Stage]:
+    if not (loop := program.pipeline) or not loop.schedule:
         return []
     order, meshes = loop.schedule.order(loop.rounds), loop.schedule.meshes
-    seconds, arguments = [[0.0, 0.0] for _ in meshes], {mesh: list[str]() for mesh in (*meshes, plan.mesh)}
+    seconds, arguments = [[0.0, 0.0] for _ in meshes], {mesh: list[str]() for mesh in (*meshes, program.mesh)}
     for span in (span for span in timeline.passes if not span.micro_batch):
         seconds[span.stage][span.backward] += span.end - span.start
-    for name, slot in plan.inputs.items():
-        arguments[plan.slots[slot].layout.mesh].append(name)
+    for name, slot in program.inputs.items():
+        arguments[program.slots[slot].layout.mesh].append(name)
     return [
         Stage(arguments[mesh], forward, backward, sum(order.in_flight(stage, [1] * order.laps)), memory.peak_bytes)
-        for stage, (mesh, (forward, backward), memory) in enumerate(zip(meshes, seconds, memories_of(plan)))
+        for stage, (mesh, (forward, backward), memory) in enumerate(zip(meshes, seconds, memories_of(program)))
     ]
 
 
@@ -45,13 +45,13 @@ def _layers(names: list[str]) -> str:
     return ranges_text(numbers, 2) or "-"
 
 
-def stage_lines(plan: Plan, timeline: Timeline) -> list[str]:
-    if not (loop := plan.pipeline) or not loop.schedule:
+def stage_lines(program: Program, timeline: Timeline) -> list[str]:
+    if not (loop := program.pipeline) or not loop.schedule:
         return []
     order = loop.schedule.order(loop.rounds)
     rows: list[tuple[object, ...]] = [
         (n, _layers(x.arguments), time_text(x.forward_s), time_text(x.backward_s), x.in_flight, size_text(x.peak_bytes))
-        for n, x in enumerate(stages_of(plan, timeline))
+        for n, x in enumerate(stages_of(program, timeline))
     ]
     if len(rows) > MOST_ROWS:
         rows[MOST_ROWS // 2 : 1 - MOST_ROWS // 2] = [("...", *[""] * 5)]
@@ -63,10 +63,10 @@ def stage_lines(plan: Plan, timeline: Timeline) -> list[str]:
     return [Heading(title), *table([head, *rows], right=range(2, 6))]
 
 
-def stages_json(plan: Plan, timeline: Timeline) -> dict[str, Any]:
-    if not (loop := plan.pipeline) or not loop.schedule:
+def stages_json(program: Program, timeline: Timeline) -> dict[str, Any]:
+    if not (loop := program.pipeline) or not loop.schedule:
         return {}
     order = loop.schedule.order(loop.rounds)
-    stages = [stage._asdict() for stage in stages_of(plan, timeline)]
+    stages = [stage._asdict() for stage in stages_of(program, timeline)]
     facts = {"axis": loop.schedule.axis, "interleave": order.laps, "micro_batches": order.rounds}
     return {"pipeline": facts | {"bubble_s": timeline.bubble, "stages": stages}}

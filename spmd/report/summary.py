@@ -18,7 +18,7 @@ def summary(view: View) -> list[str]:
     heading, rows, notes = arguments(view, with_state=False)
     shown = under_layers([*rows.values()][:MOST_ARGUMENTS])
     notes = [f"and {len(rows) - MOST_ARGUMENTS} more"] * (len(rows) > MOST_ARGUMENTS) + notes
-    stages = stage_lines(view.plan, view.timeline)
+    stages = stage_lines(view.program, view.timeline)
     lines = [*headline(view), *[""] * bool(stages), *stages, "", Heading(heading), *table(shown)]
     return lines + [Aside(f"  {note}") for note in notes] + _collectives(view)
 
@@ -33,20 +33,20 @@ def headline(view: View) -> list[str]:
 
 
 def title(view: View) -> str:
-    return f"Plan of {view.name} on {view.plan.mesh} ({counted(view.plan.mesh.size, 'rank')})"
+    return f"Plan of {view.name} on {view.program.mesh} ({counted(view.program.mesh.size, 'rank')})"
 
 
 def scope(view: View) -> str:
     ops = sum(not row.hop for row in view.rows)
     at = f" at {', '.join(f'{symbol}={size}' for symbol, size in view.sizes.items())}" if view.sizes else ""
     sizes = f"{counted(ops, 'op')}, {counted(len(view.collectives), 'collective')}"
-    return f"{sizes}. Predicted for one rank on {view.plan.cluster.name}{at}:"
+    return f"{sizes}. Predicted for one rank on {view.program.cluster.name}{at}:"
 
 
 def fusions(view: View) -> list[str]:
     """Each pattern that fired, how often, and at which lines."""
     places: dict[str, list[str]] = {}
-    for pattern, source in view.plan.fused:
+    for pattern, source in view.program.fused:
         places.setdefault(pattern, []).append(str(source or ""))
     shown = {pattern: listed(filter(None, dict.fromkeys(own)), MOST_SOURCES) for pattern, own in places.items()}
     return [f"Fused: {len(places[pattern])} x {pattern}{' at ' * bool(at)}{at}" for pattern, at in shown.items()]
@@ -57,25 +57,25 @@ def arguments(view: View, with_state: bool) -> tuple[str, dict[str, tuple[str, .
 
     Optimizer state gets rows only if asked, and only where its layouts are not those of its parameters.
     """
-    plan, trees = view.plan, trees_of(view.plan)
+    program, trees = view.program, trees_of(view.program)
     facts: dict[str, tuple[str, ...]] = {}
     differing: set[str] = set()
-    for path, slot in plan.inputs.items():
-        (tree, leaf), layout = trees.split(path), plan.slots[slot].layout
-        if tree in trees.twins:
-            if layout == plan.slots[plan.inputs[f"{trees.main}.{leaf}"]].layout:
+    for path, slot in program.inputs.items():
+        (tree, leaf), layout = trees.split(path), program.slots[slot].layout
+        if tree in trees.alike:
+            if layout == program.slots[program.inputs[f"{trees.main}.{leaf}"]].layout:
                 continue
             differing.add(tree)
         # Counters and the like would crowd out the parameters.
         is_minor = trees.main and not tree and layout.shape in ((), (1,))
-        if not is_minor and (with_state or tree not in trees.twins):
+        if not is_minor and (with_state or tree not in trees.alike):
             where = [view.holders(layout.mesh)] * (len(view.meshes) > 1 and not view.stages)
             facts[path] = (view.type_text(slot), view.layout_text(slot), *where)
     kinds = {"Laid out like the parameters": False, "In layouts of their own": True}
     notes = [
         f"{label}: {', '.join(own)}"
         for label, differs in kinds.items()
-        if (own := [tree for tree in trees.twins if (tree in differing) == differs])
+        if (own := [tree for tree in trees.alike if (tree in differing) == differs])
     ]
     return f"Parameters ({trees.main}) and inputs" if trees.main else "Arguments", folded(facts, trees.main), notes
 
@@ -95,18 +95,18 @@ def _collectives(view: View) -> list[str]:
 
 
 def as_json(view: View) -> dict[str, Any]:
-    plan = view.plan
+    program = view.program
 
     def layouts(slots: Mapping[str, int]) -> dict[str, str]:
-        return {path: str(plan.slots[slot].layout) for path, slot in slots.items()}
+        return {path: str(program.slots[slot].layout) for path, slot in slots.items()}
 
     return (
         figures_json(view)
-        | stages_json(plan, view.timeline)
+        | stages_json(program, view.timeline)
         | {
-            "layouts": layouts(plan.inputs),
-            "out_layouts": layouts(plan.outputs),
-            "fused": [{"pattern": name, "source": str(source or "")} for name, source in plan.fused],
-            "collectives": [vars(collective) for collective in plan.collectives],
+            "layouts": layouts(program.inputs),
+            "out_layouts": layouts(program.outputs),
+            "fused": [{"pattern": name, "source": str(source or "")} for name, source in program.fused],
+            "collectives": [vars(collective) for collective in program.collectives],
         }
     )

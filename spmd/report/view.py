@@ -13,7 +13,7 @@ from spmd.mesh.hops import Hop
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.planner.chosen import Chosen
 from spmd.planner.problem import Problem
-from spmd.planner.program import Collective, Compute, Move, Plan, Repeat, Step
+from spmd.planner.program import Collective, Compute, Move, Program, Repeat, Step
 from spmd.report.text import listed
 from spmd.rules.ops.chain import Chain
 from spmd.rules.value import TensorType
@@ -33,7 +33,7 @@ class Loop(NamedTuple):
 class Row(NamedTuple):
     """An op or a reshard. `start` and `seconds` are those of the first of its `rounds`.
 
-    `number` is its place in `plan.collectives`, if it is one.
+    `number` is its place in `program.collectives`, if it is one.
     """
 
     step: Compute | Move
@@ -84,31 +84,31 @@ class View:
     problem: Problem | None = None
 
     @property
-    def plan(self) -> Plan:
+    def program(self) -> Program:
         return self.chosen.program
 
     @cached_property
     def rows(self) -> list[Row]:
         rows: list[Row] = []
-        events, numbers = iter(self.timeline.events), iter(range(len(self.plan.collectives)))
+        events, numbers = iter(self.timeline.events), iter(range(len(self.program.collectives)))
 
         def add(steps: Sequence[Step], loops: tuple[Loop, ...]) -> None:
             for step in steps:
                 if isinstance(step, Repeat):
                     add(step.steps, (*loops, Loop(len(rows), step.rounds, bool(step.schedule))))
                     continue
-                event, mesh = next(events), self.plan.slots[step.writes[0]].layout.mesh
+                event, mesh = next(events), self.program.slots[step.writes[0]].layout.mesh
                 name = step.hop.kind if isinstance(step, Move) else _op_name(step)
                 number = next(numbers) if isinstance(step, Move) and not step.hop.is_local else None
                 times = event.lane, event.start, event.end - event.start
                 rows.append(Row(step, name, mesh, loops, event.rounds, *times, number))
 
-        add(self.plan.steps, ())
+        add(self.program.steps, ())
         return rows
 
     @cached_property
     def collectives(self) -> list[tuple[Row, Collective]]:
-        return [(row, self.plan.collectives[row.number]) for row in self.rows if row.number is not None]
+        return [(row, self.program.collectives[row.number]) for row in self.rows if row.number is not None]
 
     @cached_property
     def buckets(self) -> dict[int, str]:
@@ -129,7 +129,7 @@ class View:
 
     @cached_property
     def readers(self) -> dict[int, list[Row]]:
-        found: dict[int, list[Row]] = {slot: [] for slot in range(len(self.plan.slots))}
+        found: dict[int, list[Row]] = {slot: [] for slot in range(len(self.program.slots))}
         for row in self.rows:
             for slot in dict.fromkeys(row.step.reads):
                 found[slot].append(row)
@@ -137,16 +137,16 @@ class View:
 
     @cached_property
     def results(self) -> dict[int, str]:
-        return {slot: name for name, slot in self.plan.outputs.items()}
+        return {slot: name for name, slot in self.program.outputs.items()}
 
     @cached_property
     def meshes(self) -> list[ProcessMesh]:
-        return list(dict.fromkeys(mesh for row in self.rows for mesh in (row.home, row.mesh))) or [self.plan.mesh]
+        return list(dict.fromkeys(mesh for row in self.rows for mesh in (row.home, row.mesh))) or [self.program.mesh]
 
     @cached_property
     def stages(self) -> dict[ProcessMesh, int]:
         """The meshes of a pipeline's stages, in order, with their numbers."""
-        schedule = self.plan.pipeline.schedule if self.plan.pipeline else None
+        schedule = self.program.pipeline.schedule if self.program.pipeline else None
         return {mesh: number for number, mesh in enumerate(schedule.meshes)} if schedule else {}
 
     def original(self, slot: int) -> int:
@@ -165,17 +165,17 @@ class View:
         return str(row.step.source or (maker.name.partition("[")[0] if maker else "an argument"))
 
     def type_text(self, index: int) -> str:
-        slot = self.plan.slots[index]
+        slot = self.program.slots[index]
         is_traced = slot.var is not None and self.sizes and self.types
         return str(self.types[slot.var or 0] if is_traced else TensorType(slot.layout.shape, slot.dtype))
 
     def layout_text(self, slot: int) -> str:
-        return f"[{self.plan.slots[slot].layout}]"
+        return f"[{self.program.slots[slot].layout}]"
 
     def holders(self, mesh: ProcessMesh) -> str:
         if mesh in self.stages:
             return f"stage {self.stages[mesh]}"
-        return "all ranks" if mesh.size == self.plan.mesh.size else rank_list(mesh.ranks)
+        return "all ranks" if mesh.size == self.program.mesh.size else rank_list(mesh.ranks)
 
     def code(self, source: Source | None) -> str:
         """A saved plan's files are not opened: they may be other files by now, or here."""

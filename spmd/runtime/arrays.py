@@ -21,7 +21,7 @@ from spmd.mesh.reductions import DType
 from spmd.mesh.reshard import plan_reshard
 from spmd.runtime.buffers import Loan
 from spmd.runtime.collectives import Leg, carry_out
-from spmd.runtime.communicator import Blocks, Transport
+from spmd.runtime.communicator import Blocks, Communicator
 
 SAME_ARRAYS = "Every rank must use the same results in the same order; a set's order differs between processes."
 
@@ -32,23 +32,23 @@ class ShardedArray(NDArrayOperatorsMixin):
     `np.asarray`, `float`, indexing and any arithmetic outside a plan gather it, so every rank must do them.
     """
 
-    __slots__ = ("__weakref__", "_dtype", "_held", "_layout", "_loans", "_mesh", "_serial", "_transport")
+    __slots__ = ("__weakref__", "_communicator", "_dtype", "_held", "_layout", "_loans", "_mesh", "_serial")
 
     def __init__(
         self,
         layout: DistAttr,
         dtype: DType,
         blocks: Blocks,
-        transport: Transport,
+        communicator: Communicator,
         mesh: ProcessMesh,
         serial: int | None = None,
     ) -> None:
         self._layout, self._dtype = layout, dtype
         self._held: Blocks | None = blocks
         # The plan's mesh, which may be larger than the layout's.
-        self._transport, self._mesh = transport, mesh
+        self._communicator, self._mesh = communicator, mesh
         # By this the ranks tell that they mean the same array.
-        self._serial = new_serials(transport, 1) if serial is None else serial
+        self._serial = new_serials(communicator, 1) if serial is None else serial
         # The views of its blocks that were handed out. While one lives, a donation must leave their memory alone.
         self._loans: tuple[weakref.ref[Loan], ...] = ()
 
@@ -106,11 +106,11 @@ class ShardedArray(NDArrayOperatorsMixin):
         return f"ShardedArray({self.dtype}{list(self.shape)}, layout={str(self.layout)!r}, mesh={self.layout.mesh!r})"
 
     def __copy__(self) -> ShardedArray:
-        with self._transport.lock:
+        with self._communicator.lock:
             blocks = {rank: block.copy() for rank, block in own_blocks(self).items()}
         # It may have been donated meanwhile, by a thread that runs a plan on other virtual ranks.
         own_blocks(self)
-        return ShardedArray(self._layout, self._dtype, blocks, self._transport, self._mesh, self._serial)
+        return ShardedArray(self._layout, self._dtype, blocks, self._communicator, self._mesh, self._serial)
 
     def __deepcopy__(self, memo: object) -> ShardedArray:
         return self.__copy__()
@@ -122,7 +122,7 @@ class ShardedArray(NDArrayOperatorsMixin):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("Gathering a ShardedArray always copies.")
-        with self._transport.lock:
+        with self._communicator.lock:
             blocks, whole = own_blocks(self), next(iter(moved(self, replicated(self._mesh, self.shape)).values()))
             whole = np.array(whole, dtype, copy=True if any(whole is x for x in blocks.values()) else None)
         own_blocks(self)
@@ -223,8 +223,8 @@ class Borrowed(ShardedArray):
     """Its blocks are the user's own arrays, which others may share. So donating it gives the plan a copy."""
 
 
-def new_serials(transport: Transport, count: int) -> int:
-    return transport.meetings.serials(count) if transport.meetings else 0
+def new_serials(communicator: Communicator, count: int) -> int:
+    return communicator.checks.serials(count) if communicator.checks else 0
 
 
 def copy_axes(layout: DistAttr) -> list[str]:
@@ -253,28 +253,28 @@ def reshard_blocks(
     source: DistAttr,
     target: DistAttr,
     dtype: DType,
-    transport: Transport,
+    communicator: Communicator,
     cluster: Cluster = ONE_HOST,
     serial: int = 0,
 ) -> Blocks:
     if source == target:
         return blocks
     hops = plan_reshard(source, target, dtype.itemsize, cluster).hops
-    with transport.lock:
-        if transport.meetings and (kinds := " and ".join(hop.kind for hop in hops if not hop.is_local)):
+    with communicator.lock:
+        if communicator.checks and (kinds := " and ".join(hop.kind for hop in hops if not hop.is_local)):
             occasion = f"the {kinds} of {dtype}{list(source.shape)} from '{source}' to '{target}' on {target.mesh!r}"
-            if not transport.meetings.compare(occasion, serial):
+            if not communicator.checks.compare(occasion, serial):
                 raise Error(f"The ranks have come with different arrays for {occasion}. {SAME_ARRAYS}")
         for hop in hops:
-            ranks = [rank for rank in transport.ranks if rank in hop.target.mesh]
+            ranks = [rank for rank in communicator.ranks if rank in hop.target.mesh]
             sources, blocks = blocks, {rank: np.empty(hop.target.block(rank).shape, dtype) for rank in ranks}
-            carry_out([Leg(hop, sources, blocks)], transport, cluster)
+            carry_out([Leg(hop, sources, blocks)], communicator, cluster)
     return blocks
 
 
 def moved(x: ShardedArray, target: DistAttr) -> Blocks:
     """The blocks of `x` in another layout. They are its own if it already has that layout."""
-    return reshard_blocks(own_blocks(x), x.layout, target, x.dtype, x._transport, serial=x._serial)
+    return reshard_blocks(own_blocks(x), x.layout, target, x.dtype, x._communicator, serial=x._serial)
 
 
 def gathered_on(rank: int, x: ShardedArray) -> Array | None:
@@ -283,17 +283,19 @@ def gathered_on(rank: int, x: ShardedArray) -> Array | None:
     return whole.copy() if whole is not None and whole is own_blocks(x).get(rank) else whole
 
 
-def scattered_from(rank: int, whole: Array | None, layout: DistAttr, dtype: DType, transport: Transport) -> Blocks:
+def scattered_from(
+    rank: int, whole: Array | None, layout: DistAttr, dtype: DType, communicator: Communicator
+) -> Blocks:
     """Fresh blocks of an array that only one rank has."""
     blocks = {} if whole is None else {rank: whole.copy()}
-    return reshard_blocks(blocks, replicated(ProcessMesh([rank], root=1), layout.shape), layout, dtype, transport)
+    return reshard_blocks(blocks, replicated(ProcessMesh([rank], root=1), layout.shape), layout, dtype, communicator)
 
 
-def blocks_of(whole: Array, layout: DistAttr, transport: Transport) -> Blocks:
+def blocks_of(whole: Array, layout: DistAttr, communicator: Communicator) -> Blocks:
     """Each rank's block of an array that every rank has, as a view where possible."""
     plain = layout.reduced
-    blocks = {rank: plain.block(rank).take(whole) for rank in transport.ranks if rank in layout.mesh}
-    return blocks if plain is layout else reshard_blocks(blocks, plain, layout, whole.dtype, transport)
+    blocks = {rank: plain.block(rank).take(whole) for rank in communicator.ranks if rank in layout.mesh}
+    return blocks if plain is layout else reshard_blocks(blocks, plain, layout, whole.dtype, communicator)
 
 
 def overwrite(x: ShardedArray, new: ShardedArray) -> None:

@@ -8,9 +8,9 @@ import numpy as np
 
 from spmd.graph.ir import Graph
 from spmd.mesh.block import Array
-from spmd.planner.program import Compute, Plan, Step
+from spmd.planner.program import Compute, Program, Step
 from spmd.rules.op import Attrs, Op, Site
-from spmd.runtime.commands import Action, Tape, Writer, aligned_bytes
+from spmd.runtime.commands import Action, CommandBuffer, Writer, aligned_bytes
 
 Calls = list[tuple[Step, Action]]
 
@@ -21,10 +21,10 @@ class Backend:
     def allocate(self, nbytes: int) -> Array:
         return aligned_bytes(nbytes)
 
-    def commands(self, scratch_bytes: int) -> Tape:
-        return Tape(scratch_bytes)
+    def commands(self, scratch_bytes: int) -> CommandBuffer:
+        return CommandBuffer(scratch_bytes)
 
-    def fuse(self, program: Plan, graph: Graph) -> Plan:
+    def fuse(self, program: Program, graph: Graph) -> Program:
         """A program that computes the same blocks with this backend's fused ops. It was lowered from `graph`."""
         return program
 
@@ -39,13 +39,13 @@ class Backend:
             for out, result in zip(arrays[len(site.inputs) :], op.run(arrays[: len(site.inputs)], attrs, site)):
                 np.copyto(out, result)
 
-        return self.tuned(op, attrs, site) or (lambda tape, *arrays: tape.call(reference, *arrays))
+        return self.tuned(op, attrs, site) or (lambda commands, *arrays: commands.call(reference, *arrays))
 
     def is_batched(self, call: Action) -> bool:
         """Whether it can share one call from Python with its neighbours."""
         return False
 
-    def for_batch(self, program: Plan, step: Compute) -> Compute:
+    def for_batch(self, program: Program, step: Compute) -> Compute:
         """The step in a form that can join a batch, if it has one. That form gives no floating-point warnings."""
         return step
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from spmd.errors import Error
 from spmd.mesh.pieces import shared_pieces, view
-from spmd.planner.program import Compute, Move, Plan, Repeat, Step
+from spmd.planner.program import Compute, Move, Program, Repeat, Step
 from spmd.rules.op import Site
 from spmd.runtime.backend import Backend, Calls
 from spmd.runtime.collectives import Leg, carry_out
-from spmd.runtime.commands import AT_ONCE, Tape
-from spmd.runtime.communicator import Blocks, Transport
+from spmd.runtime.commands import IMMEDIATE, CommandBuffer
+from spmd.runtime.communicator import Blocks, Communicator
 
 # Called after each step, in a loop too, with a slot that it wrote and that slot's blocks.
 Watch = Callable[[Compute | Move, int, Blocks], None]
@@ -42,35 +42,41 @@ class Binder:
 
     def __init__(
         self,
-        plan: Plan,
+        program: Program,
         backend: Backend,
-        transport: Transport,
+        communicator: Communicator,
         arrays: Mapping[int, list[Any]],
         loose: Collection[int],
-        tape: Tape,
+        commands: CommandBuffer,
         watch: Watch | None,
         is_quiet: bool,
     ) -> None:
-        self.plan, self.transport, self.arrays, self.tape, self.watch = plan, transport, arrays, tape, watch
+        self.program, self.communicator, self.arrays, self.commands, self.watch = (
+            program,
+            communicator,
+            arrays,
+            commands,
+            watch,
+        )
         self.backend, self.loose, self.constants = backend, {*loose}, set[int]()
         self._is_quiet, self._compiles_small_ops = is_quiet, False
-        self._changing = {*plan.outputs.values(), *_carried(plan.steps)}
+        self._changing = {*program.outputs.values(), *_carried(program.steps)}
 
     def record(self, steps: Sequence[Step]) -> Calls:
         calls: Calls = []
         for group in _together(steps):
-            step, self.tape.calls = group[-1], []
-            with self.tape.scope():
+            step, self.commands.calls = group[-1], []
+            with self.commands.scope():
                 perform([(step, partial(self._record, group))])
-            calls += [(step, call) for call in self.tape.calls]
+            calls += [(step, call) for call in self.commands.calls]
             if self._is_quiet and not self._compiles_small_ops:
-                self._compiles_small_ops = any(map(self.backend.is_batched, self.tape.calls))
+                self._compiles_small_ops = any(map(self.backend.is_batched, self.commands.calls))
             if self.watch and not isinstance(step, Repeat):
                 calls += [(x, partial(self._show, x, slot)) for x in group for slot in x.writes]
         return [*self.backend.batches(calls)]
 
     def blocks(self, slot: int) -> dict[int, Any]:
-        mesh = self.plan.slots[slot].layout.mesh
+        mesh = self.program.slots[slot].layout.mesh
         return {rank: arrays[slot] for rank, arrays in self.arrays.items() if rank in mesh}
 
     def _show(self, step: Compute | Move, slot: int) -> None:
@@ -87,22 +93,22 @@ class Binder:
             self._bind([slot for move in group for slot in move.reads + move.writes], partial(self._move, group))
         elif self._is_constant(step):
             self._keep(step.writes)
-            self._writer(step)(AT_ONCE)
+            self._writer(step)(IMMEDIATE)
         else:
             joins = self._compiles_small_ops and self.loose.isdisjoint(step.reads + step.writes)
             self._bind(
-                step.reads + step.writes, self._writer(self.backend.for_batch(self.plan, step) if joins else step)
+                step.reads + step.writes, self._writer(self.backend.for_batch(self.program, step) if joins else step)
             )
 
-    def _bind(self, slots: Sequence[int], write: Callable[[Tape], None]) -> None:
+    def _bind(self, slots: Sequence[int], write: Callable[[CommandBuffer], None]) -> None:
         if self.loose.isdisjoint(slots):
-            write(self.tape)
+            write(self.commands)
         else:
-            self.tape.call(write, AT_ONCE)
+            self.commands.call(write, IMMEDIATE)
 
     def _is_constant(self, step: Compute) -> bool:
         fixed = self.constants.issuperset(step.reads) and self._changing.isdisjoint(step.writes)
-        return fixed and all(self.plan.slots[x].nbytes <= SMALL and x not in self.loose for x in step.writes)
+        return fixed and all(self.program.slots[x].nbytes <= SMALL and x not in self.loose for x in step.writes)
 
     def _keep(self, slots: Sequence[int]) -> None:
         """Takes them out of the shared memory, where later steps would overwrite them."""
@@ -113,40 +119,40 @@ class Binder:
 
     def _repeat(self, step: Repeat) -> None:
         inner = self.record(step.steps)
-        self.tape.calls = []
+        self.commands.calls = []
         for pair in step.carried:
             self._bind(pair, partial(self._carry, *pair))
-        inner += [(step, call) for call in self.tape.calls]
+        inner += [(step, call) for call in self.commands.calls]
 
         def run() -> None:
             for _ in range(step.rounds):
                 perform(inner)
 
-        self.tape.calls = [run]
+        self.commands.calls = [run]
 
-    def _carry(self, current: int, following: int, tape: Tape) -> None:
+    def _carry(self, current: int, following: int, commands: CommandBuffer) -> None:
         for rank, block in self.blocks(current).items():
-            tape.copy(self.arrays[rank][following], block)
+            commands.copy(self.arrays[rank][following], block)
 
-    def _move(self, moves: list[Move], tape: Tape) -> None:
+    def _move(self, moves: list[Move], commands: CommandBuffer) -> None:
         legs = [Leg(move.hop, self.blocks(move.reads[0]), self.blocks(move.writes[0])) for move in moves]
-        carry_out(legs, self.transport, self.plan.cluster, tape)
+        carry_out(legs, self.communicator, self.program.cluster, commands)
 
     def _site(self, step: Compute, rank: int) -> Site:
-        sides = [[self.plan.slots[slot] for slot in side] for side in (step.reads, step.writes)]
+        sides = [[self.program.slots[slot] for slot in side] for side in (step.reads, step.writes)]
         inputs, outputs = (tuple(slot.layout.block(rank) for slot in side) for side in sides)
         return Site(inputs, outputs, *(tuple(slot.dtype for slot in side) for side in sides))
 
-    def _writer(self, step: Compute) -> Callable[[Tape], None]:
+    def _writer(self, step: Compute) -> Callable[[CommandBuffer], None]:
         ranks, slots = self.blocks(step.writes[0]), step.reads + step.writes
         writers = [
             (self.backend.writer(step.op, step.attrs, self._site(step, rank)), self.arrays[rank]) for rank in ranks
         ]
 
-        def write(tape: Tape) -> None:
+        def write(commands: CommandBuffer) -> None:
             for writer, arrays in writers:
-                with tape.scope():
-                    writer(tape, *[arrays[slot] for slot in slots])
+                with commands.scope():
+                    writer(commands, *[arrays[slot] for slot in slots])
 
         return write
 
@@ -168,7 +174,7 @@ class Binder:
             if all(np.may_share_memory(base, result) or not result.size for base, result in pairs):
                 return
         self.loose.update(step.writes)
-        self.tape.call(take)
+        self.commands.call(take)
 
     def _viewer(self, step: Compute | Move, rank: int) -> Callable[..., Any]:
         if isinstance(step, Compute):

@@ -14,7 +14,7 @@ import numpy as np
 from spmd.mesh.block import Array, Shape
 from spmd.mesh.reductions import DType
 from spmd.planner.liveness import lifetimes
-from spmd.planner.program import Plan
+from spmd.planner.program import Program
 from spmd.runtime.commands import ALIGNMENT
 
 
@@ -30,10 +30,10 @@ class Buffers:
     arena_bytes: int
 
 
-def assign_buffers(plan: Plan) -> Buffers:
-    owners, spans, steps = lifetimes(plan)
+def assign_buffers(program: Program) -> Buffers:
+    owners, spans, steps = lifetimes(program)
     pooled = [owner for owner, (born, end) in spans.items() if born >= 0 and end < steps]
-    offsets, size = _pack([(plan.slots[slot].nbytes, *spans[slot]) for slot in pooled])
+    offsets, size = _pack([(program.slots[slot].nbytes, *spans[slot]) for slot in pooled])
     return Buffers(owners, dict(zip(pooled, offsets)), size)
 
 
@@ -45,10 +45,10 @@ def _pack(requests: list[tuple[int, int, float]]) -> tuple[list[int], int]:
     sizes = -(-sizes // ALIGNMENT) * ALIGNMENT
     offsets, placed = np.zeros(len(sizes), np.int64), np.zeros(len(sizes), bool)
     for index in np.argsort(-sizes, kind="stable"):
-        rivals = np.flatnonzero(placed & (firsts <= lasts[index]) & (lasts >= firsts[index]))
-        rivals = rivals[np.argsort(offsets[rivals])]
-        floors = np.concatenate([[0], np.maximum.accumulate(offsets[rivals] + sizes[rivals])])
-        fits = np.append(offsets[rivals] - floors[:-1] >= sizes[index], True)
+        overlapping = np.flatnonzero(placed & (firsts <= lasts[index]) & (lasts >= firsts[index]))
+        overlapping = overlapping[np.argsort(offsets[overlapping])]
+        floors = np.concatenate([[0], np.maximum.accumulate(offsets[overlapping] + sizes[overlapping])])
+        fits = np.append(offsets[overlapping] - floors[:-1] >= sizes[index], True)
         offsets[index], placed[index] = floors[fits.argmax()], True
     return offsets.tolist(), int((offsets + sizes).max())
 
@@ -64,7 +64,7 @@ class Loan:
         self.memory, self.__array_interface__ = memory, memory.__array_interface__
 
 
-class Spare:
+class BufferPool:
     """Keeps the memory of a result that is no longer in use for the next, since clearing new pages is slow."""
 
     def __init__(self, shape: Shape, dtype: DType, keeps: bool) -> None:
@@ -80,6 +80,6 @@ class Spare:
         return np.asarray(loan).view(self._dtype).reshape(self._shape)
 
 
-def _give_back(lender: weakref.ref[Spare], memory: Array) -> None:
-    if spare := lender():
-        spare._kept.append(memory)
+def _give_back(lender: weakref.ref[BufferPool], memory: Array) -> None:
+    if pool := lender():
+        pool._kept.append(memory)

@@ -1,4 +1,4 @@
-"""Carries out hops on a transport. All that depends on the layouts is worked out once, into calls on a tape."""
+"""Carries out hops on a communicator. All that depends on the layouts is worked out once, into commands."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from spmd.mesh.hops import Hop
 from spmd.mesh.pieces import chunks, shared_pieces, view
 from spmd.mesh.reductions import REDUCTIONS, accumulator, neutral
 from spmd.mesh.routes import routes
-from spmd.runtime.commands import AT_ONCE, Tape
-from spmd.runtime.communicator import CHUNK_BYTES, Blocks, Message, Transport
+from spmd.runtime.commands import IMMEDIATE, CommandBuffer
+from spmd.runtime.communicator import CHUNK_BYTES, Blocks, Communicator, Message
 
 _routes = lru_cache(maxsize=1 << 10)(routes)
 
@@ -29,22 +29,24 @@ class Leg(NamedTuple):
     targets: Blocks
 
 
-def carry_out(legs: Sequence[Leg], transport: Transport, cluster: Cluster, tape: Tape = AT_ONCE) -> None:
+def carry_out(
+    legs: Sequence[Leg], communicator: Communicator, cluster: Cluster, commands: CommandBuffer = IMMEDIATE
+) -> None:
     """Several legs share their messages. They must agree in kind, mesh, axes, dtype and reduction."""
     hop = legs[0].hop
     if hop.is_local:
         for leg in legs:
-            _local(leg, tape)
+            _local(leg, commands)
     elif hop.kind in ("all_reduce", "reduce_scatter"):
         reduce = _all_reduce if hop.kind == "all_reduce" else _reduce_scatter
         for group in sorted({hop.source.mesh.group(rank, hop.axes) for rank in legs[0].targets}):
-            with tape.scope():
-                reduce(legs, group, transport, tape)
+            with commands.scope():
+                reduce(legs, group, communicator, commands)
     else:
-        _direct(legs, transport, cluster, tape)
+        _direct(legs, communicator, cluster, commands)
 
 
-def _local(leg: Leg, tape: Tape) -> None:
+def _local(leg: Leg, commands: CommandBuffer) -> None:
     source, target = leg.hop.source, leg.hop.target
     # Where replicas become parts of a sum or a product, only the first may count.
     counted_once = [a for a in target.partial if a not in source.partial + source.split_axes]
@@ -53,15 +55,15 @@ def _local(leg: Leg, tape: Tape) -> None:
     for rank, block in leg.targets.items():
         counts = rank in source.mesh and not any(target.mesh.coords(rank)[axis] for axis in counted_once)
         if leg.hop.kind == "to_partial" and not (counts and source.block(rank) == target.block(rank)):
-            tape.call(block.fill, neutral(target.reduction, block.dtype))
+            commands.call(block.fill, neutral(target.reduction, block.dtype))
         for piece in shared_pieces(source.block(rank), target.block(rank)) if counts else ():
-            tape.copy(view(leg.sources[rank], piece.source), view(block, piece.target))
+            commands.copy(view(leg.sources[rank], piece.source), view(block, piece.target))
 
 
-def _direct(legs: Sequence[Leg], transport: Transport, cluster: Cluster, tape: Tape) -> None:
+def _direct(legs: Sequence[Leg], communicator: Communicator, cluster: Cluster, commands: CommandBuffer) -> None:
     sends, receives, kept = [], [], []
     for hop, sources, targets in legs:
-        for a, b, piece in _routes(hop, tuple(transport.ranks), cluster):
+        for a, b, piece in _routes(hop, tuple(communicator.ranks), cluster):
             if a == b:
                 kept.append((view(sources[a], piece.source), view(targets[a], piece.target)))
                 continue
@@ -69,33 +71,39 @@ def _direct(legs: Sequence[Leg], transport: Transport, cluster: Cluster, tape: T
                 sends.append(Message(a, b, view(sources[a], piece.source)))
             if b in targets:
                 receives.append(Message(a, b, view(targets[b], piece.target)))
-    tape.copy_each(kept)
-    transport.exchange(sends, receives, tape)
+    commands.copy_each(kept)
+    communicator.exchange(sends, receives, commands)
 
 
-def _all_reduce(legs: Sequence[Leg], group: tuple[int, ...], transport: Transport, tape: Tape) -> None:
+def _all_reduce(
+    legs: Sequence[Leg], group: tuple[int, ...], communicator: Communicator, commands: CommandBuffer
+) -> None:
     reduction, here = legs[0].hop.source.reduction, [rank for rank in group if rank in legs[0].targets]
     if len(group) == 2:
-        # Swapping whole parts moves no more bytes than scattering and gathering, in half the meetings.
+        # Swapping whole parts moves no more bytes than scattering and gathering, in half the steps.
         wholes = {rank: {to: [leg.sources[rank] for leg in legs] for to in group} for rank in here}
-        reduce_scatter(transport, wholes, {rank: [leg.targets[rank] for leg in legs] for rank in here}, reduction, tape)
+        reduce_scatter(
+            communicator, wholes, {rank: [leg.targets[rank] for leg in legs] for rank in here}, reduction, commands
+        )
         return
     if len(legs) == 1:
-        transport.all_reduce(group, legs[0].sources, legs[0].targets, reduction, tape)
+        communicator.all_reduce(group, legs[0].sources, legs[0].targets, reduction, commands)
         return
     parts, totals = {}, {}
     for rank in here:
         sources = tuple(leg.sources[rank] for leg in legs)
-        parts[rank], totals[rank] = tape.scratch((2, sum(x.size for x in sources)), sources[0].dtype)
-        tape.call(np.concatenate, sources, None, parts[rank])
-    transport.all_reduce(group, parts, totals, reduction, tape)
+        parts[rank], totals[rank] = commands.scratch((2, sum(x.size for x in sources)), sources[0].dtype)
+        commands.call(np.concatenate, sources, None, parts[rank])
+    communicator.all_reduce(group, parts, totals, reduction, commands)
     for rank, total in totals.items():
         targets = [leg.targets[rank] for leg in legs]
         ends = itertools.accumulate(x.size for x in targets)
-        tape.copy_each([(total[end - x.size : end], x.reshape(-1)) for x, end in zip(targets, ends)])
+        commands.copy_each([(total[end - x.size : end], x.reshape(-1)) for x, end in zip(targets, ends)])
 
 
-def _reduce_scatter(legs: Sequence[Leg], group: tuple[int, ...], transport: Transport, tape: Tape) -> None:
+def _reduce_scatter(
+    legs: Sequence[Leg], group: tuple[int, ...], communicator: Communicator, commands: CommandBuffer
+) -> None:
     here = [rank for rank in group if rank in legs[0].targets]
     pieces = {
         rank: [(leg, x) for leg in legs for x in shared_pieces(leg.hop.source.block(rank), leg.hop.target.block(rank))]
@@ -103,24 +111,26 @@ def _reduce_scatter(legs: Sequence[Leg], group: tuple[int, ...], transport: Tran
     }
     parts = {a: {b: [view(leg.sources[a], x.source) for leg, x in pieces[b]] for b in group} for a in here}
     totals = {rank: [view(leg.targets[rank], x.target) for leg, x in pieces[rank]] for rank in here}
-    reduce_scatter(transport, parts, totals, legs[0].hop.source.reduction, tape)
+    reduce_scatter(communicator, parts, totals, legs[0].hop.source.reduction, commands)
 
 
 class _Total:
     """Combines the parts of a chunk as they arrive. Half precision is rounded once, at the end."""
 
-    def __init__(self, rank: int, own: Array, place: Array, others: list[int], reduction: str, tape: Tape) -> None:
-        self.so_far, self.place, self.combine, self.tape = own, place, REDUCTIONS[reduction], tape
+    def __init__(
+        self, rank: int, own: Array, place: Array, others: list[int], reduction: str, commands: CommandBuffer
+    ) -> None:
+        self.so_far, self.place, self.combine, self.commands = own, place, REDUCTIONS[reduction], commands
         self.missing, self.is_last, wide = len(others), rank > max(others, default=rank), accumulator(place.dtype)
-        self.total = place if wide == place.dtype else tape.scratch(place.shape, wide)
+        self.total = place if wide == place.dtype else commands.scratch(place.shape, wide)
 
     def take(self, part: Array, count: int) -> None:
         # Two ranks that both make the total must agree in the sign of a zero maximum, and in a NaN's bits.
         first, second = (part, self.so_far) if self.is_last else (self.so_far, part)
-        self.tape.combine(self.combine, first, second, self.total, count)
+        self.commands.combine(self.combine, first, second, self.total, count)
         self.so_far, self.missing = self.total, self.missing - 1
         if not self.missing:
-            self.tape.copy(self.total, self.place)
+            self.commands.copy(self.total, self.place)
 
 
 def in_chunks(arrays: Sequence[Array]) -> Iterator[list[Array]]:
@@ -137,11 +147,11 @@ def in_chunks(arrays: Sequence[Array]) -> Iterator[list[Array]]:
 
 
 def reduce_scatter(
-    transport: Transport,
+    communicator: Communicator,
     parts: Mapping[int, Mapping[int, Sequence[Array]]],
     totals: Mapping[int, Sequence[Array]],
     reduction: str,
-    tape: Tape,
+    commands: CommandBuffer,
 ) -> None:
     """`parts[a][b]` is rank a's share of `totals[b]`. They travel a chunk at a time."""
     outgoing = {(a, b): list(in_chunks(arrays)) for a, row in parts.items() for b, arrays in row.items()}
@@ -149,11 +159,11 @@ def reduce_scatter(
     for turn in range(max(map(len, outgoing.values()))):
         due = {pair: parcels[turn] for pair, parcels in outgoing.items() if turn < len(parcels)}
         sends, receives = [Message(a, b, x) for (a, b), parcel in due.items() if a != b for x in parcel], []
-        with tape.scope():
+        with commands.scope():
             for rank in (rank for rank in places if (rank, rank) in due):
                 others = [other for other in parts[rank] if other != rank]
                 count = len(places[rank][turn])
                 for own, place in zip(due[rank, rank], places[rank][turn]):
-                    take = partial(_Total(rank, own, place, others, reduction, tape).take, count=count)
+                    take = partial(_Total(rank, own, place, others, reduction, commands).take, count=count)
                     receives += [Message(other, rank, place, take) for other in others]
-            transport.exchange(sends, receives, tape)
+            communicator.exchange(sends, receives, commands)

@@ -21,12 +21,12 @@ def aligned_bytes(count: int) -> Array:
     return memory[-memory.ctypes.data % ALIGNMENT :][:count]
 
 
-class Tape:
-    """What writes to a tape may take views of its arrays, but must read and write their data only in calls."""
+class CommandBuffer:
+    """What writes to it may take views of its arrays, but must read and write their data only in calls."""
 
     def __init__(self, scratch_bytes: int = 0) -> None:
         self.calls: list[Action] = []
-        # The most scratch memory in use at once. A tape that starts with this much allocates no more.
+        # The most scratch memory in use at once. A command buffer that starts with this much allocates no more.
         self.scratch_bytes = scratch_bytes
         self._pool, self._used = aligned_bytes(scratch_bytes), 0
 
@@ -83,7 +83,7 @@ class Tape:
         return self.reshaped(x, (math.prod(x.shape[:-1]), x.shape[-1] if x.ndim else 1))
 
 
-class _AtOnce(Tape):
+class _Immediate(CommandBuffer):
     def call(self, function: Callable[..., object], *args: Any, **options: Any) -> None:
         function(*args, **options)
 
@@ -92,8 +92,8 @@ class _AtOnce(Tape):
 
 
 # Makes each call as it is given, and keeps none.
-AT_ONCE: Tape = _AtOnce()
+IMMEDIATE: CommandBuffer = _Immediate()
 
 
-# Takes a `Tape` to put its calls on, the operands, and then C-ordered arrays to write the results into.
+# Takes a `CommandBuffer` to put its calls on, the operands, and then C-ordered arrays to write the results into.
 Writer = Callable[..., object]

@@ -1,4 +1,4 @@
-"""The one interpreter of plans. It runs whichever ranks its transport has in this process, in lockstep."""
+"""The one executor of plans. It runs whichever ranks its communicator has in this process, in lockstep."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from spmd.mesh.block import Array
-from spmd.planner.program import Plan
+from spmd.planner.program import Program
 from spmd.rules.recorder import RECORDER
 from spmd.runtime.backend import Backend, Calls
 from spmd.runtime.binding import SMALL, Binder, Watch, perform
-from spmd.runtime.buffers import Spare, assign_buffers
-from spmd.runtime.communicator import Blocks, Transport
+from spmd.runtime.buffers import BufferPool, assign_buffers
+from spmd.runtime.communicator import Blocks, Communicator
 
 
 class _Passage(NamedTuple):
@@ -24,7 +24,7 @@ class _Passage(NamedTuple):
 
     rank: int
     slots: list[int]
-    spare: Spare
+    pool: BufferPool
     name: str
     result: str
     is_small: bool
@@ -46,21 +46,21 @@ class _Recording(NamedTuple):
     watch: Watch | None
 
 
-class Interpreter:
-    """A plan bound to a transport: kernels chosen, routes worked out, memory laid out.
+class Executor:
+    """A plan bound to a communicator: kernels chosen, routes worked out, memory laid out.
 
-    If it `keeps` memory between runs, it holds on to donated arrays that come back, and to a spare for each result.
+    If it `keeps` memory between runs, it holds on to donated arrays that come back, and to one buffer for each result.
     """
 
-    def __init__(self, plan: Plan, backend: Backend, transport: Transport, keeps: bool = True) -> None:
-        self.plan, self.backend, self.transport, self._keeps = plan, backend, transport, keeps
-        self.ranks = [rank for rank in transport.ranks if rank in plan.mesh]
-        buffers = assign_buffers(plan)
-        self._arena: dict[int, list[Any]] = {rank: [None] * len(plan.slots) for rank in self.ranks}
+    def __init__(self, program: Program, backend: Backend, communicator: Communicator, keeps: bool = True) -> None:
+        self.program, self.backend, self.communicator, self._keeps = program, backend, communicator, keeps
+        self.ranks = [rank for rank in communicator.ranks if rank in program.mesh]
+        buffers = assign_buffers(program)
+        self._arena: dict[int, list[Any]] = {rank: [None] * len(program.slots) for rank in self.ranks}
         for rank, arrays in self._arena.items():
             arena, places = backend.allocate(buffers.arena_bytes), {}
             for owner, start in buffers.offsets.items():
-                if rank in (slot := plan.slots[owner]).layout.mesh:
+                if rank in (slot := program.slots[owner]).layout.mesh:
                     shape = slot.layout.block(rank).shape
                     size = math.prod(shape) * slot.dtype.itemsize
                     places[owner] = arena[start : start + size].view(slot.dtype).reshape(shape)
@@ -69,7 +69,7 @@ class Interpreter:
         self._passages = self._find_passages({x: y for x, y in buffers.owners.items() if y not in buffers.offsets})
         # The results that leave in a donated argument's memory.
         self._heirs = {x.result: x.name for x in self._passages if x.name and x.result}
-        self._fresh = [name for name in plan.outputs if name not in self._heirs]
+        self._fresh = [name for name in program.outputs if name not in self._heirs]
         self._pinnable = {n: x for n, x in enumerate(self._passages) if x.name and x.result and keeps}
         self._pinnable_names = [x.name for x in self._pinnable.values()]
         self._pinnable_ranks = [x.rank for x in self._pinnable.values()]
@@ -77,20 +77,20 @@ class Interpreter:
         self._recording: _Recording | None = None
         self._scratch_bytes = 0
         # Whether the plan is fused, and all its calls so far have had NumPy's floating-point warnings off.
-        self._is_quiet = bool(plan.fused)
+        self._is_quiet = bool(program.fused)
 
     def _find_passages(self, owners: Mapping[int, int]) -> list[_Passage]:
         sharers: dict[int, list[int]] = {}
         for index, owner in owners.items():
             sharers.setdefault(owner, []).append(index)
-        names = {index: name for name, index in self.plan.inputs.items()}
-        results = {owners[index]: name for name, index in self.plan.outputs.items()}
+        names = {index: name for name, index in self.program.inputs.items()}
+        results = {owners[index]: name for name, index in self.program.outputs.items()}
         found = []
         for owner, slots in sharers.items():
-            slot, ends = self.plan.slots[owner], (names.get(owner, ""), results.get(owner, ""))
+            slot, ends = self.program.slots[owner], (names.get(owner, ""), results.get(owner, ""))
             for rank in (rank for rank in self.ranks if rank in slot.layout.mesh):
-                spare = Spare(slot.layout.block(rank).shape, slot.dtype, self._keeps)
-                found.append(_Passage(rank, slots, spare, *ends, slot.nbytes <= SMALL))
+                pool = BufferPool(slot.layout.block(rank).shape, slot.dtype, self._keeps)
+                found.append(_Passage(rank, slots, pool, *ends, slot.nbytes <= SMALL))
         return found
 
     def run(self, inputs: Mapping[str, Blocks], watch: Watch | None = None) -> dict[str, dict[int, Array]]:
@@ -103,8 +103,8 @@ class Interpreter:
             for (rank, _, _, name, _, _), own in recording.copied:
                 if name:
                     own[...] = inputs[name][rank]
-            for rank, slots, spare, name, result, _ in recording.loose:
-                array = inputs[name][rank] if name else spare.take()
+            for rank, slots, pool, name, result, _ in recording.loose:
+                array = inputs[name][rank] if name else pool.take()
                 for slot in slots:
                     recording.arrays[rank][slot] = array
                 if not name:
@@ -140,7 +140,7 @@ class Interpreter:
         return recording
 
     def _record(self, pinned: dict[int, Array], watch: Watch | None) -> _Recording:
-        arrays, tape = (
+        arrays, commands = (
             {rank: list(own) for rank, own in self._arena.items()},
             self.backend.commands(self._scratch_bytes),
         )
@@ -148,18 +148,20 @@ class Interpreter:
         for number, passage in enumerate(self._passages):
             array = pinned.get(number)
             if array is None and passage.is_small:
-                copied.append((passage, array := passage.spare.take()))
+                copied.append((passage, array := passage.pool.take()))
             elif array is None:
                 loose.append(passage)
             for slot in passage.slots:
                 arrays[passage.rank][slot] = array
         loose_slots = {slot for passage in loose for slot in passage.slots}
-        binder = Binder(self.plan, self.backend, self.transport, arrays, loose_slots, tape, watch, self._is_quiet)
-        calls = binder.record(self.plan.steps)
-        if tape.scratch_bytes > self._scratch_bytes:
+        binder = Binder(
+            self.program, self.backend, self.communicator, arrays, loose_slots, commands, watch, self._is_quiet
+        )
+        calls = binder.record(self.program.steps)
+        if commands.scratch_bytes > self._scratch_bytes:
             # Now that the need is known, all the steps can share one piece of scratch memory.
-            self._scratch_bytes = tape.scratch_bytes
-            del calls, binder, tape
+            self._scratch_bytes = commands.scratch_bytes
+            del calls, binder, commands
             return self._record(pinned, watch)
         forgotten = [(arrays[passage.rank], slot) for passage in loose for slot in passage.slots]
         forgotten += [(own, slot) for own in arrays.values() for slot in binder.loose - loose_slots]

@@ -1,4 +1,4 @@
-"""Runs a pipelined plan: each of its parts has an ordinary interpreter, and the schedule says whose turn it is."""
+"""Runs a pipelined plan: each of its parts has an ordinary executor, and the schedule says whose turn it is."""
 
 from __future__ import annotations
 
@@ -10,42 +10,46 @@ import numpy as np
 from spmd.errors import Error
 from spmd.mesh.block import Array
 from spmd.planner.pipeline.parts import parts_of
-from spmd.planner.program import Move, Plan
+from spmd.planner.program import Move, Program
 from spmd.runtime.backend import Backend
 from spmd.runtime.binding import Watch
-from spmd.runtime.communicator import Blocks, Message, Transport
-from spmd.runtime.executor import Interpreter
+from spmd.runtime.communicator import Blocks, Communicator, Message
+from spmd.runtime.executor import Executor
 
 MAX_TASKS = 10**7
 # The order of the sends comes from a timeline in which a backward pass takes twice as long as a forward one.
 FORWARD, BACKWARD = 1.0, 2.0
 
 
-def interpreter_for(plan: Plan, backend: Backend, transport: Transport) -> Interpreter:
-    return PipelineInterpreter(plan, backend, transport) if plan.pipeline else Interpreter(plan, backend, transport)
+def executor_for(program: Program, backend: Backend, communicator: Communicator) -> Executor:
+    return (
+        PipelineExecutor(program, backend, communicator)
+        if program.pipeline
+        else Executor(program, backend, communicator)
+    )
 
 
-class PipelineInterpreter(Interpreter):
+class PipelineExecutor(Executor):
     """All ranks go through one list of passes and sends, and skip those of other stages. So none can deadlock.
 
-    It stands in for an `Interpreter`, with its `plan`, `transport` and `run`, and leaves all memory to its parts.
+    It stands in for an `Executor`, with its `program`, `communicator` and `run`, and leaves all memory to its parts.
     """
 
-    def __init__(self, plan: Plan, backend: Backend, transport: Transport) -> None:
-        loop = plan.pipeline
+    def __init__(self, program: Program, backend: Backend, communicator: Communicator) -> None:
+        loop = program.pipeline
         assert loop and loop.schedule
-        self.plan, self.transport, self._passes = plan, transport, loop.schedule.passes
+        self.program, self.communicator, self._passes = program, communicator, loop.schedule.passes
         order = loop.schedule.order(loop.rounds)
         if order.passes * order.rounds > MAX_TASKS:
             raise Error(f"The pipeline has more than {MAX_TASKS} passes in one step. Use fewer micro-batches.")
-        *parts, last = parts_of(plan)
+        *parts, last = parts_of(program)
         # Activations and running totals that these are done with must be let go.
-        self._first, *self._parts = (Interpreter(part, backend, transport, keeps=False) for part in parts)
-        self._last = Interpreter(last, backend, transport)
-        here = [any(rank in mesh for rank in transport.ranks) for mesh in loop.schedule.meshes]
+        self._first, *self._parts = (Executor(part, backend, communicator, keeps=False) for part in parts)
+        self._last = Executor(last, backend, communicator)
+        here = [any(rank in mesh for rank in communicator.ranks) for mesh in loop.schedule.meshes]
         readers: defaultdict[int, list[int]] = defaultdict(list)
         for number, part in enumerate(self._parts):
-            for slot in (*part.plan.inputs.values(), *(send.reads[0] for send in self._passes[number].sends)):
+            for slot in (*part.program.inputs.values(), *(send.reads[0] for send in self._passes[number].sends)):
                 readers[slot].append(number)
         # What each pass is the last to read, and the sends that it is the first to wait for.
         self._spent: list[list[int]] = [[] for _ in self._passes]
@@ -67,7 +71,7 @@ class PipelineInterpreter(Interpreter):
         self._stages = [order.stage(number) for number in range(order.passes)]
 
     def run(self, inputs: Mapping[str, Blocks], watch: Watch | None = None) -> dict[str, dict[int, Array]]:
-        shared = {slot: inputs[name] for name, slot in self.plan.inputs.items()}
+        shared = {slot: inputs[name] for name, slot in self.program.inputs.items()}
         shared |= _performed(self._first, shared, {}, watch)
         # By stage and micro-batch: the values that a later pass reads. By slot and micro-batch: those to be sent.
         held: dict[int, dict[int, dict[int, Blocks]]] = {stage: {} for stage in self._stages}
@@ -94,10 +98,10 @@ class PipelineInterpreter(Interpreter):
                     del held[stage][batch]
                 del own
         shared |= _performed(self._last, shared, {}, watch)
-        return {name: dict(shared[slot]) for name, slot in self.plan.outputs.items()}
+        return {name: dict(shared[slot]) for name, slot in self.program.outputs.items()}
 
     def _holders(self, slot: int) -> list[int]:
-        return [rank for rank in self.transport.ranks if rank in self.plan.slots[slot].layout.mesh]
+        return [rank for rank in self.communicator.ranks if rank in self.program.slots[slot].layout.mesh]
 
     def _exchange(
         self, tick: list[tuple[int, int]], outbox: dict[tuple[int, int], Blocks]
@@ -109,17 +113,17 @@ class PipelineInterpreter(Interpreter):
                 (slot,), source, target = send.writes, send.hop.source.mesh, send.hop.target.mesh
                 for rank, block in outbox.pop((slot, batch), {}).items():
                     sends.append(Message(rank, target.rank_at(source.coords(rank)), block))
-                dtype = self.plan.slots[slot].dtype
+                dtype = self.program.slots[slot].dtype
                 places = {rank: np.empty(send.hop.target.block(rank).shape, dtype) for rank in self._holders(slot)}
                 receives += [Message(source.rank_at(target.coords(rank)), rank, x) for rank, x in places.items()]
                 arrived[slot, batch] = places
         if sends or receives:
-            self.transport.exchange(sends, receives)
+            self.communicator.exchange(sends, receives)
         return arrived
 
 
 def _performed(
-    part: Interpreter, shared: Mapping[int, Blocks], own: Mapping[int, Blocks], watch: Watch | None
+    part: Executor, shared: Mapping[int, Blocks], own: Mapping[int, Blocks], watch: Watch | None
 ) -> dict[int, Blocks]:
-    given = {name: own[slot] if slot in own else shared[slot] for name, slot in part.plan.inputs.items()}
-    return {part.plan.outputs[name]: blocks for name, blocks in part.run(given, watch).items()}
+    given = {name: own[slot] if slot in own else shared[slot] for name, slot in part.program.inputs.items()}
+    return {part.program.outputs[name]: blocks for name, blocks in part.run(given, watch).items()}

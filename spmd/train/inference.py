@@ -12,11 +12,10 @@ from spmd.frontend.numpy import layers as nn
 from spmd.frontend.numpy.function import ArraySpec
 from spmd.mesh.block import Array
 from spmd.rules.recorder import Tensor
-from spmd.train.data import in_order
+from spmd.train.data.tokens import Tokens, in_order
 from spmd.train.model import Model
 from spmd.train.step import Batch, InUse
 from spmd.train.strategies import Parallelism
-from spmd.train.tokens import Tokens
 
 Params = Mapping[str, Tensor]
 

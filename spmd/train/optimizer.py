@@ -1,7 +1,8 @@
-"""Adam and AdamW. The same code runs on arrays, and traced in a plan."""
+"""Adam and AdamW, with loss scaling and learning-rate schedules. The same code runs on arrays, and traced in a plan."""
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
@@ -18,7 +19,33 @@ from spmd.rules.ops.elementwise import cast
 from spmd.rules.ops.optimizer import LIMITS, AdamScalars, adam, check_range
 from spmd.rules.recorder import RECORDER, Tensor
 from spmd.rules.value import Value
-from spmd.train.loss_scaling import LossScaling
+
+LOWEST, HIGHEST = 2.0**-24, 2.0**64
+
+
+@dataclass(frozen=True)
+class LossScaling:
+    """The scale halves after an overflow, and doubles after `growth_interval` steps without one."""
+
+    initial: float = 2.0**16
+    growth_interval: int = 1000
+
+    def __post_init__(self) -> None:
+        if not LOWEST <= self.initial <= HIGHEST or not 1 <= self.growth_interval < math.inf:
+            raise Error(f"{self} is out of range. Give a scale from 2**-24 to 2**64, and an interval of at least 1.")
+
+    def init(self) -> dict[str, Tensor]:
+        return {"loss_scale": np.float32(self.initial), "steps_without_overflow": np.int64(0)}
+
+    def update(self, state: Mapping[str, Tensor], overflow: Tensor) -> dict[str, Tensor]:
+        scale, calm = state["loss_scale"], state["steps_without_overflow"] + 1
+        grow = calm >= self.growth_interval
+        scale = np.where(overflow, scale / 2, np.where(grow, scale * 2, scale))
+        return {
+            "loss_scale": np.clip(scale, LOWEST, HIGHEST),
+            "steps_without_overflow": np.where(overflow | grow, 0, calm),
+        }
+
 
 State = dict[str, Any]
 # The entries of the state that hold, by a parameter's path, an array of its shape.
@@ -190,3 +217,28 @@ def _check_fit(
     for name in (name for _, members in groups for name in members):
         if name not in state.get("first", ()):
             raise Error(f"The state has no moments for {name!r}. Make it with this optimizer's init(params).")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The rate rises in equal steps to `peak` at update `warmup`.
+
+    With `decay_steps` it then follows half a cosine, down to `final` once that many updates have been made in all.
+    """
+
+    peak: float
+    warmup: int = 0
+    decay_steps: int = 0
+    final: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            check_range(f"The schedule's {name}", value)
+
+    def __call__(self, updates: Tensor) -> Tensor:
+        """The rate of the update that follows this many."""
+        rate: Tensor = self.peak
+        if self.decay_steps:
+            progress = np.clip((updates - self.warmup) / max(self.decay_steps - self.warmup, 1), 0, 1)
+            rate = self.final + (self.peak - self.final) * (1 + np.cos(math.pi * progress)) / 2
+        return rate * np.minimum((updates + 1) / self.warmup, 1) if self.warmup else rate

@@ -21,12 +21,10 @@ from spmd.mesh.reductions import DType, accumulator, dtype_named
 from spmd.rules.recorder import Tensor
 from spmd.train import optimizer as optim
 from spmd.train.accumulation import accumulate, summed
-from spmd.train.loss_scaling import LossScaling
-from spmd.train.model import Model
-from spmd.train.optimizer import Adam, AdamW, State, global_norm
-from spmd.train.rivals import fastest
+from spmd.train.baselines import fastest
+from spmd.train.model import Model, Style
+from spmd.train.optimizer import Adam, AdamW, LossScaling, State, global_norm
 from spmd.train.strategies import DATA, GRADIENT, IN_USE, Parallelism
-from spmd.train.style import Style
 
 PER_PARAMETER = ("params", *optim.PER_PARAMETER)
 Batch = Mapping[str, Tensor]

@@ -12,14 +12,11 @@ from typing import Any
 from spmd.errors import Error, suggest
 from spmd.mesh.block import Shape
 from spmd.mesh.dist_attr import DistAttr
-from spmd.mesh.factors import is_whole, subdivided
+from spmd.mesh.factors import DimLayout, Factor, canonical, is_whole, subdivided
 from spmd.mesh.notation import LayoutSpec, parse_layout
 from spmd.mesh.process_mesh import Axes, ProcessMesh
-from spmd.planner.pipeline.settings import Pipeline, stage_meshes
-from spmd.planner.pipeline.transfers import relocated
-from spmd.train.model import STREAM, Model, Weight, layer_end
-from spmd.train.stripes import striped
-from spmd.train.style import HEADS
+from spmd.planner.pipeline.stages import Pipeline, relocated, stage_meshes
+from spmd.train.model import HEADS, STREAM, Model, Weight, layer_end
 
 # For each strategy, the axes that it looks for, in order.
 HOMES = {
@@ -174,3 +171,17 @@ def _counts(layers: str | Iterable[int] | None) -> tuple[int, ...]:
     if not re.fullmatch(r"\s*[0-9]{1,6}(\s*,\s*[0-9]{1,6})*\s*", layers):
         raise Error(f"Cannot read --stage-layers {layers!r}. Give each chunk's layers, like 3,4,4,3.")
     return tuple(map(int, layers.split(",")))
+
+
+# With stripes of w tokens, the last of n ranks has 2 w (n - 1) / seq more work than the first.
+IMBALANCE = 0.01
+
+
+def striped(seq: int, axis: str, mesh: ProcessMesh) -> DimLayout:
+    """The widest stripes within `IMBALANCE`, or else single tokens. A length that does not divide is cut plainly."""
+    share, rest = divmod(seq, mesh[axis])
+    if rest:
+        return canonical((Factor(seq, (axis,)),), mesh)
+    widest = max(int(IMBALANCE * seq / 2 / max(mesh[axis] - 1, 1)), 1)
+    width = next(width for width in range(widest, 0, -1) if share % width == 0)
+    return canonical((Factor(share // width), Factor(mesh[axis], (axis,)), Factor(width)), mesh)

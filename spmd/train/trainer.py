@@ -1,24 +1,29 @@
-"""Holds the sharded training state, and takes steps, checked or not."""
+"""Holds the sharded training state, takes steps, and stops a run whose numbers are no longer finite."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from spmd.api.host_memory import require_room_for
+from spmd.api.nans import NanFinder
 from spmd.api.resident import Resident
+from spmd.errors import Error
 from spmd.frontend.numpy.function import ArraySpec
 from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.block import Array, Block
-from spmd.planner.compare import mismatch
+from spmd.mesh.pieces import chunks
 from spmd.runtime.arrays import ShardedArray
+from spmd.sim.compare import mismatch
+from spmd.train.hub.weights import Reader
 from spmd.train.optimizer import State, global_norm
 from spmd.train.step import TrainStep, unscaled
 from spmd.train.strategies import Parallelism
-from spmd.train.weights import Reader
+from spmd.train.team import Team
 
 # Some true gradients are zero, so each is judged against at least this fraction of the global norm.
 GRADIENT_FLOOR = 1e-3
@@ -42,15 +47,15 @@ class Trainer:
         **planning: Any,
     ) -> None:
         self.definition, self.plan = step.under(parallel), step.plan(parallel, comm, **planning)
-        layouts, transport = self.plan.layouts, self.plan._transport
-        require_room_for(self.plan._shown.memory, transport)
+        layouts, communicator = self.plan.layouts, self.plan._communicator
+        require_room_for(self.plan._shown.memory, communicator)
         read = read if resumed else _fresh(leaves(step.first_state), read)
 
         def initial(path: str, like: Any) -> ShardedArray:
             layout = layouts[f"state.{path}"]
-            holders = (rank for rank in transport.ranks if rank in layout.mesh)
+            holders = (rank for rank in communicator.ranks if rank in layout.mesh)
             blocks = {rank: np.asarray(read(path, layout.block(rank)), like.dtype) for rank in holders}
-            return ShardedArray(layout, like.dtype, blocks, transport, parallel.mesh)
+            return ShardedArray(layout, like.dtype, blocks, communicator, parallel.mesh)
 
         self.state: State = map_leaves(initial, step.first_state)
         self.results: dict[str, Any] = {}
@@ -121,3 +126,41 @@ def _fresh(first_state: Mapping[str, Any], read: Reader) -> Callable[[str, Block
         return np.zeros(block.shape, like.dtype) if isinstance(like, ArraySpec) else block.take(np.array(like))
 
     return read_state
+
+
+class Divergence:
+    """With `debug` it watches every op, to name the one at fault. Every rank must make each call."""
+
+    def __init__(self, trainer: Trainer, team: Team, debug: bool) -> None:
+        self.trainer, self.team = trainer, team
+        self._finder = NanFinder(trainer.plan._shown.program, team.communicator) if debug else None
+        if self._finder:
+            trainer.plan._watch = self._finder.watch
+
+    def before_step(self) -> None:
+        if self._finder:
+            self._finder.begin({path: x.blocks for path, x in leaves(self.trainer.state, "state").items()})
+
+    def refuse_metrics(self, metrics: Metrics, step: int) -> None:
+        if not math.isfinite(metrics.loss):
+            self._stop(f"The loss is {metrics.loss} at step {step}", ["loss"])
+        # Under loss scaling such a step is skipped, and the scale is lowered.
+        if not math.isfinite(metrics.grad_norm) and "loss_scale" not in self.trainer.state:
+            self._stop(f"The gradient norm is {metrics.grad_norm} at step {step}", ["grad_norm"])
+
+    def refuse_state(self, step: int) -> None:
+        """An update can overflow although its loss and gradients are finite."""
+        arrays = leaves(self.trainer.state, "state")
+
+        def first_unsound(rank: int) -> int:
+            blocks = ((number, x.blocks[rank]) for number, x in enumerate(arrays.values(), 1) if rank in x.blocks)
+            return next((n for n, x in blocks if not all(np.isfinite(part).all() for part in chunks(x, 1 << 18))), 0)
+
+        if number := min(filter(None, self.team.each(first_unsound, "").values()), default=0):
+            path = list(arrays)[number - 1]
+            self._stop(f"{path.removeprefix('state.')} is not finite after step {step}", [path])
+
+    def _stop(self, fact: str, results: Sequence[str]) -> NoReturn:
+        cause = self._finder.cause([f"out.{name}" for name in results]) if self._finder else None
+        advice = f"{cause} Try a lower --lr." if cause else "Try a lower --lr; --debug-nans names the op at fault."
+        raise Error(f"{fact}, so the run stops without saving that step. {advice}")

@@ -10,11 +10,11 @@ import pytest
 
 import spmd
 from spmd import nn
+from spmd.train.defaults import PRESETS
 from spmd.train.model import Config
 from spmd.train.models.gpt2 import GPT2
 from spmd.train.optimizer import global_norm
-from spmd.train.presets import PRESETS
-from spmd.train.recipe import Recipe
+from spmd.train.run.recipe import Recipe
 from support import kinds
 
 

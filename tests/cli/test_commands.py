@@ -47,7 +47,7 @@ def test_train_under_the_users_own_mpirun():
 
 def test_real_gpt2_weights_on_ranks_that_do_not_divide_the_vocabulary():
     flags = "--mesh tp=2 --strategy tp+sp --steps 1 --batch 1 --seq 32 --check --sample-tokens 0"
-    report = cli_json("train", "distilbert/distilgpt2", "--data", ROOT / "spmd/train/demo.txt", *flags.split())
+    report = cli_json("train", "distilbert/distilgpt2", "--data", ROOT / "spmd/train/data/demo.txt", *flags.split())
     assert report["check"]["ok"]
     # Weights read wrongly would give about log(50257) = 10.8.
     assert report["losses"][0] < 5.5

@@ -10,14 +10,13 @@ from pathlib import Path
 import pytest
 
 import spmd
-from spmd.cli.export import export
+from spmd.cli.commands.export import export
 from spmd.cli.request import Request
-from spmd.export.layouts import exported
-from spmd.export.listing import listing
+from spmd.export.layouts import exported, listing
 from spmd.export.points import points_of
 from spmd.export.reading import Export
+from spmd.train.hub.sources import ARCHITECTURES
 from spmd.train.model import Config
-from spmd.train.sources import ARCHITECTURES
 from spmd.train.step import TrainStep
 from spmd.train.strategies import parallelism
 from support import cli_json, run_cli

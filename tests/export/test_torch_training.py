@@ -8,8 +8,8 @@ from pathlib import Path
 
 from spmd.export.layouts import exported
 from spmd.mesh.process_mesh import parse_mesh
+from spmd.train.hub.sources import ARCHITECTURES
 from spmd.train.model import Config
-from spmd.train.sources import ARCHITECTURES
 from spmd.train.step import TrainStep
 from spmd.train.strategies import parallelism
 from support import TIMEOUT

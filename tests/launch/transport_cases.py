@@ -10,8 +10,8 @@ import numpy as np
 from mpi4py import MPI
 
 import spmd
-from spmd.launch import transport as mpi
-from spmd.launch.world import transport_for
+from spmd.launch import communicator as mpi
+from spmd.launch.world import communicator_for
 from spmd.mesh.notation import parse_layout
 from spmd.runtime import collectives as moves
 from spmd.runtime.arrays import reshard_blocks
@@ -20,7 +20,7 @@ sys.path.append(str(Path(__file__).parent.parent))
 from reshard_cases import assert_right, random_case, run_case
 
 RANK, LINE = MPI.COMM_WORLD.rank, spmd.ProcessMesh(x=4)
-TRANSPORT = transport_for(LINE)
+TRANSPORT = communicator_for(LINE)
 
 
 def seeded_reshards():

@@ -7,7 +7,7 @@ from spmd.mesh.cluster import Cluster, Link
 from spmd.mesh.notation import parse_layout
 from spmd.mesh.reshard import plan_reshard
 from spmd.mesh.routes import routes
-from spmd.sim.virtual import VirtualTransport
+from spmd.sim.virtual import VirtualCommunicator
 
 SQUARE = spmd.ProcessMesh(x=2, y=2)
 
@@ -20,9 +20,9 @@ def between(source, target, mesh=SQUARE, shape=(8, 8)):
 def test_any_layout_reaches_any_other_and_moves_what_was_predicted(across):
     for seed in range(400):
         whole, source, target = random_case(seed, across=across)
-        transport = VirtualTransport(range(16))
-        assert_right(whole, target, run_case(whole, source, target, transport), transport)
-        delivered = max(transport.bytes_received.values(), default=0) // 8
+        communicator = VirtualCommunicator(range(16))
+        assert_right(whole, target, run_case(whole, source, target, communicator), communicator)
+        delivered = max(communicator.bytes_received.values(), default=0) // 8
         reshard = plan_reshard(source, target, 8, NO_LATENCY)
         # A ring's chunks differ by one element, and the prediction takes the worst for every rank.
         assert reshard.received - sum(h.kind == "all_reduce" for h in reshard.hops) <= delivered <= reshard.received
@@ -32,11 +32,11 @@ def test_any_layout_reaches_any_other_and_moves_what_was_predicted(across):
 def test_without_partials_each_rank_receives_exactly_what_it_lacks(across):
     for seed in range(300):
         whole, source, target = random_case(seed, across=across, partial=())
-        transport = VirtualTransport(range(16))
-        run_case(whole, source, target, transport)
+        communicator = VirtualCommunicator(range(16))
+        run_case(whole, source, target, communicator)
         for rank in target.mesh.ranks:
             has = source.block(rank).take(whole) if rank in source.mesh else []
-            assert transport.bytes_received[rank] == 8 * np.setdiff1d(target.block(rank).take(whole), has).size
+            assert communicator.bytes_received[rank] == 8 * np.setdiff1d(target.block(rank).take(whole), has).size
 
 
 @pytest.mark.parametrize(
@@ -61,9 +61,9 @@ def test_a_named_collective_is_used_where_it_moves_just_what_is_needed(source, t
 
 
 def test_replicas_share_the_sending():
-    transport = VirtualTransport(range(16))
-    run_case(np.ones((8, 8)), *between("x,_", "y,_", spmd.ProcessMesh(x=4, y=4)), transport)
-    assert max(transport.bytes_sent.values()) == max(transport.bytes_received.values()) == 16 * 8
+    communicator = VirtualCommunicator(range(16))
+    run_case(np.ones((8, 8)), *between("x,_", "y,_", spmd.ProcessMesh(x=4, y=4)), communicator)
+    assert max(communicator.bytes_sent.values()) == max(communicator.bytes_received.values()) == 16 * 8
 
 
 @pytest.mark.parametrize("target_mesh", [spmd.ProcessMesh(node=2, x=4), spmd.ProcessMesh([1, 0, 5, 4], node=4)])

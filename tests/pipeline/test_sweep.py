@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from spmd.mesh.presets import PRESETS
+from spmd.mesh.profiles import PRESETS
 from spmd.train.models.llama import Llama
 from spmd.train.step import TrainStep
 from spmd.train.strategies import parallelism

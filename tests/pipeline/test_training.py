@@ -11,13 +11,12 @@ from spmd.mesh.process_mesh import parse_mesh
 from spmd.planner.memory import memories_of
 from spmd.planner.program import Compute, walk
 from spmd.rules.ops.attention import attention, visible_keys
+from spmd.train.hub.weights import random_reader
 from spmd.train.models.gpt2 import GPT2
 from spmd.train.models.llama import Llama
 from spmd.train.step import TrainStep
-from spmd.train.strategies import parallelism
-from spmd.train.stripes import striped
+from spmd.train.strategies import parallelism, striped
 from spmd.train.trainer import Trainer
-from spmd.train.weights import random_reader
 from support import cli_json
 
 TIED = GPT2(layers=3, hidden=12, heads=3, inner=20, vocab=37, max_seq=16)
@@ -69,7 +68,7 @@ def test_padding_the_batch_and_the_sequences_changes_no_number():
 def test_under_1f1b_a_stage_holds_at_most_as_many_micro_batches_as_there_are_stages():
     trainer = trainer_for(TIED, "pp=3", micro_batches=5)
     trainer.step(batch_of(0))
-    assert trainer.plan._shown.interpreter.most_held == {0: 3, 1: 2, 2: 1}
+    assert trainer.plan._shown.executor.most_held == {0: 3, 1: 2, 2: 1}
 
 
 def test_a_run_on_mpi_resumes_on_another_number_of_stages(tmp_path):

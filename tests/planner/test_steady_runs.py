@@ -10,11 +10,11 @@ import pytest
 import spmd
 from spmd.graph.tree import leaves
 from spmd.planner.program import Move, walk
+from spmd.train.hub.weights import random_reader
 from spmd.train.models.gpt2 import GPT2
 from spmd.train.step import TrainStep
 from spmd.train.strategies import parallelism
 from spmd.train.trainer import Trainer
-from spmd.train.weights import random_reader
 
 RNG = np.random.default_rng(0)
 SIZES = pytest.mark.parametrize("size", [4, 200], ids=["copied", "bound-in-each-run"])
@@ -102,7 +102,7 @@ def test_brief_kernels_share_a_call_from_python():
         trainer.step(batch)
     assert trainer.check(before, batch) < 1e-4
     ops = [step for step, _ in walk(trainer.plan._shown.program.steps) if not step.is_view]
-    assert len(trainer.plan._shown.interpreter._recording.calls) < len(ops) / 2
+    assert len(trainer.plan._shown.executor._recording.calls) < len(ops) / 2
 
 
 @pytest.mark.parametrize("fuse", [True, False])
@@ -114,10 +114,10 @@ def test_small_ops_join_a_batch_with_the_same_bits_and_only_while_warnings_are_o
     y[0, :4] = 0, np.nan, np.inf, -np.inf
     plan = spmd.plan(function, x, w, b, y, mesh="x=1", fuse=fuse)
     with np.errstate(all="ignore"):
-        quiet, calls = np.asarray(plan(x, w, b, y)), len(plan._shown.interpreter._recording.calls)
+        quiet, calls = np.asarray(plan(x, w, b, y)), len(plan._shown.executor._recording.calls)
     with pytest.warns(RuntimeWarning, match="divide by zero"):
         np.testing.assert_array_equal(plan(x, w, b, y), quiet)
-    assert (calls < len(plan._shown.interpreter._recording.calls)) == fuse
+    assert (calls < len(plan._shown.executor._recording.calls)) == fuse
 
 
 def trainer_of(strategy, mesh, **planning):

@@ -6,7 +6,6 @@ import pytest
 import spmd.graph.ir  # noqa: F401
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reductions import is_float
-from spmd.planner.compare import mismatch
 from spmd.report import ops_page
 from spmd.rules.draw import Example
 from spmd.rules.op import OPS
@@ -14,6 +13,7 @@ from spmd.rules.ops.chain import fused
 from spmd.rules.ops.reduction import add_squares
 from spmd.rules.strategies import legal_strategies
 from spmd.sim import verify
+from spmd.sim.compare import mismatch
 from support import ROOT
 
 ALL = pytest.mark.parametrize("op", OPS.values(), ids=OPS)

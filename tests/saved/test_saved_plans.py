@@ -11,16 +11,17 @@ import pytest
 import random_programs
 
 import spmd
-from spmd.api.saving import is_saved_plan, load_plan, save_plan
+from spmd.api.planning import load_plan
+from spmd.api.saving import is_saved_plan
 from spmd.frontend.numpy.transforms import repeat
 from spmd.graph.ir import marked
 from spmd.planner.saved import schema, values, writing
-from spmd.planner.saved.legality import is_legal
+from spmd.planner.saved.reading import is_legal
 from spmd.rules.op import OPS
 from spmd.rules.ops.chain import fused
 from spmd.rules.strategies import Strategy, legal_strategies
 from spmd.sim import verify
-from spmd.train.sources import find_model
+from spmd.train.hub.sources import find_model
 from spmd.train.step import TrainStep
 from spmd.train.strategies import parallelism
 from support import ROOT, run_ranks
@@ -50,12 +51,12 @@ def path(tmp_path):
 
 @pytest.fixture
 def content(path):
-    save_plan(spmd.plan(mlp, X, W1, W2, mesh="dp=2,tp=2", layouts={"x": "dp,_", "w1": "_,tp"}), path)
+    spmd.Plan.save(spmd.plan(mlp, X, W1, W2, mesh="dp=2,tp=2", layouts={"x": "dp,_", "w1": "_,tp"}), path)
     return json.loads(path.read_text())
 
 
 def reloaded(plan, path, **loading):
-    save_plan(plan, path)
+    plan.save(path)
     return load_plan(path, **loading)
 
 
@@ -83,11 +84,11 @@ def test_the_sample_of_version_1_runs():
 def test_it_runs_on_mpi_ranks_in_a_process_that_neither_imports_nor_traces_the_function(path):
     example = runpy.run_path(str(ROOT / "examples" / "moe.py"))
     args = example["moe_args"]()
-    save_plan(spmd.plan(example["moe"], *args, mesh="ep=2", auto=True), path)
+    spmd.Plan.save(spmd.plan(example["moe"], *args, mesh="ep=2", auto=True), path)
     np.savez(data := path.with_suffix(".npz"), *args, example["moe"](*args))
     script = f"""
 import sys, numpy as np
-from spmd.api.saving import load_plan
+from spmd import load_plan
 from spmd.frontend.numpy.tracer import Tracer
 del Tracer.recording
 *args, expected = np.load({str(data)!r}).values()
@@ -179,8 +180,8 @@ def test_donated_and_written_arguments_and_named_results(path):
 def test_symbolic_sizes_are_fixed_when_it_is_saved(path):
     plan = spmd.plan(mlp, spmd.ArraySpec(("batch", 4), "float64"), W1, W2, mesh="dp=2", layouts={"x": "dp,_"})
     with pytest.raises(spmd.Error, match=r"sizes=\{'batch'"):
-        save_plan(plan, path)
-    save_plan(plan, path, {"batch": 6})
+        plan.save(path)
+    plan.save(path, {"batch": 6})
     np.testing.assert_allclose(load_plan(path)(X, W1, W2), mlp(X, W1, W2))
     with pytest.raises(spmd.Error, match=r"made for float64\[6"):
         load_plan(path)(X[:4], W1, W2)
@@ -225,7 +226,7 @@ def test_what_needs_code_is_refused_when_saving_and_the_old_file_stays(content, 
         (lambda x, f: f(x), (X, np.tanh), "argument f is part of the plan"),
     ):
         with pytest.raises(spmd.Error, match=message):
-            save_plan(spmd.plan(function, *args, mesh="x=2"), path)
+            spmd.Plan.save(spmd.plan(function, *args, mesh="x=2"), path)
     assert json.loads(path.read_text()) == content and list(path.parent.iterdir()) == [path]
 
 
@@ -303,4 +304,6 @@ def test_size_is_limited_and_a_cut_file_is_refused(content, path, monkeypatch):
         load_plan(path)
     monkeypatch.setattr(writing, "MAX_BYTES", 1 << 20)
     with pytest.raises(spmd.Error, match="Pass large arrays as arguments"):
-        save_plan(spmd.plan(lambda x: x + np.random.default_rng(0).normal(size=(1 << 15, 1, 4)), X, mesh="x=2"), path)
+        spmd.Plan.save(
+            spmd.plan(lambda x: x + np.random.default_rng(0).normal(size=(1 << 15, 1, 4)), X, mesh="x=2"), path
+        )

@@ -8,13 +8,12 @@ import pytest
 
 import spmd
 from spmd.api.stopwatch import Timing
-from spmd.cli.probes import typical_seconds
 from spmd.mesh.cluster import Cluster, Device, Link
-from spmd.mesh.presets import PRESETS
-from spmd.mesh.profiles import find_cluster, parse_bytes, write_profile
+from spmd.mesh.profiles import PRESETS, find_cluster, parse_bytes, write_profile
 from spmd.planner.costs import step_seconds
 from spmd.sim.calibration import Sample, fit
-from spmd.train.sources import find_model
+from spmd.train.hub.sources import find_model
+from spmd.train.probes import typical_seconds
 from spmd.train.step import TrainStep
 from spmd.train.strategies import parallelism
 from support import cli_json, run_cli

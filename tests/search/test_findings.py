@@ -13,9 +13,9 @@ import pytest
 import spmd
 from spmd.planner.program import Compute, Move
 from spmd.planner.search import repeats
+from spmd.train.defaults import PRESETS
+from spmd.train.hub.sources import ARCHITECTURES, find_model
 from spmd.train.model import Config
-from spmd.train.presets import PRESETS
-from spmd.train.sources import ARCHITECTURES, find_model
 from spmd.train.step import TrainStep
 from spmd.train.strategies import parallelism
 from support import ROOT, cli_json, kinds

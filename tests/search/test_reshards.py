@@ -8,13 +8,13 @@ import pytest
 from spmd.mesh.cluster import Cluster, Link
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import Factor
-from spmd.mesh.presets import PRESETS
 from spmd.mesh.process_mesh import parse_mesh
+from spmd.mesh.profiles import PRESETS
 from spmd.planner.costs import hop_seconds
 from spmd.planner.search.reshards import Reshards
 from spmd.runtime.arrays import ShardedArray
 from spmd.runtime.collectives import Leg, carry_out
-from spmd.sim.virtual import VirtualTransport
+from spmd.sim.virtual import VirtualCommunicator
 
 CLUSTERS = {
     "cpu": PRESETS["cpu"],
@@ -67,15 +67,15 @@ def test_most_bounds_are_the_times_for_even_blocks():
 def test_every_chain_of_hops_keeps_the_value(shape):
     table = random_table(CLUSTERS["pairs"], "x=2,y=3", shape, seed=1, count=20)
     whole, rng = np.arange(1.0, 1 + np.prod(shape)).reshape(shape), np.random.default_rng(0)
-    transport = VirtualTransport(table.layouts[0].mesh.ranks)
+    communicator = VirtualCommunicator(table.layouts[0].mesh.ranks)
     for pair in itertools.permutations(range(table.absent), 2):
         source, target = (table.layouts[end] for end in pair)
-        array = ShardedArray(source, whole.dtype, random_parts(whole, source, rng), transport, source.mesh)
+        array = ShardedArray(source, whole.dtype, random_parts(whole, source, rng), communicator, source.mesh)
         for hop in table.hops(*pair):
             assert hop.source == array.layout
-            blocks = {rank: np.empty(hop.target.block(rank).shape) for rank in transport.ranks}
-            carry_out([Leg(hop, array._held, blocks)], transport, table.cluster)
-            array = ShardedArray(hop.target, whole.dtype, blocks, transport, source.mesh)
+            blocks = {rank: np.empty(hop.target.block(rank).shape) for rank in communicator.ranks}
+            carry_out([Leg(hop, array._held, blocks)], communicator, table.cluster)
+            array = ShardedArray(hop.target, whole.dtype, blocks, communicator, source.mesh)
         assert array.layout == target
         np.testing.assert_allclose(np.asarray(array), whole)
 

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 import spmd
 from spmd.graph.tree import leaves
 from spmd.mesh.reductions import dtype_named
-from spmd.train import checkpoint_index
+from spmd.train.checkpoints import index as checkpoint_index
 from support import ROOT, run_ranks
 
 SAMPLE = Path(__file__).with_name("checkpoint_v1")

@@ -8,8 +8,8 @@ import pytest
 from safetensors.numpy import load_file
 
 from spmd.frontend.numpy import layers as nn
-from spmd.train.data import DEMO_TEXT
-from spmd.train.sources import find_model
+from spmd.train.data.tokens import DEMO_TEXT
+from spmd.train.hub.sources import find_model
 from support import cli_json, run_cli
 
 RECIPE = (

@@ -8,21 +8,21 @@ from safetensors.numpy import save_file
 import spmd
 from spmd import files
 from spmd.mesh.block import Block
-from spmd.sim.virtual import VirtualTransport
-from spmd.train import data, tokenizer
-from spmd.train.data import DEMO_TEXT, Batches, in_order, shuffled
-from spmd.train.sources import find_model
-from spmd.train.together import Team
-from spmd.train.tokenizer import Tokenizer
-from spmd.train.tokens import Tokens
-from spmd.train.weights import file_reader
+from spmd.sim.virtual import VirtualCommunicator
+from spmd.train.data import tokenizer
+from spmd.train.data import tokens as data
+from spmd.train.data.tokenizer import Tokenizer
+from spmd.train.data.tokens import DEMO_TEXT, Batches, Tokens, in_order, shuffled
+from spmd.train.hub.sources import find_model
+from spmd.train.hub.weights import file_reader
+from spmd.train.team import Team
 
 RECORDS = '{"text": "caf\u00e9"}\n\n{"id": 2, "text": "a\u2028b"}'
 
 
 def on_three_ranks(path, tokenizer, vocab, *more):
     mesh = spmd.ProcessMesh(x=3)
-    return Tokens([path], Tokenizer(tokenizer), vocab, Team(mesh, VirtualTransport(mesh.ranks)), *more)
+    return Tokens([path], Tokenizer(tokenizer), vocab, Team(mesh, VirtualCommunicator(mesh.ranks)), *more)
 
 
 def read_tokens(*args):

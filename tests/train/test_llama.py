@@ -6,12 +6,12 @@ import pytest
 
 import spmd
 from spmd.mesh.process_mesh import parse_mesh
+from spmd.train.hub.sources import find_model
+from spmd.train.hub.weights import random_reader
 from spmd.train.optimizer import AdamW
-from spmd.train.sources import find_model
 from spmd.train.step import TrainStep
 from spmd.train.strategies import parallelism
 from spmd.train.trainer import Trainer
-from spmd.train.weights import random_reader
 from support import cli_json
 
 CONFIG = {

@@ -7,12 +7,12 @@ import spmd
 from spmd import nn
 from spmd.mesh.process_mesh import parse_mesh
 from spmd.optim import accumulate
+from spmd.train.hub.weights import random_reader
 from spmd.train.models.gpt2 import GPT2
 from spmd.train.models.llama import Llama
 from spmd.train.step import TrainStep
 from spmd.train.strategies import parallelism
 from spmd.train.trainer import Trainer
-from spmd.train.weights import random_reader
 from support import cli_json
 
 GPT = GPT2(layers=2, hidden=12, heads=3, inner=20, vocab=37, max_seq=16)

@@ -10,12 +10,12 @@ from spmd.planner.program import Compute, Move
 from spmd.rules.recorder import RECORDER
 from spmd.runtime.cpu.backend import CPU
 from spmd.runtime.cpu.registry import KERNELS
+from spmd.train.hub.weights import random_reader
 from spmd.train.models.gpt2 import GPT2
 from spmd.train.optimizer import AdamW
 from spmd.train.step import TrainStep
 from spmd.train.strategies import parallelism
 from spmd.train.trainer import Trainer
-from spmd.train.weights import random_reader
 
 # No size here divides by all the meshes below.
 MODEL = GPT2(layers=2, hidden=12, heads=3, inner=20, vocab=31, max_seq=9, std=0.3)
@@ -125,7 +125,7 @@ def test_the_check_names_the_sum_to_which_every_rank_added_the_bias():
     run = trainer("tp=2", "tp")
     # Biases start at zero, where adding one twice would not show.
     run.step(BATCH)
-    del run.plan._shown.interpreter
+    del run.plan._shown.executor
     assert_caught(run, add_bias_before_reducing)
 
 

@@ -12,8 +12,8 @@ from safetensors.numpy import load_file, save_file
 from tiny_models import LLAMA, TEXT, WORDS, write_json, write_model
 from tokenizers import normalizers, pre_tokenizers, processors
 
-from spmd.train.data import DEMO_TEXT
-from spmd.train.sources import find_model
+from spmd.train.data.tokens import DEMO_TEXT
+from spmd.train.hub.sources import find_model
 
 NO_DROPOUT = dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), 0.0)
 GPT2 = {"model_type": "gpt2", "n_layer": 1, "n_embd": 8, "n_head": 2, "vocab_size": len(WORDS), "n_positions": 32}
@@ -230,7 +230,7 @@ ADDED = {"content": "<x>", "lstrip": True, "rstrip": True, "normalized": False, 
     ],
 )
 def test_the_tokens_are_those_of_transformers_wherever_a_text_is_cut(monkeypatch, style, model_type, files):
-    from spmd.train import tokenizer
+    from spmd.train.data import tokenizer
 
     write_json(Path("config.json"), {"model_type": model_type})
     trained_tokenizer(style).save("tokenizer.json")
@@ -245,8 +245,8 @@ def test_the_tokens_are_those_of_transformers_wherever_a_text_is_cut(monkeypatch
 
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_a_published_tokenizer_gives_the_tokens_of_transformers_and_all_its_files_go_along(name):
-    from spmd.train.companions import companions
-    from spmd.train.tokenizer import Tokenizer
+    from spmd.train.data.tokenizer import Tokenizer
+    from spmd.train.hub.companions import companions
 
     files, text = find_model(name, True).tokenizer, ODD_TEXT + DEMO_TEXT.read_text()
     assert Tokenizer(files).encode(text).tolist() == their_tokens(text, files.path.parent)

@@ -83,8 +83,8 @@ def _cuts(loads: Sequence[Load], order: Order, room: float | None) -> list[int]:
 
     chunks = stages * laps
     # Equal times, but at least one block in each chunk.
-    spare = np.searchsorted(seconds, np.linspace(0, stages, chunks + 1)) - np.arange(chunks + 1)
-    cuts = np.maximum.accumulate(spare.clip(0, count - chunks)) + np.arange(chunks + 1)
+    pool = np.searchsorted(seconds, np.linspace(0, stages, chunks + 1)) - np.arange(chunks + 1)
+    cuts = np.maximum.accumulate(pool.clip(0, count - chunks)) + np.arange(chunks + 1)
     cuts[-1] = count
     recut(0, chunks, REACH if laps == 1 else 4, np.full(stages, 1 - 1 / laps), np.zeros(stages))
     # Each lap in turn then makes up for what the others leave uneven.

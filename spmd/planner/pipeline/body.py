@@ -14,7 +14,7 @@ from spmd.errors import Error
 from spmd.mesh.reductions import is_float
 from spmd.planner.costs import step_seconds
 from spmd.planner.pipeline.balance import Load
-from spmd.planner.program import Compute, Move, Plan, Repeat
+from spmd.planner.program import Compute, Move, Program, Repeat
 
 # Whether a step is in the backward pass, and its place, which is negated there. Steps run in this order.
 Turn = tuple[bool, int]
@@ -29,18 +29,18 @@ class Body:
     wherever their results are needed.
     """
 
-    def __init__(self, plan: Plan) -> None:
-        loops = [index for index, step in enumerate(plan.steps) if isinstance(step, Repeat)]
-        loop = plan.steps[loops[0]] if len(loops) == 1 else None
+    def __init__(self, program: Program) -> None:
+        loops = [index for index, step in enumerate(program.steps) if isinstance(step, Repeat)]
+        loop = program.steps[loops[0]] if len(loops) == 1 else None
         if not isinstance(loop, Repeat) or any(isinstance(step, Repeat) for step in loop.steps):
             raise Error(
                 "A pipeline cuts the loop over micro-batches, so the function needs exactly one. "
                 "Sum the loss and the gradients with spmd.optim.accumulate."
             )
-        self.plan, self.loop = plan, loop
+        self.program, self.loop = program, loop
         self.before, self.steps, self.after = (
             [step for step in steps if not isinstance(step, Repeat)]
-            for steps in (plan.steps[: loops[0]], loop.steps, plan.steps[loops[0] + 1 :])
+            for steps in (program.steps[: loops[0]], loop.steps, program.steps[loops[0] + 1 :])
         )
         # The slot that owns the memory of each view.
         self.bases: dict[int, int] = {}
@@ -51,7 +51,7 @@ class Body:
         self.turns: dict[int, Turn] = {}
         self.made: dict[int, Turn] = {}
         # The arguments that a value comes from, if it is the same for all micro-batches.
-        self._sources: dict[int, frozenset[int]] = {slot: frozenset([slot]) for slot in plan.inputs.values()}
+        self._sources: dict[int, frozenset[int]] = {slot: frozenset([slot]) for slot in program.inputs.values()}
         self._anchor()
         self._delay_moves()
 
@@ -59,10 +59,10 @@ class Body:
         return self.bases.get(slot, slot)
 
     def _is_array(self, slot: int) -> bool:
-        return math.prod(self.plan.slots[slot].layout.shape) > 1
+        return math.prod(self.program.slots[slot].layout.shape) > 1
 
     def _anchor(self) -> None:
-        slots, sources, totals = self.plan.slots, self._sources, {new for _, new in self.loop.carried}
+        slots, sources, totals = self.program.slots, self._sources, {new for _, new in self.loop.carried}
         for step in self.before:
             sources |= dict.fromkeys(step.writes, frozenset().union(*(sources[slot] for slot in step.reads)))
         for start, _ in self.loop.carried:
@@ -95,7 +95,7 @@ class Body:
 
     def _parameters(self, step: Compute | Move) -> list[int]:
         found = (source for slot in step.reads for source in self._sources.get(slot, ()))
-        return [slot for slot in found if self._is_array(slot) and is_float(self.plan.slots[slot].dtype)]
+        return [slot for slot in found if self._is_array(slot) and is_float(self.program.slots[slot].dtype)]
 
     @cached_property
     def _gaps(self) -> list[tuple[int, int]]:
@@ -129,13 +129,13 @@ class Body:
 
     def loads(self, cuts: Sequence[int]) -> tuple[list[Load], int]:
         """What each block costs, and the bytes that a stage needs for temporaries."""
-        slots, totals = self.plan.slots, {following: start for start, following in self.loop.carried}
+        slots, totals = self.program.slots, {following: start for start, following in self.loop.carried}
         seconds, held, weights = (np.zeros(len(cuts) + 1) for _ in range(3))
         saved: dict[int, int] = {}
         readers: dict[int, int] = {}
         for index, (backward, place) in self.turns.items():
             step, block = self.steps[index], bisect.bisect_right(cuts, abs(place))
-            seconds[block] += step_seconds(self.plan, step)
+            seconds[block] += step_seconds(self.program, step)
             held[block] += sum(slots[slot].nbytes for slot in step.writes if slot in totals)
             readers |= {slot: block for slot in self._parameters(step) if slot not in readers}
             if backward:
@@ -143,7 +143,7 @@ class Body:
         for slot, block in readers.items():
             weights[block] += slots[slot].nbytes
         # The optimizer's state goes where the parameters do.
-        held += weights / max(weights.sum(), 1) * sum(slots[slot].nbytes for slot in self.plan.inputs.values())
+        held += weights / max(weights.sum(), 1) * sum(slots[slot].nbytes for slot in self.program.inputs.values())
         kept = np.bincount([*saved.values()], [slots[slot].nbytes for slot in saved], len(cuts) + 1)
         sizes = sorted(slots[slot].nbytes for slot in saved) or [0]
         return [Load(*row) for row in zip(seconds, kept, held)], TEMPORARIES * sizes[-1]

@@ -6,38 +6,38 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from spmd.planner.program import Fusion, Pass, Plan, Repeat, Step, walk
+from spmd.planner.program import Fusion, Pass, Program, Repeat, Step, walk
 
 
-def parts_of(plan: Plan) -> list[Plan]:
+def parts_of(program: Program) -> list[Program]:
     """They share the plan's slots, and name their arguments and results by slot number. Sends are left out."""
-    loop = plan.pipeline
+    loop = program.pipeline
     assert loop and loop.schedule
-    at, passes = next(i for i, step in enumerate(plan.steps) if step is loop), loop.schedule.passes
-    runs: list[Sequence[Step]] = [plan.steps[:at], *(x.steps for x in passes), plan.steps[at + 1 :]]
+    at, passes = next(i for i, step in enumerate(program.steps) if step is loop), loop.schedule.passes
+    runs: list[Sequence[Step]] = [program.steps[:at], *(x.steps for x in passes), program.steps[at + 1 :]]
     written = [dict.fromkeys(slot for step, _ in walk(run) for slot in step.writes) for run in runs]
     taken = [
         dict.fromkeys(slot for step, _ in walk(run) for slot in step.reads if slot not in own)
         for run, own in zip(runs, written)
     ]
-    wanted = {*plan.outputs.values(), *(slot for pair in loop.carried for slot in pair)}
+    wanted = {*program.outputs.values(), *(slot for pair in loop.carried for slot in pair)}
     wanted.update(*taken, *(send.reads for x in passes for send in x.sends))
     # Only the last part may use up the plan's donated arguments, and it may use up all that the others made.
-    lent = {slot for name, slot in plan.inputs.items() if name not in plan.donated}
+    lent = {slot for name, slot in program.inputs.items() if name not in program.donated}
     spent = [
         (),
         *({start for start, _ in x.carried} for x in passes),
-        taken[-1].keys() - lent - {*plan.outputs.values()},
+        taken[-1].keys() - lent - {*program.outputs.values()},
     ]
 
     def named(slots: Iterable[int]) -> dict[str, int]:
         return {str(slot): slot for slot in slots}
 
     return [
-        Plan(
-            plan.mesh,
-            plan.cluster,
-            plan.slots,
+        Program(
+            program.mesh,
+            program.cluster,
+            program.slots,
             named(reads),
             named(slot for slot in writes if slot in wanted),
             tuple(run),
@@ -47,18 +47,18 @@ def parts_of(plan: Plan) -> list[Plan]:
     ]
 
 
-def finished(plan: Plan, finish: Callable[[Plan], Plan]) -> Plan:
+def finished(program: Program, finish: Callable[[Program], Program]) -> Program:
     """Applies `finish`, such as local fusion, to each part, so that nothing is moved from one pass to another."""
-    loop = plan.pipeline
+    loop = program.pipeline
     assert loop and loop.schedule
     # What `finish` reports of a plan with no steps, it reports of every part.
-    common = finish(replace(plan, inputs={}, outputs={}, steps=(), donated=frozenset())).fused
-    slots, fused, runs = plan.slots, list[Fusion](common), list[Any]()
-    for part in parts_of(plan):
+    common = finish(replace(program, inputs={}, outputs={}, steps=(), donated=frozenset())).fused
+    slots, fused, runs = program.slots, list[Fusion](common), list[Any]()
+    for part in parts_of(program):
         done = finish(replace(part, slots=slots))
         slots = done.slots
         fused += done.fused[len(common) :]
         runs.append(done.steps)
     passes = tuple(Pass(run, old.sends, old.carried) for run, old in zip(runs[1:], loop.schedule.passes))
     steps = (*runs[0], Repeat.of_passes(loop.rounds, loop.schedule._replace(passes=passes)), *runs[-1])
-    return replace(plan, slots=slots, steps=steps, fused=tuple(fused))
+    return replace(program, slots=slots, steps=steps, fused=tuple(fused))

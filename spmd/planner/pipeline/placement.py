@@ -1,4 +1,4 @@
-"""Gives each step of a lowered plan its stage, and puts in the sends between the stages."""
+"""Cuts a program for one stage's mesh into a pipeline: each step gets its stage, with sends between the stages."""
 
 from __future__ import annotations
 
@@ -7,13 +7,16 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from spmd.errors import Error
+from spmd.errors import Error, suggest
+from spmd.graph.ir import Graph
 from spmd.mesh.hops import SEND, Hop, send
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reductions import is_float
+from spmd.planner.pipeline.balance import balanced
 from spmd.planner.pipeline.body import Body, Turn
-from spmd.planner.pipeline.transfers import relocated, relocated_hop, transfer
-from spmd.planner.program import Compute, Move, Pass, Plan, Repeat, Schedule, Slot
+from spmd.planner.pipeline.schedules import Order
+from spmd.planner.pipeline.stages import Pipeline, relocated, relocated_hop, stage_meshes, transfer
+from spmd.planner.program import Compute, Move, Pass, Program, Repeat, Schedule, Slot, Staging
 
 # Values of this many elements, such as a norm or an optimizer's settings, go to the arrays and not the other way.
 FEW = 16
@@ -37,16 +40,16 @@ def placed(
     meshes: Sequence[ProcessMesh],
     axis: str,
     ties: Mapping[str, str],
-) -> Plan:
+) -> Program:
     """`cuts` are the places at which chunks begin. `ties` names, for a result, the argument whose stage it keeps."""
-    return _Placement(body, cuts, mesh, meshes, axis).plan(ties)
+    return _Placement(body, cuts, mesh, meshes, axis).program(ties)
 
 
 class _Placement:
     def __init__(
         self, body: Body, cuts: Sequence[int], mesh: ProcessMesh, meshes: Sequence[ProcessMesh], axis: str
     ) -> None:
-        self.body, self.old, self.cuts = body, body.plan, cuts
+        self.body, self.old, self.cuts = body, body.program, cuts
         self.mesh, self.meshes, self.axis = mesh, tuple(meshes), axis
         self.slots: list[Slot] = []
         first, last = list[Compute | Move](), list[Compute | Move]()
@@ -60,7 +63,7 @@ class _Placement:
         self.homes: dict[int, _Scope] = {}
         self.arrived: dict[tuple[int, ProcessMesh], int] = {}
 
-    def plan(self, ties: Mapping[str, str]) -> Plan:
+    def program(self, ties: Mapping[str, str]) -> Program:
         body, old = self.body, self.old
         # In this order a gradient is added to its total as soon as it is made.
         for index in sorted(body.turns, key=body.turns.__getitem__):
@@ -196,3 +199,40 @@ class _Placement:
 
     def _name(self, mesh: ProcessMesh) -> str:
         return "every stage" if mesh == self.mesh else f"stage {self.meshes.index(mesh)}"
+
+
+def staged(
+    whole: Program, mesh: ProcessMesh, pipeline: Pipeline, ties: Mapping[str, str], cuts: Sequence[int], cap: int | None
+) -> Program:
+    """`whole` is lowered for the first stage's mesh. Without `cuts`, they are chosen to fit the memory `cap`."""
+    body, meshes = Body(whole), stage_meshes(mesh, pipeline.axis)
+    order = Order(len(meshes), pipeline.interleave, body.loop.rounds)
+    if not cuts:
+        places = body.cuts(order.passes // 2)
+        loads, temporaries = body.loads(places)
+        firsts = balanced(loads, order, cap and max(cap - temporaries, 1))
+        cuts = [places[first - 1] for first in firsts[1:-1]]
+    return restaged(Staging(whole, pipeline.axis, tuple(cuts), ties), mesh, body)
+
+
+def restaged(staging: Staging, mesh: ProcessMesh, body: Body | None = None) -> Program:
+    """The pipeline that `staging` describes."""
+    whole, axis, cuts, ties = staging
+    meshes = stage_meshes(mesh, axis)
+    if whole.mesh != meshes[0] or (len(cuts) + 1) % len(meshes) or list(cuts) != sorted({*cuts}):
+        raise Error(
+            f"{len(cuts)} cuts do not fit {len(meshes)} stages. Give them in the model's order, none twice, "
+            "and one fewer than the stages times their interleaved chunks."
+        )
+    return replace(placed(body or Body(whole), cuts, mesh, meshes, axis, ties), staging=staging)
+
+
+def named_cuts(graph: Graph, mesh: ProcessMesh, pipeline: Pipeline) -> list[int]:
+    """The places just after the values that the pipeline's `cuts` name."""
+    names, chunks = pipeline.cuts, mesh[pipeline.axis] * pipeline.interleave
+    if names and len(names) != chunks - 1:
+        raise Error(f"{len(names)} cuts do not make {chunks} chunks. Give {chunks - 1}.")
+    places = {graph.labels.get(x.outputs[0], ""): x.place + 1 for x in graph.nodes if names and not x.backward}
+    if unknown := [name for name in names if not name or name not in places]:
+        raise Error(f"No value is named {unknown[0]!r}, so no stage can end there. {suggest(unknown[0], places)}")
+    return [places[name] for name in names]

@@ -42,26 +42,26 @@ def _path(graph: Graph, makers: dict[Var, Node], carry: Carry) -> list[Node]:
 
 def _separated(graph: Graph, number: int, carry: Carry, path: list[Node]) -> Graph:
     """The old total keeps `b`, and a new one takes `a`. `accumulate` starts both at zero."""
-    types, (meeting, *rest) = list(graph.types), path
+    types, (junction, *rest) = list(graph.types), path
 
     def fresh(like: Var) -> Var:
         types.append(types[like])
         return len(types) - 1
 
-    twins = {var: fresh(var) for var in (*carry, *(node.outputs[0] for node in rest))}
-    own_final, doubled, nodes = fresh(carry.final), {*twins}, []
-    first, second = ({meeting.outputs[0]: term} for term in meeting.inputs)
+    copies = {var: fresh(var) for var in (*carry, *(node.outputs[0] for node in rest))}
+    own_final, doubled, nodes = fresh(carry.final), {*copies}, []
+    first, second = ({junction.outputs[0]: term} for term in junction.inputs)
     for node in graph.nodes:
         if doubled.isdisjoint(node.outputs):
             nodes.append(node)
             continue
-        for names in (second | {carry.final: own_final}, first | twins):
+        for names in (second | {carry.final: own_final}, first | copies):
             inputs, outputs = (tuple(names.get(var, var) for var in side) for side in (node.inputs, node.outputs))
             nodes.append(node._replace(inputs=inputs, outputs=outputs))
         if node.outputs == (carry.final,):
-            nodes.append(node._replace(op=meeting.op, inputs=(twins[carry.final], own_final)))
+            nodes.append(node._replace(op=junction.op, inputs=(copies[carry.final], own_final)))
     loops = list(graph.loops)
     others = (x for x in loops[number].carries if x != carry)
-    carries = (*others, carry._replace(final=own_final), Carry(*(twins[var] for var in carry)))
+    carries = (*others, carry._replace(final=own_final), Carry(*(copies[var] for var in carry)))
     loops[number] = loops[number]._replace(carries=carries)
     return replace(graph, types=tuple(types), nodes=tuple(nodes), loops=tuple(loops))

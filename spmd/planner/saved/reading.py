@@ -14,23 +14,21 @@ from spmd.graph.partials import calls_of
 from spmd.graph.tree import leaves
 from spmd.mesh.cluster import Cluster
 from spmd.mesh.dist_attr import DistAttr
+from spmd.mesh.factors import DimLayout
 from spmd.mesh.hops import Hop
 from spmd.mesh.notation import parse_layout
-from spmd.mesh.presets import PRESETS
 from spmd.mesh.process_mesh import ProcessMesh, parse_mesh
-from spmd.mesh.profiles import cluster_from
+from spmd.mesh.profiles import PRESETS, cluster_from
 from spmd.mesh.reshard import plan_reshard
 from spmd.planner.half_precision import with_wide_parts
 from spmd.planner.lower import Builder
-from spmd.planner.pipeline.staging import restaged
-from spmd.planner.program import Compute, Fusion, Move, Plan, Repeat, Slot, Staging
-from spmd.planner.saved.functions import callable_functions
-from spmd.planner.saved.legality import is_legal
+from spmd.planner.pipeline.placement import restaged
+from spmd.planner.program import Compute, Fusion, Move, Program, Repeat, Slot, Staging
 from spmd.planner.saved.schema import Json, check_schema, damaged, digest_of
-from spmd.planner.saved.values import decode, dtype_of
+from spmd.planner.saved.values import callable_functions, decode, dtype_of
 from spmd.planner.saved.writing import Saved
 from spmd.rules.op import OPS, Op, freeze
-from spmd.rules.strategies import Call, Strategy
+from spmd.rules.strategies import Call, Strategy, completions, disjoint_choices, project
 from spmd.rules.value import TensorType
 
 _parsed = lru_cache(maxsize=1 << 12)(parse_layout)
@@ -61,7 +59,9 @@ def _read(content: Json, declared: Mapping[str, Op], reduced_first: frozenset[in
     donated, builder = frozenset(content["donated"]), reader.builder
     with _reading("outputs"):
         outputs = reader.results(content["outputs"], {slot for name, slot in inputs.items() if name not in donated})
-    plan = Plan(meshes[0], builder.cluster, tuple(builder.slots), inputs, outputs, tuple(builder.open[0]), donated)
+    program = Program(
+        meshes[0], builder.cluster, tuple(builder.slots), inputs, outputs, tuple(builder.open[0]), donated
+    )
     ends = ({name: reader.var(slot) for name, slot in side.items()} for side in (inputs, outputs))
     graph = Graph(tuple(reader.types), next(ends), next(ends), tuple(reader.nodes), tuple(reader.regions))
     with _reading("steps"):
@@ -71,14 +71,14 @@ def _read(content: Json, declared: Mapping[str, Op], reduced_first: frozenset[in
         # Which factors let a partial pass is known only once all the ops are read.
         return _read(content, declared, inexact)
     # A file does not say whether it is a model's, so its products and gradients travel as they were saved.
-    plan = with_wide_parts(plan, is_model=True)
+    program = with_wide_parts(program, is_model=True)
     with _reading("fixed and results"):
         traced = TracedFunction(graph, {k: decode(x) for k, x in content["fixed"].items()}, decode(content["results"]))
         _check_structure(traced)
     with _reading("pipeline"):
-        plan = _staged(plan, content["pipeline"]) if "pipeline" in content else plan
+        program = _staged(program, content["pipeline"]) if "pipeline" in content else program
     rewrites = tuple(Fusion(entry["pattern"], _source(entry)) for entry in content["rewrites"])
-    return Saved(content["name"], content["arguments"], traced, plan, content["fuse"], rewrites)
+    return Saved(content["name"], content["arguments"], traced, program, content["fuse"], rewrites)
 
 
 def _check_structure(traced: TracedFunction) -> None:
@@ -102,7 +102,7 @@ def _reading(part: str) -> Iterator[None]:
         raise damaged(f"{part} makes no sense ({type(error).__name__}: {error})") from None
 
 
-def _staged(whole: Plan, entry: Json) -> Plan:
+def _staged(whole: Program, entry: Json) -> Program:
     if any(slot.layout.mesh != whole.mesh for slot in whole.slots):
         raise damaged("A pipeline chooses each value's stage, so all must be on the first mesh")
     return restaged(Staging(whole, entry["axis"], tuple(entry["cuts"]), dict(entry["ties"])), _mesh(entry["mesh"]))
@@ -275,3 +275,23 @@ class _Reader:
         self.builder.open[-1].append(Repeat(entry["repeat"], steps, carried))
         pairs = [(self.var(start), self.var(following)) for start, following in carried]
         self.regions[number] = Loop(entry["repeat"], tuple(Carry(old, old, new, old) for old, new in pairs))
+
+
+@lru_cache(maxsize=1 << 12)
+def is_legal(call: Call, strategy: Strategy) -> bool:
+    """The splits that the layouts stand for must give those very layouts back, with no decomposition."""
+    layouts = strategy.inputs + strategy.outputs
+    mesh = layouts[0].mesh
+    if any(layout.mesh != mesh for layout in layouts):
+        return False
+    may_pass = dict.fromkeys(strategy.outputs[0].partial, call.passing)
+    for signature in call.signatures:
+        options: dict[str, dict[DimLayout, None]] = {}
+        for dims, layout in zip(signature.inputs + signature.outputs, layouts):
+            for name, dim in project(signature, dims, layout).items():
+                options.setdefault(name, {})[dim] = None
+        # A legal strategy most likely has all the splits, and the choices with the most come last.
+        for splits in reversed(list(disjoint_choices(options))):
+            if strategy in completions(call, signature, mesh, splits, may_pass):
+                return True
+    return False

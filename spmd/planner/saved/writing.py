@@ -10,13 +10,11 @@ from typing import Any, NamedTuple
 from spmd.errors import Error, Source
 from spmd.frontend.numpy.fallback import GatheredOp
 from spmd.frontend.numpy.function import TracedFunction
-from spmd.mesh.presets import PRESETS
 from spmd.mesh.process_mesh import ProcessMesh
-from spmd.mesh.profiles import as_profile
-from spmd.planner.program import Compute, Fusion, Move, Plan, Repeat, Step
-from spmd.planner.saved.functions import is_callable
+from spmd.mesh.profiles import PRESETS, as_profile
+from spmd.planner.program import Compute, Fusion, Move, Program, Repeat, Step
 from spmd.planner.saved.schema import FORMAT, MAX_BYTES, VERSION, Json, check_depth, digest_of
-from spmd.planner.saved.values import dtype_name, encode
+from spmd.planner.saved.values import dtype_name, encode, is_callable
 from spmd.rules.op import OPS, Op
 
 
@@ -26,16 +24,16 @@ class Saved(NamedTuple):
     name: str
     arguments: list[str]
     traced: TracedFunction
-    lowered: Plan
+    lowered: Program
     fuse: bool
     rewrites: tuple[Fusion, ...]
 
 
 def as_text(saved: Saved) -> str:
-    plan = saved.lowered.staging.whole if saved.lowered.staging else saved.lowered
-    writer, cluster = _Writer(plan), plan.cluster
-    inputs = [writer.value(slot) | {"name": name} for name, slot in plan.inputs.items()]
-    steps = writer.steps(plan.steps)
+    program = saved.lowered.staging.whole if saved.lowered.staging else saved.lowered
+    writer, cluster = _Writer(program), program.cluster
+    inputs = [writer.value(slot) | {"name": name} for name, slot in program.inputs.items()]
+    steps = writer.steps(program.steps)
     content = {
         "format": FORMAT,
         "version": VERSION,
@@ -49,10 +47,10 @@ def as_text(saved: Saved) -> str:
         "rewrites": [{"pattern": pattern} | _at(source) for pattern, source in saved.rewrites],
         "arguments": saved.arguments,
         "fixed": {name: _fixed(name, value) for name, value in saved.traced.fixed.items()},
-        "donated": sorted(plan.donated),
+        "donated": sorted(program.donated),
         "inputs": inputs,
         "steps": steps,
-        "outputs": [[name, slot] for name, slot in plan.outputs.items()],
+        "outputs": [[name, slot] for name, slot in program.outputs.items()],
         "results": encode(saved.traced.results),
     }
     check_depth(content)
@@ -82,11 +80,11 @@ def _mesh(mesh: ProcessMesh) -> Json:
     return {"axes": str(mesh)} | ({} if isinstance(mesh.ranks, range) else {"ranks": list(mesh.ranks)})
 
 
-def _pipeline(plan: Plan) -> Json:
-    if not (staging := plan.staging):
+def _pipeline(program: Program) -> Json:
+    if not (staging := program.staging):
         return {}
     cuts, ties = [*map(int, staging.cuts)], [*map(list, staging.ties.items())]
-    return {"pipeline": {"mesh": _mesh(plan.mesh), "axis": staging.axis, "cuts": cuts, "ties": ties}}
+    return {"pipeline": {"mesh": _mesh(program.mesh), "axis": staging.axis, "cuts": cuts, "ties": ties}}
 
 
 def _at(source: Source | None) -> Json:
@@ -101,17 +99,17 @@ def _fixed(name: str, value: Any) -> Any:
 
 
 class _Writer:
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.meshes = plan, {plan.mesh: 0}
+    def __init__(self, program: Program) -> None:
+        self.program, self.meshes = program, {program.mesh: 0}
         self.declared: dict[str, Op] = {}
 
     def place(self, slot: int) -> Json:
-        layout = self.plan.slots[slot].layout
+        layout = self.program.slots[slot].layout
         mesh = self.meshes.setdefault(layout.mesh, len(self.meshes))
         return {"id": slot, "layout": str(layout)} | _unless_empty(mesh=mesh)
 
     def value(self, slot: int) -> Json:
-        name, dtype, layout = (getattr(self.plan.slots[slot], key) for key in ("name", "dtype", "layout"))
+        name, dtype, layout = (getattr(self.program.slots[slot], key) for key in ("name", "dtype", "layout"))
         return {"id": slot, "name": name, "dtype": dtype_name(dtype), "shape": [*map(int, layout.shape)]} | self.place(
             slot
         )

@@ -41,7 +41,7 @@ def recomputable(problem: Problem, roles: list[int]) -> set[Var]:
             is_checkpoint = var in forks and 2 * waiting[var][1] > sum(size for _, size in waiting.values())
             if is_checkpoint or chain > LONGEST_CHAIN or roles[index] in checkpoints:
                 checkpoints.add(roles[index])
-            elif len(problem.twins[index]) == 1:
+            elif len(problem.aliases[index]) == 1:
                 found.add(var)
                 chains[var] = chain
     return found

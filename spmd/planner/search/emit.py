@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from spmd.planner.lower import Builder, Lowering, assemble
-from spmd.planner.program import Plan
+from spmd.planner.program import Program
 from spmd.planner.propagate import Solution
 from spmd.planner.search.model import Labels, Model
 from spmd.planner.search.network import AGAIN, FROM_KEPT, FROM_MAKER, Link, Port
 from spmd.rules.strategies import Strategy
 
 
-def emit(model: Model, labels: Labels) -> Plan:
+def emit(model: Model, labels: Labels) -> Program:
     """`labels` are by station."""
     return assemble(_Emitter(model, labels), model.donated)
 

@@ -21,7 +21,7 @@ class Bundle(NamedTuple):
 
 
 class Folding(NamedTuple):
-    """`owners` leads from each station to the first of its twins. `members` are the owners in each class."""
+    """`owners` leads from each station to the first of its aliases. `members` are the owners in each class."""
 
     classes: list[int]
     owners: list[int]
@@ -33,7 +33,7 @@ class Folding(NamedTuple):
 def fold(network: Network) -> Folding:
     problem, stations = network.problem, network.stations
     roles = network.roles
-    owners = [problem.twins[x.choice][0] if x.kind == CHOICE else number for number, x in enumerate(stations)]
+    owners = [problem.aliases[x.choice][0] if x.kind == CHOICE else number for number, x in enumerate(stations)]
     ends: list[list[int]] = [[] for _ in stations]
     places = []
     for (source, out), (target, into), *_ in network.links:
@@ -45,7 +45,7 @@ def fold(network: Network) -> Folding:
 
     def key(number: int) -> Hashable:
         kind, choice, var, optional = stations[number]
-        role = tuple(roles[twin] for twin in problem.twins[choice]) if kind == CHOICE else roles[choice]
+        role = tuple(roles[alias] for alias in problem.aliases[choice]) if kind == CHOICE else roles[choice]
         if var < 0:
             return kind, role, optional, tuple(ends[number])
         seen[kind, var] += 1

@@ -93,9 +93,9 @@ class Model:
         self.classes = np.array(folding.classes, np.int64)
         self.copied = copied_results(problem, donated)
         heads = [network.stations[group[0]] for group in folding.members]
-        twins = {x.choice: problem.twins[x.choice] for x in heads if x.kind in (CHOICE, AGAIN)}
-        offered = Options(problem, (problem.choices[twin] for group in twins.values() for twin in group), dialect)
-        self._options = {index: offered.of(self._leader(group)) for index, group in twins.items()}
+        aliases = {x.choice: problem.aliases[x.choice] for x in heads if x.kind in (CHOICE, AGAIN)}
+        offered = Options(problem, (problem.choices[alias] for group in aliases.values() for alias in group), dialect)
+        self._options = {index: offered.of(self._leader(group)) for index, group in aliases.items()}
         self.tables = self._tables(offered)
         self._bucketed: dict[tuple[Shape, int], Reshards] = {}
         self._prices: dict[tuple[Call, int], Strategies] = {}
@@ -127,8 +127,8 @@ class Model:
             self._bucketed[key] = Reshards(table.layouts, table.itemsize, replace(self.cluster, **links))
         return self._bucketed[key]
 
-    def _leader(self, twins: tuple[int, ...]) -> Choice:
-        members = [self.problem.choices[twin] for twin in twins]
+    def _leader(self, aliases: tuple[int, ...]) -> Choice:
+        members = [self.problem.choices[alias] for alias in aliases]
         return next((choice for choice in members if choice.fixed), members[0])
 
     def _tables(self, offered: Options) -> dict[tuple[Shape, int], Reshards]:
@@ -162,9 +162,9 @@ class Model:
 
     def _runs(self, index: int, options: tuple[Strategy, ...]) -> list[tuple[Strategies, int]]:
         runs = []
-        for twin in self.problem.twins[index]:
-            choice = self.problem.choices[twin]
-            call = Call(copy, choice.call.types) if twin in self.copied else choice.call
+        for alias in self.problem.aliases[index]:
+            choice = self.problem.choices[alias]
+            call = Call(copy, choice.call.types) if alias in self.copied else choice.call
             if not call.op.view:
                 if (key := (call, hash(options))) not in self._prices:
                     self._prices[key] = Strategies(call, options, self.cluster)

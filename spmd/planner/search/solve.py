@@ -72,8 +72,8 @@ class _Search:
     def _lowered(self, labels: Labels) -> Chosen:
         """`labels` are by station."""
         self.budget.spend(stations=len(labels) + 10)
-        plan = emit(self.model, labels)
-        return Chosen(plan, self.finish(plan))
+        program = emit(self.model, labels)
+        return Chosen(program, self.finish(program))
 
     def _fits(self, chosen: Chosen) -> bool:
         return self.cap == math.inf or chosen.memory.peak_bytes <= self.cap

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable
 from typing import Any
 
+from spmd.errors import ranges_text
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import chunk_spans
-from spmd.ranges import ranges_text
 from spmd.report.figures import argument_bytes, costliest, figures
 from spmd.report.names import MOST_RANGES, trees_of
 from spmd.report.origins import Origins
@@ -31,25 +31,25 @@ class _Numbers(dict[Any, int]):
 
 
 def content(view: View) -> dict[str, Any]:
-    plan, origins, text, layouts = view.plan, Origins(view), _Numbers(), _Numbers()
+    program, origins, text, layouts = view.program, Origins(view), _Numbers(), _Numbers()
     heading, argument_rows, notes = arguments(view, with_state=True)
-    names, linked = aliases(view, origins), [(plan.inputs[path], cells) for path, cells in argument_rows.items()]
+    names, linked = aliases(view, origins), [(program.inputs[path], cells) for path, cells in argument_rows.items()]
     slots = (
         (text(x.name), text(view.type_text(i)), layouts(x.layout), x.dtype.itemsize, [*map(text, origins.of_slot(i))])
-        for i, x in enumerate(plan.slots)
+        for i, x in enumerate(program.slots)
     )
     return {
         "scope": scope(view),
         "figures": [figure._asdict() for figure in figures(view)],
-        "stages": stage_lines(plan, view.timeline),
+        "stages": stage_lines(program, view.timeline),
         "fusions": fusions(view),
         "arguments": {"heading": heading, "rows": linked, "notes": notes},
-        "prefix": trees_of(plan).main,
+        "prefix": trees_of(program).main,
         "costliest": [[x.row.number, view.origin(x.row), *x[1:]] for x in costliest(view, MOST_GROUPS)[0]],
         "sections": [_section(view, section) for section in sections_of(view)],
         "slots": _columns("name type layout itemsize given", slots),
-        "aliases": [(name, slot) for name, slot in names.items() if name != plan.slots[slot].name],
-        "inputs": list(plan.inputs.values()),
+        "aliases": [(name, slot) for name, slot in names.items() if name != program.slots[slot].name],
+        "inputs": list(program.inputs.values()),
         "results": list(view.results.items()),
         "rows": _rows(view, text),
         "collectives": _collectives(view, origins, text),
@@ -107,7 +107,7 @@ def _collectives(view: View, origins: Origins, text: _Numbers) -> dict[str, Any]
         )
         for index, row in enumerate(view.rows)
         if row.number is not None
-        for x in [view.plan.collectives[row.number]]
+        for x in [view.program.collectives[row.number]]
     )
     return _columns("row why bytes lane bucket given", rows)
 
@@ -150,19 +150,19 @@ def _memory(view: View) -> dict[str, Any]:
     memory, fixed = view.chosen.memory, argument_bytes(view)
     held = {kind: own.tolist() for kind, own in memory.held.items() if kind != "arguments"}
     changes = {kind: [b - a for a, b in zip([0, *own], own)] for kind, own in held.items() if any(own)}
-    homes = (view.stages.get(view.plan.slots[x.slot].layout.mesh) for x in memory.buffers)
+    homes = (view.stages.get(view.program.slots[x.slot].layout.mesh) for x in memory.buffers)
     return {
         "stage": next((stage for stage in homes if stage is not None), None),
         "kinds": [*((kind, [size]) for kind, size in fixed.items() if size), *changes.items()],
         "peak": memory.peak_step,
-        "limit": view.chosen.cap or view.plan.cluster.memory or 0,
+        "limit": view.chosen.cap or view.program.cluster.memory or 0,
         "buffers": _columns("slot bytes first last", ((x.slot, x.nbytes, x.first, x.last) for x in memory.buffers)),
     }
 
 
 def _geometry(view: View, layouts: Iterable[DistAttr]) -> dict[str, Any]:
     """A factor has one range of indices for each position along its axes."""
-    meshes, factors = _Numbers({view.plan.mesh: 0}), _Numbers()
+    meshes, factors = _Numbers({view.program.mesh: 0}), _Numbers()
     shown = [
         {
             "text": str(x),

@@ -7,10 +7,10 @@ import itertools
 from collections.abc import Iterator
 
 from spmd.graph.ir import Graph
-from spmd.planner.program import Compute, Plan, Step
+from spmd.planner.program import Compute, Program, Step
 from spmd.rules.op import Attrs, Op, Site
 from spmd.runtime.backend import Backend, Calls
-from spmd.runtime.commands import Action, Tape, Writer
+from spmd.runtime.commands import Action, CommandBuffer, Writer
 from spmd.runtime.cpu.chains import as_own_loop
 from spmd.runtime.cpu.commands import LONGEST_BATCH, CpuCommands, batch, is_brief
 from spmd.runtime.cpu.fusion import fuse_locally
@@ -18,10 +18,10 @@ from spmd.runtime.cpu.registry import tuned_writer
 
 
 class CpuBackend(Backend):
-    def commands(self, scratch_bytes: int) -> Tape:
+    def commands(self, scratch_bytes: int) -> CommandBuffer:
         return CpuCommands(scratch_bytes)
 
-    def fuse(self, program: Plan, graph: Graph) -> Plan:
+    def fuse(self, program: Program, graph: Graph) -> Program:
         return fuse_locally(program, graph)
 
     def tuned(self, op: Op, attrs: Attrs, site: Site) -> Writer | None:
@@ -32,7 +32,7 @@ class CpuBackend(Backend):
     def is_batched(self, call: Action) -> bool:
         return is_brief(call)
 
-    def for_batch(self, program: Plan, step: Compute) -> Compute:
+    def for_batch(self, program: Program, step: Compute) -> Compute:
         return as_own_loop(program, step) or step
 
     def batches(self, calls: Calls) -> Iterator[tuple[Step, Action]]:

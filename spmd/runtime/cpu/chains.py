@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from spmd.planner.program import Compute, Fusion, Plan, Repeat, Slot, Step, slots_read
+from spmd.planner.program import Compute, Fusion, Program, Repeat, Slot, Step, slots_read
 from spmd.rules.ops.chain import Chain, Link, fused_overwriting
 from spmd.rules.value import TensorType
 from spmd.runtime.cpu.elements import element
@@ -19,14 +19,14 @@ MOST_LINKS = 48
 LEAST_ROW = 32
 
 
-def fuse_chains(plan: Plan, steps: Sequence[Step], wanted: Collection[int], fused: list[Fusion]) -> list[Step]:
+def fuse_chains(program: Program, steps: Sequence[Step], wanted: Collection[int], fused: list[Fusion]) -> list[Step]:
     """Only views and small steps are moved, to before the chain, so that no large value lives longer."""
     readers: dict[int, list[int]] = {}
     for index, step in enumerate(steps):
         for slot in slots_read(step):
             readers.setdefault(slot, []).append(index)
     done: list[Step] = []
-    run = _Run(plan)
+    run = _Run(program)
 
     def close() -> None:
         for members in run.take():
@@ -35,7 +35,7 @@ def fuse_chains(plan: Plan, steps: Sequence[Step], wanted: Collection[int], fuse
             if sum(not step.is_view for step in members.values()) < 2:
                 done.extend(members.values())
             else:
-                done.append(chain := _as_step(plan, [*members.values()], inner))
+                done.append(chain := _as_step(program, [*members.values()], inner))
                 fused.append(Fusion("elementwise", chain.source))
 
     for index, step in enumerate(steps):
@@ -53,8 +53,8 @@ def fuse_chains(plan: Plan, steps: Sequence[Step], wanted: Collection[int], fuse
 class _Run:
     """Steps that could share one loop."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.slots = plan.slots
+    def __init__(self, program: Program) -> None:
+        self.slots = program.slots
         self.members: dict[int, Compute] = {}
         self.elements: set[int] = set()
         self.made: set[int] = set()
@@ -111,11 +111,11 @@ class _Run:
         return groups
 
 
-def as_own_loop(plan: Plan, step: Compute) -> Compute | None:
+def as_own_loop(program: Program, step: Compute) -> Compute | None:
     """A small elementwise step as a chain of one link, if that needs none of NumPy's loops."""
-    if not step.op.elementwise or plan.slots[step.writes[0]].layout.largest_block > SMALL_BLOCK:
+    if not step.op.elementwise or program.slots[step.writes[0]].layout.largest_block > SMALL_BLOCK:
         return None
-    return None if isinstance(_element(plan.slots, step), np.ufunc | None) else _as_step(plan, [step], ())
+    return None if isinstance(_element(program.slots, step), np.ufunc | None) else _as_step(program, [step], ())
 
 
 def _element(slots: Sequence[Slot], step: Compute) -> object:
@@ -139,18 +139,18 @@ def _like(slots: Sequence[Slot], members: Sequence[Compute]) -> int | None:
     return next((place for place, slot in enumerate(_operands(members)) if _space(slots, slot) == space), None)
 
 
-def _as_step(plan: Plan, members: Sequence[Compute], inner: Collection[int]) -> Compute:
+def _as_step(program: Program, members: Sequence[Compute], inner: Collection[int]) -> Compute:
     last, operands = members[-1], _operands(members)
     around = last.reads[:1] if last.op.lands else ()
     numbers = {slot: n for n, slot in enumerate([*operands, *(step.writes[0] for step in members)], len(around))}
     links = []
     for step in members:
         reads = (0, numbers[step.reads[1]]) if step.op.lands else tuple(numbers[slot] for slot in step.reads)
-        result = plan.slots[step.writes[0]]
+        result = program.slots[step.writes[0]]
         links.append(Link(step.op, step.attrs, reads, TensorType(result.layout.shape, result.dtype)))
     results = [step for step in members if step.writes[0] not in inner]
     results.sort(key=lambda step: (not step.op.lands, not step.op.elementwise))
-    like = (_like(plan.slots, members) or 0) + 1 if around else None
+    like = (_like(program.slots, members) or 0) + 1 if around else None
     chain = Chain(tuple(links), tuple(numbers[step.writes[0]] for step in results), like)
     op = fused_overwriting((0,) if around else tuple(range(len(operands))) if results[0].op.elementwise else ())
     writes = tuple(step.writes[0] for step in results)

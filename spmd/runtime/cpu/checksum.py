@@ -9,7 +9,7 @@ import numpy as np
 from spmd.mesh.block import Array
 from spmd.mesh.pieces import chunks
 from spmd.rules import counter
-from spmd.runtime.commands import AT_ONCE
+from spmd.runtime.commands import IMMEDIATE
 from spmd.runtime.cpu.llvm.flow import summed
 from spmd.runtime.cpu.llvm.grids import Grid
 from spmd.runtime.cpu.llvm.kernel import Kernel
@@ -37,7 +37,7 @@ def checksum(array: Array) -> int:
     for chunk in chunks(array, max(CHUNK_BYTES // dtype.itemsize, 1)):
         data = np.ascontiguousarray(chunk, native).reshape(-1).view(np.uint8)
         end = data.size & -8
-        _add_words(AT_ONCE, data[:end].view(np.uint64), total)
+        _add_words(IMMEDIATE, data[:end].view(np.uint64), total)
         crc = zlib.crc32(data[end:].data, crc)
     return total.item() >> 1 ^ crc
 

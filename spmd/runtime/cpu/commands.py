@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from spmd.mesh.block import Array
-from spmd.runtime.commands import Action, Tape
+from spmd.runtime.commands import Action, CommandBuffer
 from spmd.runtime.cpu.llvm.flow import count, lanes, require
 from spmd.runtime.cpu.llvm.grids import Grid
 from spmd.runtime.cpu.llvm.kernel import Kernel, NativeCall
@@ -38,8 +38,8 @@ def batch(calls: Sequence[Action]) -> Action:
         (ctypes.cast(call.func, ctypes.c_void_p).value, ctypes.addressof(call.args[0]))  # type: ignore[attr-defined]
         for call in calls
     ]
-    _in_turn(tape := Tape(), np.array(addresses, np.uint64))
-    (together,) = tape.calls
+    _in_turn(commands := CommandBuffer(), np.array(addresses, np.uint64))
+    (together,) = commands.calls
     assert isinstance(together, NativeCall)
     together.arguments = together.arguments, calls
     return together
@@ -65,7 +65,7 @@ def _add(x: Grid, y: Grid, out: Grid) -> None:
         out[i] = x[i] + y[i]
 
 
-class CpuCommands(Tape):
+class CpuCommands(CommandBuffer):
     """The many small copies and sums of a bucket are kernels, so that they join in one batch."""
 
     def copy_each(self, pairs: Sequence[tuple[Array, Array]]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from spmd.graph.ir import Graph, Node
 from spmd.graph.matcher import Matcher
 from spmd.planner.buckets import fill_buckets
-from spmd.planner.program import Compute, Fusion, Plan, Repeat, Step, slots_read
+from spmd.planner.program import Compute, Fusion, Program, Repeat, Step, slots_read
 from spmd.rules.op import Op, freeze
 from spmd.rules.ops.creation import constant
 from spmd.rules.signature import Rule
@@ -21,12 +21,12 @@ from spmd.runtime.cpu.fusion_patterns import FUSIONS, Gradient
 OPAQUE = Op("", lambda: None, Rule("->"))
 
 
-def fuse_locally(plan: Plan, graph: Graph) -> Plan:
+def fuse_locally(program: Program, graph: Graph) -> Program:
     """The plan also lists the rewrites that were made in `graph`, from which it was lowered."""
     rewrites = {node.rewrite: node.source for node in graph.nodes if node.rewrite}
     fused = [Fusion(pattern, source) for (pattern, _), source in rewrites.items()]
-    steps = _fused(plan, plan.steps, {*plan.outputs.values()}, fused)
-    return replace(plan, steps=steps, fused=tuple(fused))
+    steps = _fused(program, program.steps, {*program.outputs.values()}, fused)
+    return replace(program, steps=steps, fused=tuple(fused))
 
 
 def _as_node(step: Step) -> Node:
@@ -37,9 +37,11 @@ def _as_node(step: Step) -> Node:
     return Node(OPAQUE, step.reads, step.writes)
 
 
-def _fused(plan: Plan, steps: Sequence[Step], wanted: Collection[int], fused: list[Fusion]) -> tuple[Step, ...]:
+def _fused(program: Program, steps: Sequence[Step], wanted: Collection[int], fused: list[Fusion]) -> tuple[Step, ...]:
     steps = [
-        x._replace(steps=_fused(plan, x.steps, {slot for _, slot in x.carried}, fused)) if isinstance(x, Repeat) else x
+        x._replace(steps=_fused(program, x.steps, {slot for _, slot in x.carried}, fused))
+        if isinstance(x, Repeat)
+        else x
         for x in steps
     ]
     nodes = dict(enumerate(map(_as_node, steps)))
@@ -50,7 +52,9 @@ def _fused(plan: Plan, steps: Sequence[Step], wanted: Collection[int], fused: li
         return numbers[slot] if slot in numbers and not numbers[slot].ndim else None
 
     def kind(slot: int) -> TensorType:
-        return (Gradient if slot in gradients else TensorType)(plan.slots[slot].layout.shape, plan.slots[slot].dtype)
+        return (Gradient if slot in gradients else TensorType)(
+            program.slots[slot].layout.shape, program.slots[slot].dtype
+        )
 
     # Early, so that a gradient is added while its operands are fresh, and they are freed at once.
     matcher = Matcher(nodes, wanted, kind, number, early=True)
@@ -67,7 +71,7 @@ def _fused(plan: Plan, steps: Sequence[Step], wanted: Collection[int], fused: li
         )
         fused.append(Fusion(match.pattern.name, first.source))
     steps = [*merged(_needed([step for group in placed for step in group], wanted), fused)]
-    return tuple(fill_buckets(plan, fuse_chains(plan, steps, wanted, fused)))
+    return tuple(fill_buckets(program, fuse_chains(program, steps, wanted, fused)))
 
 
 def _needed(steps: Sequence[Step], wanted: Collection[int]) -> list[Step]:

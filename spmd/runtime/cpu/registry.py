@@ -10,7 +10,7 @@ import numpy as np
 from spmd.mesh.block import Array
 from spmd.mesh.reductions import accumulator, is_float
 from spmd.rules.op import Attrs, Function, Op, Site, call
-from spmd.runtime.commands import Tape, Writer
+from spmd.runtime.commands import CommandBuffer, Writer
 from spmd.runtime.cpu.llvm.numbers import is_native
 
 # Makes a `Writer` for a site and the attributes that it names, or returns None to leave it to the reference kernel.
@@ -56,11 +56,13 @@ def tuned_writer(op: Op, attrs: Attrs, site: Site) -> Writer | None:
 def _through_float32(write: Writer, operands: int) -> Writer:
     """Lets a tuned kernel, and so BLAS, serve half precision."""
 
-    def widened(tape: Tape, *arrays: Array) -> None:
+    def widened(commands: CommandBuffer, *arrays: Array) -> None:
         inputs, outputs = arrays[:operands], arrays[operands:]
-        wide = [x if x.dtype == accumulator(x.dtype) else tape.scratch(x.shape, np.float32) for x in outputs]
-        write(tape, *(x if x.dtype == accumulator(x.dtype) else tape.copied(x, np.float32) for x in inputs), *wide)
+        wide = [x if x.dtype == accumulator(x.dtype) else commands.scratch(x.shape, np.float32) for x in outputs]
+        write(
+            commands, *(x if x.dtype == accumulator(x.dtype) else commands.copied(x, np.float32) for x in inputs), *wide
+        )
         for out, result in zip(outputs, wide):
-            tape.copy(result, out)
+            commands.copy(result, out)
 
     return widened

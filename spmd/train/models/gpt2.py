@@ -12,8 +12,7 @@ from spmd.errors import Error
 from spmd.frontend.numpy import layers as nn
 from spmd.frontend.numpy.layers import named
 from spmd.rules.recorder import Tensor
-from spmd.train.model import HEAD, MAX_LAYERS, STREAM, Config, Weight, layer_end
-from spmd.train.style import PLAIN, Style
+from spmd.train.model import HEAD, MAX_LAYERS, PLAIN, STREAM, Config, Style, Weight, layer_end
 
 Params = Mapping[str, Tensor]
 TOKENS, POSITIONS = "transformer.wte.weight", "transformer.wpe.weight"

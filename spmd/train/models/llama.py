@@ -15,8 +15,7 @@ from spmd.frontend.numpy.layers import named
 from spmd.rules.ops.attention import rotary
 from spmd.rules.ops.contraction import einsum
 from spmd.rules.recorder import Tensor
-from spmd.train.model import HEAD, MAX_LAYERS, STREAM, Config, Weight, layer_end
-from spmd.train.style import PLAIN, Style
+from spmd.train.model import HEAD, MAX_LAYERS, PLAIN, STREAM, Config, Style, Weight, layer_end
 
 TOKENS = "model.embed_tokens.weight"
 QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")

@@ -11,7 +11,7 @@ from spmd.mesh.reductions import dtype_named
 from spmd.planner.costs import hop_seconds
 from spmd.planner.pipeline.balance import Floats, Load, balanced
 from spmd.planner.pipeline.schedules import Order
-from spmd.planner.pipeline.transfers import relocated, transfer
+from spmd.planner.pipeline.stages import relocated, transfer
 from spmd.train.sweep.layouts import Layout, Sizes
 from spmd.train.sweep.samples import Costs, Samples
 

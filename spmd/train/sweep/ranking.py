@@ -10,7 +10,7 @@ from typing import NamedTuple
 from spmd.errors import Error
 from spmd.mesh.reductions import accumulator, dtype_named
 from spmd.report.text import size_text
-from spmd.train.style import RECOMPUTATIONS
+from spmd.train.model import RECOMPUTATIONS
 from spmd.train.sweep.layouts import Layout, Question, Sizes, all_sizes, orders
 from spmd.train.sweep.pricing import Looped, stage_mesh
 from spmd.train.sweep.samples import Costs, Samples, model_flops

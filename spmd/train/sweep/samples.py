@@ -20,8 +20,8 @@ from spmd.planner.pipeline.balance import Load
 from spmd.planner.pipeline.body import Body
 from spmd.planner.pipeline.parts import finished
 from spmd.planner.pipeline.placement import placed
-from spmd.planner.pipeline.transfers import relocated_plan
-from spmd.planner.program import Compute, Plan, walk
+from spmd.planner.pipeline.stages import relocated_plan
+from spmd.planner.program import Compute, Program, walk
 from spmd.runtime.cpu.backend import CPU
 from spmd.sim.timeline import COMPUTE, timeline_of, timeline_of_pass
 from spmd.train.inference import logits
@@ -128,7 +128,7 @@ class Samples:
 
     def _plan_loop(
         self, cp: int, tp: int, rows: int, recompute: str, tied: bool
-    ) -> tuple[Plan, Graph, Body, list[int]]:
+    ) -> tuple[Program, Graph, Body, list[int]]:
         """One replica's loop over micro-batches, with each block as a chunk of its own."""
         parallel = self._parallel("dp", (1, cp, tp))
         step = self._step(1, ROUNDS * rows, tied, micro_batches=ROUNDS, recompute=recompute).under(parallel)
@@ -180,7 +180,7 @@ class Samples:
         stream = self._streams[mesh["cp"], mesh["tp"], rows]
         return Profile(blocks[:first], blocks[first:last], blocks[last:], stream, temporaries)
 
-    def _plan_update(self, sharers: int, tp: int) -> tuple[Plan, int, int]:
+    def _plan_update(self, sharers: int, tp: int) -> tuple[Program, int, int]:
         """The reduction of the gradients and the update; the bytes of what the loop holds, and of the other state."""
         parallel = self._parallel("zero", (sharers, 1, tp))
         step = self._step(1, 1, tied=False)

@@ -8,7 +8,7 @@ from spmd.mesh.block import Array
 from spmd.rules.op import Site
 from spmd.rules.ops import activation as ops
 from spmd.rules.ops.activation import GELU_GATE_CUBIC, GELU_LINEAR, GELU_SATURATED, silu_slope
-from spmd.runtime.commands import Tape, Writer
+from spmd.runtime.commands import CommandBuffer, Writer
 from spmd.runtime.cpu.elements import gelu_of
 from spmd.runtime.cpu.llvm.flow import Fold, count, lanes
 from spmd.runtime.cpu.llvm.functions import exp
@@ -19,8 +19,8 @@ from spmd.runtime.cpu.registry import compiled_for
 
 
 def _on_flat_arrays(kernel: Kernel, site: Site) -> Writer | None:
-    def write(tape: Tape, *arrays: Array) -> None:
-        kernel(tape, *map(tape.flat, arrays))
+    def write(commands: CommandBuffer, *arrays: Array) -> None:
+        kernel(commands, *map(commands.flat, arrays))
 
     return write if len({block.shape for block in site.inputs}) == 1 else None
 
@@ -99,7 +99,7 @@ def _softmax(x: Grid, out: Grid) -> None:
 
 @compiled_for(ops.softmax)
 def softmax(site: Site, *, axis: int) -> Writer | None:
-    def write(tape: Tape, x: Array, out: Array) -> None:
-        _softmax(tape, tape.rows(x), tape.rows(out))
+    def write(commands: CommandBuffer, x: Array, out: Array) -> None:
+        _softmax(commands, commands.rows(x), commands.rows(out))
 
     return write if axis == len(site.inputs[0].shape) - 1 else None

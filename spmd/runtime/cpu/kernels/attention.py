@@ -17,7 +17,7 @@ from spmd.rules.op import Op, Site, freeze
 from spmd.rules.ops import attention as ops
 from spmd.rules.ops.attention import score_grid, visible_keys
 from spmd.rules.ops.masked_attention import causal_mask, masked_attention, masked_attention_grad
-from spmd.runtime.commands import Tape, Writer
+from spmd.runtime.commands import CommandBuffer, Writer
 from spmd.runtime.cpu.kernels.products import times_panel
 from spmd.runtime.cpu.kernels.random import Dropping, row_starts
 from spmd.runtime.cpu.llvm.flow import Lanes, Variable, count, lanes, ragged_lanes
@@ -211,11 +211,12 @@ class _Setting:
         dropout = self.dropout and [self.dropout[0], *Dropping.arguments(seed, *self.dropout[1:])]
         return [q, k, v, spread, self.visible, self.numbers, dropout]
 
-    def memory(self, tape: Tape, panel_rows: int) -> list[Array]:
+    def memory(self, commands: CommandBuffer, panel_rows: int) -> list[Array]:
         """A row for each key, of both dims, and panels with a row for each dim and each key."""
         by_key = [(self.keys, self.padded(dim)) for dim in self.dims]
         return [
-            tape.scratch(shape, self.dtype) for shape in (*by_key, (panel_rows, self.lanes), (self.keys, self.lanes))
+            commands.scratch(shape, self.dtype)
+            for shape in (*by_key, (panel_rows, self.lanes), (self.keys, self.lanes))
         ]
 
     def padded(self, dim: int) -> int:
@@ -226,8 +227,8 @@ class _Setting:
 def attention(site: Site, **attrs: Any) -> Writer | None:
     setting = _Setting(site, 0, **attrs)
 
-    def write(tape: Tape, *arrays: Array) -> None:
-        _forward(tape, *arrays[-2:], setting.shared(*arrays[:-2]), setting.memory(tape, setting.dims[0]))
+    def write(commands: CommandBuffer, *arrays: Array) -> None:
+        _forward(commands, *arrays[-2:], setting.shared(*arrays[:-2]), setting.memory(commands, setting.dims[0]))
 
     return write if setting.visible.all() else None
 
@@ -236,11 +237,11 @@ def attention(site: Site, **attrs: Any) -> Writer | None:
 def attention_grad(site: Site, **attrs: Any) -> Writer | None:
     setting = _Setting(site, 3, **attrs)
 
-    def write(tape: Tape, dy: Array, _out: Array, _log_total: Array, *arrays: Array) -> None:
-        memory, more = (setting.memory(tape, dim) for dim in setting.dims)
-        more.append(tape.scratch((setting.lanes, setting.padded(max(setting.dims))), setting.dtype))
-        more.append(tape.scratch((setting.keys, setting.lanes), setting.dtype) if setting.dropout else memory[-1])
-        _backward(tape, dy, list(arrays[-3:]), setting.shared(*arrays[:-3]), memory, more)
+    def write(commands: CommandBuffer, dy: Array, _out: Array, _log_total: Array, *arrays: Array) -> None:
+        memory, more = (setting.memory(commands, dim) for dim in setting.dims)
+        more.append(commands.scratch((setting.lanes, setting.padded(max(setting.dims))), setting.dtype))
+        more.append(commands.scratch((setting.keys, setting.lanes), setting.dtype) if setting.dropout else memory[-1])
+        _backward(commands, dy, list(arrays[-3:]), setting.shared(*arrays[:-3]), memory, more)
 
     return write if setting.visible.all() else None
 
@@ -269,9 +270,9 @@ def _masked(skipping: Op, query: int, site: Site, *, added: bool, **attrs: Any) 
             for out, result in zip(outs, skipping.kernel(*operands, mask, causal=False, at=site, **attrs)):
                 out[...] = result
 
-    def write(tape: Tape, *arrays: Array) -> None:
-        tiles(tape, *arrays)
-        tape.call(with_hidden_keys, arrays[: len(site.inputs)], arrays[len(site.inputs) :])
+    def write(commands: CommandBuffer, *arrays: Array) -> None:
+        tiles(commands, *arrays)
+        commands.call(with_hidden_keys, arrays[: len(site.inputs)], arrays[len(site.inputs) :])
 
     return write
 

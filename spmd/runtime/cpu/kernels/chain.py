@@ -14,7 +14,7 @@ from spmd.mesh.reductions import REDUCTIONS, DType, identity
 from spmd.rules.op import Site, call
 from spmd.rules.ops.chain import Chain, fused
 from spmd.rules.ops.elementwise import UFUNCS
-from spmd.runtime.commands import Tape, Writer
+from spmd.runtime.commands import CommandBuffer, Writer
 from spmd.runtime.cpu.elements import element
 from spmd.runtime.cpu.kernels.copies import copy_around
 from spmd.runtime.cpu.kernels.reduction import LONG_SUM
@@ -56,24 +56,24 @@ def one_loop(site: Site, *, chain: Chain) -> Writer:
     shape = np.broadcast_shapes(*(block.shape for block in site.inputs[first:]))
     sinks = [chain.links[value - len(site.inputs)] for value in chain.results]
 
-    def write(tape: Tape, *arrays: Array) -> None:
+    def write(commands: CommandBuffer, *arrays: Array) -> None:
         operands, outs = arrays[first : len(site.inputs)], arrays[len(site.inputs) :]
         targets, widened = [], []
         for out, link in zip(outs, sinks):
             if link.op.lands:
                 index = call(link.op.lands, [chain.landing_site(site)], dict(link.attrs))
-                copy_around(tape, arrays[0], out, index)
+                copy_around(commands, arrays[0], out, index)
                 out = out[index]
             elif link.op.reduces:
                 if link.op.reduces == "sum" and out.dtype == np.float32 and math.prod(shape) > LONG_SUM * out.size:
-                    widened.append((out, out := tape.scratch(out.shape, DOUBLE)))
-                tape.call(out.fill, identity(link.op.reduces, out.dtype))
+                    widened.append((out, out := commands.scratch(out.shape, DOUBLE)))
+                commands.call(out.fill, identity(link.op.reduces, out.dtype))
                 out = out.reshape([1 if dim in dict(link.attrs)["axis"] else size for dim, size in enumerate(shape)])
             targets.append(out)
         if all(shape):
-            _kernel(program)(tape, _merged([*operands, *targets], shape), loops)
+            _kernel(program)(commands, _merged([*operands, *targets], shape), loops)
         for out, wide in widened:
-            tape.copy(wide, out)
+            commands.copy(wide, out)
 
     return write
 

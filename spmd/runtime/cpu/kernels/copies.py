@@ -12,12 +12,12 @@ from spmd.rules.op import Site
 from spmd.rules.ops.activation import relu
 from spmd.rules.ops.elementwise import UFUNCS, astype, copy
 from spmd.rules.ops.window import Region, concatenate, local_index, set_slice, take_slice
-from spmd.runtime.commands import Tape, Writer
+from spmd.runtime.commands import CommandBuffer, Writer
 from spmd.runtime.cpu.registry import kernel_for
 
 
 def _ufunc_into(ufunc: np.ufunc, site: Site) -> Writer:
-    return lambda tape, *arrays: tape.call(ufunc, *arrays[: ufunc.nin], out=arrays[ufunc.nin :])
+    return lambda commands, *arrays: commands.call(ufunc, *arrays[: ufunc.nin], out=arrays[ufunc.nin :])
 
 
 for _ufunc, _op in UFUNCS.items():
@@ -26,18 +26,18 @@ for _ufunc, _op in UFUNCS.items():
 
 @kernel_for(relu)
 def _relu_into(site: Site) -> Writer:
-    return lambda tape, x, out: tape.call(np.maximum, x, x.dtype.type(0), out=out)
+    return lambda commands, x, out: commands.call(np.maximum, x, x.dtype.type(0), out=out)
 
 
 @kernel_for(astype)
 @kernel_for(copy)
 def _cast_into(site: Site) -> Writer:
-    return lambda tape, x, out: tape.copy(x, out)
+    return lambda commands, x, out: commands.copy(x, out)
 
 
 @kernel_for(concatenate)
 def _joined_into(site: Site, *, axis: int) -> Writer:
-    return lambda tape, *arrays: tape.call(np.concatenate, arrays[:-1], axis, arrays[-1])
+    return lambda commands, *arrays: commands.call(np.concatenate, arrays[:-1], axis, arrays[-1])
 
 
 @kernel_for(take_slice)
@@ -46,24 +46,24 @@ def _slice_view(site: Site, *, region: Region) -> Writer:
     return lambda x: (x[index],)
 
 
-def copy_around(tape: Tape, x: Array, out: Array, index: tuple[Any, ...]) -> None:
+def copy_around(commands: CommandBuffer, x: Array, out: Array, index: tuple[Any, ...]) -> None:
     """Copies at least what lies outside `out[index]`."""
     spans = [range(size)[part] for size, part in zip(x.shape, index)]
     if x is out or not all(span and span.step == 1 for span in spans):
-        tape.copy(x, out)
+        commands.copy(x, out)
         return
     for dim, span in enumerate(spans):
         for side in (slice(span.start), slice(span.stop, None)):
             if (edge := x[(*index[:dim], side)]).size:
-                tape.copy(edge, out[(*index[:dim], side)])
+                commands.copy(edge, out[(*index[:dim], side)])
 
 
 @kernel_for(set_slice)
 def _set_slice_into(site: Site, *, region: Region) -> Writer:
     index = local_index(region, *site.inputs)
 
-    def write(tape: Tape, x: Array, new: Array, out: Array) -> None:
-        copy_around(tape, x, out, index)
-        tape.copy(new, out[index])
+    def write(commands: CommandBuffer, x: Array, new: Array, out: Array) -> None:
+        copy_around(commands, x, out, index)
+        commands.copy(new, out[index])
 
     return write

@@ -10,7 +10,7 @@ from spmd.mesh.block import Array, Block
 from spmd.rules.op import Function, Site
 from spmd.rules.ops import gemm as ops
 from spmd.rules.ops.contraction import matmul
-from spmd.runtime.commands import Tape, Writer
+from spmd.runtime.commands import CommandBuffer, Writer
 from spmd.runtime.cpu.elements import gelu_of, relu_of
 from spmd.runtime.cpu.kernels.products import multiply
 from spmd.runtime.cpu.llvm.flow import count, lanes
@@ -45,10 +45,10 @@ def gemm_epilogue(site: Site, *, trans_x: bool, trans_y: bool, activation: str =
     if product is None:
         return None
 
-    def write(tape: Tape, x: Array, y: Array, bias: Array, *outs: Array) -> None:
-        product(tape, x.mT if trans_x else x, y.mT if trans_y else y, outs[-1])
-        activated = tape.rows(outs[0]) if len(outs) > 1 else None
-        _epilogue(tape, tape.rows(outs[-1]), bias, activated, activate=FORMS.get(activation))
+    def write(commands: CommandBuffer, x: Array, y: Array, bias: Array, *outs: Array) -> None:
+        product(commands, x.mT if trans_x else x, y.mT if trans_y else y, outs[-1])
+        activated = commands.rows(outs[0]) if len(outs) > 1 else None
+        _epilogue(commands, commands.rows(outs[-1]), bias, activated, activate=FORMS.get(activation))
 
     return write
 
@@ -57,18 +57,18 @@ def gemm_epilogue(site: Site, *, trans_x: bool, trans_y: bool, activation: str =
 def linear_grad_add(site: Site, *, transposed: bool) -> Writer:
     operands = len(site.inputs)
 
-    def write(tape: Tape, *arrays: Array) -> None:
+    def write(commands: CommandBuffer, *arrays: Array) -> None:
         (total, x, dy, *bias_total), (out, *bias_out) = arrays[:operands], arrays[operands:]
-        x, dy = tape.rows(x), tape.rows(dy)
+        x, dy = commands.rows(x), commands.rows(dy)
         left, right = (dy.T, x) if transposed else (x.T, dy)
         height = max(STRIP // out.shape[1], FEWEST_ROWS)
-        product = tape.scratch((min(height, len(out)), out.shape[1]), out.dtype)
+        product = commands.scratch((min(height, len(out)), out.shape[1]), out.dtype)
         for start in range(0, len(out), height):
             strip = slice(start, start + height)
-            multiply(tape, left[strip], right, part := product[: len(out[strip])])
-            tape.call(np.add, total[strip], part, out[strip])
+            multiply(commands, left[strip], right, part := product[: len(out[strip])])
+            commands.call(np.add, total[strip], part, out[strip])
         for old, new in zip(bias_total, bias_out):
-            tape.call(np.add.reduce, dy, 0, None, part := tape.scratch(new.shape, new.dtype))
-            tape.call(np.add, old, part, new)
+            commands.call(np.add.reduce, dy, 0, None, part := commands.scratch(new.shape, new.dtype))
+            commands.call(np.add, old, part, new)
 
     return write

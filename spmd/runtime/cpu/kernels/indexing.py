@@ -9,7 +9,7 @@ from spmd.mesh.reductions import neutral
 from spmd.rules.op import Site
 from spmd.rules.ops import indexing as ops
 from spmd.rules.ops.indexing import locate
-from spmd.runtime.commands import Tape, Writer
+from spmd.runtime.commands import CommandBuffer, Writer
 from spmd.runtime.cpu.llvm.flow import count, lanes, require, when
 from spmd.runtime.cpu.llvm.grids import Grid
 from spmd.runtime.cpu.llvm.kernel import Kernel
@@ -61,9 +61,9 @@ def _by_rows(kernel: Kernel, block: Block, axis: int, indices: int) -> Writer | 
         return None
     row = [math.prod(block.shape[1:])] * (len(block.shape) > 1)
 
-    def write(tape: Tape, table: Array, index: Array, rows: Array) -> None:
-        table, rows = (tape.reshaped(x, (length, *row)) for x, length in ((table, len(table)), (rows, index.size)))
-        kernel(tape, table, tape.flat(index), *held, rows, otherwise=lambda: locate(block, 0, [index]))
+    def write(commands: CommandBuffer, table: Array, index: Array, rows: Array) -> None:
+        table, rows = (commands.reshaped(x, (length, *row)) for x, length in ((table, len(table)), (rows, index.size)))
+        kernel(commands, table, commands.flat(index), *held, rows, otherwise=lambda: locate(block, 0, [index]))
 
     return write
 
@@ -78,9 +78,9 @@ def scatter_sum(site: Site, *, axis: int) -> Writer | None:
     if not (add := _by_rows(_add_rows, site.outputs[0], axis, len(site.inputs) - 1)):
         return None
 
-    def write(tape: Tape, updates: Array, index: Array, out: Array) -> None:
-        tape.call(out.fill, 0)
-        add(tape, out, index, updates)
+    def write(commands: CommandBuffer, updates: Array, index: Array, out: Array) -> None:
+        commands.call(out.fill, 0)
+        add(commands, out, index, updates)
 
     return write
 
@@ -90,8 +90,8 @@ def scatter_add(site: Site, *, axis: int) -> Writer | None:
     if not (add := _by_rows(_add_rows, site.outputs[0], axis, len(site.inputs) - 2)):
         return None
 
-    def write(tape: Tape, total: Array, updates: Array, index: Array, out: Array) -> None:
-        tape.copy(total, out)
-        add(tape, out, index, updates)
+    def write(commands: CommandBuffer, total: Array, updates: Array, index: Array, out: Array) -> None:
+        commands.copy(total, out)
+        add(commands, out, index, updates)
 
     return write

@@ -8,7 +8,7 @@ from typing import Any
 from spmd.mesh.block import Array
 from spmd.rules.op import Site
 from spmd.rules.ops import loss as ops
-from spmd.runtime.commands import Tape, Writer
+from spmd.runtime.commands import CommandBuffer, Writer
 from spmd.runtime.cpu.kernels.activation import largest
 from spmd.runtime.cpu.kernels.indexing import span
 from spmd.runtime.cpu.llvm.flow import count, lanes, require, summed, when
@@ -33,11 +33,15 @@ def _with_labels(kernel: Kernel, site: Site, logits: int, smoothing: float, igno
     if not _one_per_row(site, logits) or not (held := span(block, -1)):
         return None
 
-    def write(tape: Tape, *arrays: Array) -> None:
+    def write(commands: CommandBuffer, *arrays: Array) -> None:
         x, labels = arrays[logits : logits + 2]
-        others = (tape.rows(y) if y.ndim == x.ndim else tape.flat(y) for y in arrays[:logits] + arrays[logits + 2 :])
-        facts = [tape.flat(labels), int(ignore_index), *held, float(smoothing)]
-        kernel(tape, tape.rows(x), facts, *others, otherwise=lambda: ops.label_places(labels, ignore_index, block))
+        others = (
+            commands.rows(y) if y.ndim == x.ndim else commands.flat(y) for y in arrays[:logits] + arrays[logits + 2 :]
+        )
+        facts = [commands.flat(labels), int(ignore_index), *held, float(smoothing)]
+        kernel(
+            commands, commands.rows(x), facts, *others, otherwise=lambda: ops.label_places(labels, ignore_index, block)
+        )
 
     return write
 
@@ -61,9 +65,9 @@ def _copy_ids(ids: Grid, stop: Number, out: Grid) -> None:
 
 @compiled_for(ops.checked_ids, integers=True)
 def checked_ids(site: Site, *, count: int) -> Writer:
-    def write(tape: Tape, ids: Array, out: Array) -> None:
+    def write(commands: CommandBuffer, ids: Array, out: Array) -> None:
         explain = partial(ops.checked_ids.kernel, ids, count=count)
-        _copy_ids(tape, tape.flat(ids), int(count), tape.flat(out), otherwise=explain)
+        _copy_ids(commands, commands.flat(ids), int(count), commands.flat(out), otherwise=explain)
 
     return write
 
@@ -80,8 +84,8 @@ def _sum_exp(x: Grid, shift: Grid, out: Grid) -> None:
 
 @compiled_for(ops.sum_exp)
 def sum_exp(site: Site) -> Writer | None:
-    def write(tape: Tape, x: Array, shift: Array, out: Array) -> None:
-        _sum_exp(tape, tape.rows(x), tape.flat(shift), tape.flat(out))
+    def write(commands: CommandBuffer, x: Array, shift: Array, out: Array) -> None:
+        _sum_exp(commands, commands.rows(x), commands.flat(shift), commands.flat(out))
 
     return write if _one_per_row(site, 0) else None
 

@@ -9,7 +9,7 @@ from spmd.rules.op import Function, Site
 from spmd.rules.ops import normalization as ops
 from spmd.rules.ops.attention import rotary, turns
 from spmd.rules.ops.normalization import shrinking
-from spmd.runtime.commands import Tape, Writer
+from spmd.runtime.commands import CommandBuffer, Writer
 from spmd.runtime.cpu.llvm.flow import Variable, count, lanes, summed, when
 from spmd.runtime.cpu.llvm.functions import sqrt
 from spmd.runtime.cpu.llvm.grids import Grid
@@ -67,16 +67,25 @@ def _norm(xs: Grid, scale: Grid, bias: Grid | None, eps: Number, y: Grid, means:
 
 @compiled_for(ops.layer_norm)
 def layer_norm(site: Site, *, eps: float) -> Writer:
-    def write(tape: Tape, x: Array, scale: Array, bias: Array, y: Array, mean: Array, rstd: Array) -> None:
-        _norm(tape, tape.rows(x), scale, bias, float(eps), tape.rows(y), tape.flat(mean), tape.flat(rstd))
+    def write(commands: CommandBuffer, x: Array, scale: Array, bias: Array, y: Array, mean: Array, rstd: Array) -> None:
+        _norm(
+            commands,
+            commands.rows(x),
+            scale,
+            bias,
+            float(eps),
+            commands.rows(y),
+            commands.flat(mean),
+            commands.flat(rstd),
+        )
 
     return write
 
 
 @compiled_for(ops.rms_norm)
 def rms_norm(site: Site, *, eps: float) -> Writer:
-    def write(tape: Tape, x: Array, scale: Array, y: Array, rstd: Array) -> None:
-        _norm(tape, tape.rows(x), scale, None, float(eps), tape.rows(y), None, tape.flat(rstd))
+    def write(commands: CommandBuffer, x: Array, scale: Array, y: Array, rstd: Array) -> None:
+        _norm(commands, commands.rows(x), scale, None, float(eps), commands.rows(y), None, commands.flat(rstd))
 
     return write
 
@@ -110,16 +119,39 @@ def _nothing_is_broadcast(site: Site) -> bool:
 
 @compiled_for(ops.layer_norm_grad)
 def layer_norm_grad(site: Site) -> Writer | None:
-    def write(tape: Tape, dy: Array, x: Array, scale: Array, mean: Array, rstd: Array, dx: Array, *rest: Array) -> None:
-        _norm_grad(tape, tape.rows(dy), tape.rows(x), scale, tape.flat(mean), tape.flat(rstd), tape.rows(dx), *rest)
+    def write(
+        commands: CommandBuffer, dy: Array, x: Array, scale: Array, mean: Array, rstd: Array, dx: Array, *rest: Array
+    ) -> None:
+        _norm_grad(
+            commands,
+            commands.rows(dy),
+            commands.rows(x),
+            scale,
+            commands.flat(mean),
+            commands.flat(rstd),
+            commands.rows(dx),
+            *rest,
+        )
 
     return write if _nothing_is_broadcast(site) else None
 
 
 @compiled_for(ops.rms_norm_grad)
 def rms_norm_grad(site: Site) -> Writer | None:
-    def write(tape: Tape, dy: Array, x: Array, scale: Array, rstd: Array, dx: Array, d_scale: Array) -> None:
-        _norm_grad(tape, tape.rows(dy), tape.rows(x), scale, None, tape.flat(rstd), tape.rows(dx), d_scale, None)
+    def write(
+        commands: CommandBuffer, dy: Array, x: Array, scale: Array, rstd: Array, dx: Array, d_scale: Array
+    ) -> None:
+        _norm_grad(
+            commands,
+            commands.rows(dy),
+            commands.rows(x),
+            scale,
+            None,
+            commands.flat(rstd),
+            commands.rows(dx),
+            d_scale,
+            None,
+        )
 
     return write if _nothing_is_broadcast(site) else None
 
@@ -139,4 +171,4 @@ def _rotate(x: Grid, cosines: Grid, sines: Grid, out: Grid) -> None:
 @compiled_for(rotary)
 def _rotary(site: Site, *, frequencies: tuple[float, ...], inverse: bool) -> Writer:
     cos, sin = turns(site.inputs[0], frequencies, inverse, site.input_dtypes[0])
-    return lambda tape, x, out: _rotate(tape, x, cos, sin, out)
+    return lambda commands, x, out: _rotate(commands, x, cos, sin, out)

@@ -11,7 +11,7 @@ from spmd.rules.op import Site
 from spmd.rules.ops import optimizer as ops
 from spmd.rules.ops import reduction
 from spmd.rules.ops.optimizer import checked_scalars
-from spmd.runtime.commands import Tape, Writer
+from spmd.runtime.commands import CommandBuffer, Writer
 from spmd.runtime.cpu.llvm.flow import lanes, summed, when
 from spmd.runtime.cpu.llvm.functions import sqrt
 from spmd.runtime.cpu.llvm.grids import Grid
@@ -28,9 +28,9 @@ def _sum_of_squares(x: Grid, total: Grid | None, out: Grid) -> None:
     out[0] = total[0] + squares if total else squares
 
 
-def _add_squares(tape: Tape, total: Array | None, x: Array, out: Array) -> None:
+def _add_squares(commands: CommandBuffer, total: Array | None, x: Array, out: Array) -> None:
     # In the order of memory, so that a transposed gradient is not copied.
-    _sum_of_squares(tape, tape.flat(x.T if x.flags.f_contiguous else x), total, out)
+    _sum_of_squares(commands, commands.flat(x.T if x.flags.f_contiguous else x), total, out)
 
 
 @compiled_for(reduction.add_squares)
@@ -40,7 +40,7 @@ def add_squares(site: Site) -> Writer | None:
 
 @compiled_for(reduction.squared_l2_norm)
 def squared_l2_norm(site: Site) -> Writer:
-    return lambda tape, x, out: _add_squares(tape, None, x, out)
+    return lambda commands, x, out: _add_squares(commands, None, x, out)
 
 
 @Kernel
@@ -72,15 +72,15 @@ def adam(site: Site) -> Writer | None:
     if not is_compiled(Site((), site.outputs, (), dtypes)):
         return None
 
-    def write(tape: Tape, *arrays: Array) -> None:
-        factors = tape.scratch((_FACTORS,), np.float64)
-        tape.call(_set_factors, arrays[4 * count], factors)
+    def write(commands: CommandBuffer, *arrays: Array) -> None:
+        factors = commands.scratch((_FACTORS,), np.float64)
+        commands.call(_set_factors, arrays[4 * count], factors)
         for number in range(count):
             param, grad, first, second = arrays[4 * number : 4 * number + 4]
             outs = arrays[4 * count + 1 + 3 * number :][:3]
             for old, new in zip((param, first, second), outs):
-                tape.copy(old, new)
-            with tape.scope():
-                _adam(tape, *map(tape.flat, (outs[0], grad, outs[1], outs[2])), factors)
+                commands.copy(old, new)
+            with commands.scope():
+                _adam(commands, *map(commands.flat, (outs[0], grad, outs[1], outs[2])), factors)
 
     return write

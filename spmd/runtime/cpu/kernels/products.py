@@ -10,7 +10,7 @@ import numpy as np
 from spmd.mesh.block import Array, Shape
 from spmd.rules.op import Site
 from spmd.rules.ops.contraction import einsum, matmul, matmul_terms, terms_of
-from spmd.runtime.commands import Tape, Writer
+from spmd.runtime.commands import CommandBuffer, Writer
 from spmd.runtime.cpu.llvm.flow import Lanes, Variable, count, ragged_lanes, when
 from spmd.runtime.cpu.llvm.grids import Grid
 from spmd.runtime.cpu.llvm.kernel import Kernel, lanes_of
@@ -72,19 +72,19 @@ def _product(xs: Grid, ys: Grid, outs: Grid, panel: Grid, tall_rows: Number) -> 
             columns(xs.at(matrix), ys.at(matrix), outs.at(matrix), at)
 
 
-def multiply(tape: Tape, x: Array, y: Array, out: Array) -> None:
+def multiply(commands: CommandBuffer, x: Array, y: Array, out: Array) -> None:
     """`np.matmul` for matrices, or stacks of equally many, of float32 or float64."""
     (depth, width), lanes = y.shape[-2:], lanes_of(out.dtype)
     is_small = LEAST_WORK <= x.shape[-2] * depth * width <= MOST_WORK and min(x.shape[-2], width) >= lanes
     if not is_small or x.ndim > 3 or not x.dtype == y.dtype == out.dtype in (np.float32, np.float64):
-        tape.call(np.matmul, x, y, out)
+        commands.call(np.matmul, x, y, out)
         return
-    with tape.scope():
+    with commands.scope():
         stacks, height = [z if z.ndim == 3 else z[None] for z in (x, y, out)], x.shape[-2]
         tall_rows = height - height % TALL
         # An even number of rows can be covered with none to spare.
         tall_rows -= TALL * (height % TALL == 2)
-        _product(tape, *stacks, tape.scratch((depth, lanes), out.dtype), tall_rows)
+        _product(commands, *stacks, commands.scratch((depth, lanes), out.dtype), tall_rows)
 
 
 def contraction(terms: Sequence[str], site: Site, shapes: Sequence[Shape] = ()) -> Writer | None:
@@ -99,7 +99,7 @@ def contraction(terms: Sequence[str], site: Site, shapes: Sequence[Shape] = ()) 
     inner = [c for c in left if c not in result]
     if rows and columns and result.index(columns[0]) < result.index(rows[0]):
         swapped = contraction((right, left, result), site, shapes[::-1])
-        return swapped and (lambda tape, x, y, out: swapped(tape, y, x, out))
+        return swapped and (lambda commands, x, y, out: swapped(commands, y, x, out))
 
     def grouped(term: str, first: list[str], second: list[str]) -> tuple[list[int], list[int]]:
         order = [term.index(c) for c in batch + first + second]
@@ -109,14 +109,14 @@ def contraction(terms: Sequence[str], site: Site, shapes: Sequence[Shape] = ()) 
     out_order, out_shape = grouped(result, rows, columns)
     in_order = out_order == sorted(out_order)
 
-    def write(tape: Tape, x: Array, y: Array, out: Array) -> None:
-        a = tape.reshaped(x.reshape(shapes[0]).transpose(x_order), x_shape)
-        b = tape.reshaped(y.reshape(shapes[1]).transpose(y_order), y_shape)
-        product = out.reshape(out_shape) if in_order else tape.scratch(out_shape, out.dtype)
-        multiply(tape, a, b, product)
+    def write(commands: CommandBuffer, x: Array, y: Array, out: Array) -> None:
+        a = commands.reshaped(x.reshape(shapes[0]).transpose(x_order), x_shape)
+        b = commands.reshaped(y.reshape(shapes[1]).transpose(y_order), y_shape)
+        product = out.reshape(out_shape) if in_order else commands.scratch(out_shape, out.dtype)
+        multiply(commands, a, b, product)
         if not in_order:
             target = out.transpose(out_order)
-            tape.copy(product.reshape(target.shape), target)
+            commands.copy(product.reshape(target.shape), target)
 
     return write
 

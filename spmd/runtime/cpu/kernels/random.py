@@ -11,7 +11,7 @@ from spmd.mesh.block import Array, Block, Shape
 from spmd.rules import counter
 from spmd.rules.op import Site
 from spmd.rules.ops import random as ops
-from spmd.runtime.commands import Tape, Writer
+from spmd.runtime.commands import CommandBuffer, Writer
 from spmd.runtime.cpu.llvm.flow import count, lanes
 from spmd.runtime.cpu.llvm.functions import rough_cos_of_turns, rough_log, sqrt
 from spmd.runtime.cpu.llvm.grids import Grid
@@ -71,9 +71,9 @@ def dropout(site: Site, *, rate: float, key: int) -> Writer | None:
         return None
     positions = _positions(site.inputs[0])
 
-    def write(tape: Tape, x: Array, seed: Array, out: Array) -> None:
+    def write(commands: CommandBuffer, x: Array, seed: Array, out: Array) -> None:
         arguments = Dropping.arguments(seed, site.inputs[0].global_shape, key, rate)
-        _drop(tape, tape.rows(x), *positions, tape.rows(out), arguments)
+        _drop(commands, commands.rows(x), *positions, commands.rows(out), arguments)
 
     return write
 
@@ -94,7 +94,7 @@ def random_normal(site: Site, *, key: int) -> Writer | None:
         return None
     positions, shape = _positions(site.outputs[0]), site.outputs[0].global_shape
 
-    def write(tape: Tape, seed: Array, out: Array) -> None:
-        _normal(tape, tape.rows(out), *positions, seed, key, counter.micro_batch_size(seed, shape))
+    def write(commands: CommandBuffer, seed: Array, out: Array) -> None:
+        _normal(commands, commands.rows(out), *positions, seed, key, counter.micro_batch_size(seed, shape))
 
     return write

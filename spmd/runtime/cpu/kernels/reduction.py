@@ -12,7 +12,7 @@ from spmd.mesh.block import Array
 from spmd.mesh.reductions import REDUCTIONS, identity
 from spmd.rules.op import Function, Site
 from spmd.rules.ops.reduction import REDUCE, argmax, argmin
-from spmd.runtime.commands import Tape, Writer
+from spmd.runtime.commands import CommandBuffer, Writer
 from spmd.runtime.cpu.llvm.flow import Variable, count, lanes
 from spmd.runtime.cpu.llvm.grids import Grid
 from spmd.runtime.cpu.llvm.kernel import MOST_LANES, Kernel
@@ -41,7 +41,7 @@ def _extreme(beats: Function, site: Site, *, axis: int) -> Writer | None:
     shape = site.inputs[0].shape
     if axis != len(shape) - 1 or shape[axis] > LONGEST_ROW:
         return None
-    return lambda tape, x, out: _place_of_best(tape, tape.rows(x), tape.flat(out), beats=beats)
+    return lambda commands, x, out: _place_of_best(commands, commands.rows(x), commands.flat(out), beats=beats)
 
 
 compiled_for(argmax, integers=True)(partial(_extreme, operator.gt))
@@ -62,14 +62,14 @@ def _total(site: Site, *, axis: tuple[int, ...], keepdims: bool) -> Writer:
     shape = site.inputs[0].shape
     terms, dims = math.prod(shape[dim] for dim in axis), tuple(range(len(shape)))
 
-    def write(tape: Tape, x: Array, out: Array) -> None:
+    def write(commands: CommandBuffer, x: Array, out: Array) -> None:
         is_pairwise = x.flags.c_contiguous and axis == dims[len(dims) - len(axis) :]
-        sums = out if is_pairwise or terms <= LONG_SUM or x.itemsize == 8 else tape.scratch(out.shape, np.float64)
+        sums = out if is_pairwise or terms <= LONG_SUM or x.itemsize == 8 else commands.scratch(out.shape, np.float64)
         if x.flags.c_contiguous and axis == dims[: len(axis)] and out.size >= MOST_LANES:
-            _add_rows(tape, x.reshape(terms, -1), sums.reshape(-1))
+            _add_rows(commands, x.reshape(terms, -1), sums.reshape(-1))
         else:
-            tape.call(np.add.reduce, x, axis, sums.dtype, sums, keepdims)
-        tape.copy(sums, out)
+            commands.call(np.add.reduce, x, axis, sums.dtype, sums, keepdims)
+        commands.copy(sums, out)
 
     return write
 
@@ -78,7 +78,7 @@ def _reduced(kind: str, site: Site, *, axis: tuple[int, ...], keepdims: bool) ->
     if kind == "sum" and is_compiled(site):
         return _total(site, axis=axis, keepdims=keepdims)
     reduce, first = REDUCTIONS[kind].reduce, identity(kind, site.input_dtypes[0])
-    return lambda tape, x, out: tape.call(reduce, x, axis, x.dtype, out, keepdims, first)
+    return lambda commands, x, out: commands.call(reduce, x, axis, x.dtype, out, keepdims, first)
 
 
 for _kind, _op in REDUCE.items():

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from spmd.mesh.reductions import DType
-from spmd.runtime.commands import Tape
+from spmd.runtime.commands import CommandBuffer
 from spmd.runtime.cpu.llvm.compiler import compiled
 from spmd.runtime.cpu.llvm.grids import Grid
 from spmd.runtime.cpu.llvm.numbers import CURRENT, DOUBLE, INDEX, Number, Source
@@ -49,7 +49,7 @@ def _nbytes(argument: Any) -> int:
 
 
 class Kernel:
-    """`kernel(tape, *arguments, **constants)` puts a call on the tape.
+    """`kernel(commands, *arguments, **constants)` puts a call on the command buffer.
 
     Arguments are arrays, ints, floats and lists of them. The dtype `widest`, or else the first array's, sets the
     width of the vectors and is that of the floats. None, and the constants, reach the function as they are.
@@ -61,13 +61,13 @@ class Kernel:
         self._compiled = cache(self._compile)
 
     def __call__(
-        self, tape: Tape, *arguments: Any, otherwise: Callable[[], object] | None = None, **constants: Any
+        self, commands: CommandBuffer, *arguments: Any, otherwise: Callable[[], object] | None = None, **constants: Any
     ) -> None:
         words: list[int] = []
         function = self._compiled(tuple([_describe(x, words) for x in arguments]), tuple(constants.items()))
         call = NativeCall(function, (ctypes.c_int64 * len(words))(*words))
         call.arguments = arguments
-        tape.call((lambda: call() and otherwise()) if otherwise else call)
+        commands.call((lambda: call() and otherwise()) if otherwise else call)
 
     def _compile(self, kinds: tuple[Any, ...], constants: tuple[tuple[str, Any], ...]) -> Callable[[Any], int]:
         real = self._widest or next(kind.dtype for kind in kinds if isinstance(kind, _Layout))

@@ -1,0 +1,43 @@
+"""`spmd sweep`: its options."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from spmd.cli import options
+
+
+def _row(flag: str, help: str) -> Any:
+    return typer.Option(flag, min=1, metavar="ROW", help=help)
+
+
+def sweep(
+    context: typer.Context,
+    model: Annotated[str, typer.Argument(help="A model: a name, a folder or a config.json.")],
+    gpus: Annotated[int, typer.Option(min=1, max=2**20, metavar="N", help="How many ranks there are.")],
+    batch: options.Batch,
+    seq: options.Seq = None,
+    cluster: options.Cluster = "h100",
+    memory: options.Memory = None,
+    dtype: options.PlanDtype = None,
+    dropout: options.Dropout = None,
+    mesh: Annotated[str | None, typer.Option(metavar="AXES", help="Sizes to keep, such as tp=8,pp=16.")] = None,
+    top: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="How many rows to list.")] = 30,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a plot of time against memory.", readable=False)
+    ] = None,
+    opened: Annotated[int | None, _row("--open", "Show this row with spmd plan.")] = None,
+    exported: Annotated[int | None, _row("--export", "Give this row to spmd export.")] = None,
+    more: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- OPTIONS]", help="For the command of --open or --export.")
+    ] = None,
+    json: options.Json = False,
+) -> None:
+    """Rank the ways to train a model on a cluster."""
+    values = dict(locals())
+    from spmd.cli.sweep_job import Job
+
+    Job(**{name: value for name, value in values.items() if name != "json"}).run(json)

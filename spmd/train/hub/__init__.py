@@ -1,0 +1,1 @@
+"""Hugging Face models: finding them, reading their weights, and exporting them."""

@@ -1,0 +1,200 @@
+"""Finds a model by name: a built-in one, a `config.json`, a folder, or a Hugging Face repository."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from spmd.errors import Error, suggest
+from spmd.files import read_json
+from spmd.train.data.tokenizer_files import SETTINGS, TOKENIZER, TokenizerFiles
+from spmd.train.defaults import PRESETS
+from spmd.train.hub.companions import COMPANIONS
+from spmd.train.hub.download import Repository, cache_of
+from spmd.train.model import Config, Model
+from spmd.train.models.gpt2 import GPT2
+from spmd.train.models.llama import FAMILIES, Llama
+
+ARCHITECTURES: dict[str, Callable[[Config], Model]] = {
+    "gpt2": GPT2.from_config,
+    **dict.fromkeys(FAMILIES, Llama.from_config),
+}
+# Transformers' eos_token_id, where a config leaves it out.
+END_TOKENS = {"gpt2": 50256, "llama": 2, "mistral": 2}
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+# A key of an exported config: the model has no tokenizer, since each byte is a token.
+BYTE_LEVEL = "spmd_byte_level"
+# Lists the files of a model that is saved in several.
+WEIGHTS_INDEX = f"{WEIGHTS}.index.json"
+MODEL_FILES = (CONFIG, WEIGHTS, WEIGHTS_INDEX, *COMPANIONS)
+PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """Without weights a model starts from random ones; without a tokenizer, each byte is a token."""
+
+    model: Model
+    config: Mapping[str, Any]
+    weights: Path | None = None
+    tokenizer: TokenizerFiles | None = None
+
+    @property
+    def asks_to_tie(self) -> bool:
+        """A head of its own in the weights overrules this."""
+        return _from_config(self.config, CONFIG).model.tied
+
+    @property
+    def end_token(self) -> int | None:
+        """The token that follows a record. Bytes have none."""
+        end = self.config.get("eos_token_id", END_TOKENS.get(self.config["model_type"]))
+        end = end[0] if isinstance(end, list) and end else end
+        return end if self.tokenizer and type(end) is int and 0 <= end < self.model.vocab else None
+
+
+def find_model(name: str, with_weights: bool) -> ModelSource:
+    """Without `with_weights` only the config is fetched. Links are followed."""
+    if name in PRESETS:
+        return _from_config(PRESETS[name], name)
+    path = Path(os.path.expanduser(name))
+    if os.path.isfile(path):
+        source = _from_config(read_json(path), name)
+        return _with_tokenizer(source, path.parent) if os.path.lexists(path.with_name(TOKENIZER)) else source
+    if os.path.isdir(path):
+        return _from_folder(path, None, with_weights)
+    if not _is_repository(name):
+        raise Error(f"There is no file or folder {name!r}. Give a config.json, a model folder or a Hugging Face name.")
+    repository = Repository(name, CONFIG)
+    return _from_folder(repository.folder, repository, with_weights)
+
+
+def model_files(name: str) -> list[Path]:
+    """The files and folders that the model is read from, or would be if they were there. It fetches nothing."""
+    path = Path(os.path.expanduser(name))
+    if name in PRESETS:
+        return []
+    if os.path.isfile(path):
+        return [path, *map(path.with_name, (*MODEL_FILES, *PICKLES))]
+    if os.path.isdir(path):
+        return [path, *(path / file for file in MODEL_FILES)]
+    if not _is_repository(name):
+        return []
+    snapshots = [*cache_of(name).glob("snapshots/*")]
+    return [cache_of(name), *(file for snapshot in snapshots for file in model_files(str(snapshot)))]
+
+
+def _is_repository(name: str) -> bool:
+    return not name.endswith(".json") and bool(REPOSITORY.fullmatch(name))
+
+
+def shards(index: Path) -> list[str]:
+    """The files that a `model.safetensors.index.json` lists. They must lie beside it."""
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict) or not files:
+        raise Error(f"{index} has no weight_map. Fetch or save the model again.")
+    for file in files.values():
+        if not isinstance(file, str) or not re.fullmatch(r"\w[\w.-]*\.safetensors", file):
+            raise Error(f"{index} lists {file!r}, which is no safetensors file beside it. Correct it.")
+    return sorted({*files.values()})
+
+
+def _from_folder(folder: Path, repository: Repository | None, with_weights: bool) -> ModelSource:
+    """A repository's files are fetched into the folder as they are needed."""
+
+    def has(file: str, is_usual: bool = False) -> bool:
+        if repository:
+            repository.fetch(file, is_usual)
+        return os.path.lexists(folder / file)
+
+    def needed(file: str, way_out: str = "Save the model and its tokenizer there.") -> Path:
+        if not has(file, is_usual=True):
+            if repository and repository.is_offline:
+                raise Error(f"The cache has no {file} of {repository.name}. Unset HF_HUB_OFFLINE to fetch it.")
+            place = f"The repository {repository.name}" if repository else f"The folder {folder}"
+            raise Error(f"{place} has no {file}. {way_out}")
+        if not os.path.exists(path := folder / file):
+            raise Error(f"{path} is a link to {os.readlink(path)}, which is not there. Fetch or copy the model again.")
+        return path
+
+    source = _from_config(read_json(needed(CONFIG)), str(folder / CONFIG))
+    if not with_weights:
+        return source
+    # An index that is at hand already spares a request for a single file that does not exist.
+    order = sorted((WEIGHTS, WEIGHTS_INDEX), key=lambda file: not os.path.lexists(folder / file))
+    name = next(filter(has, order), WEIGHTS)
+    if not os.path.lexists(folder / name) and any(
+        os.path.lexists(folder / file) or (repository and repository.has(file)) for file in PICKLES
+    ):
+        model = repository.name if repository else str(folder)
+        raise Error(
+            f"{model} has its weights only as {PICKLES[0]}, a pickle, which can run code. If you trust it, convert it "
+            f"to safetensors with transformers: AutoModelForCausalLM.from_pretrained({model!r}).save_pretrained(DIR), "
+            "and save its tokenizer there too."
+        )
+    weights = needed(name, f"Save the weights there, or name {folder / CONFIG} to start from random ones.")
+    for file in shards(weights) if name == WEIGHTS_INDEX else ():
+        needed(file)
+    if source.config.get(BYTE_LEVEL) is True:
+        return replace(source, weights=weights)
+    needed(TOKENIZER, "Make one with transformers: AutoTokenizer.from_pretrained(MODEL).save_pretrained(DIR).")
+    for file in COMPANIONS:
+        has(file, is_usual=file == SETTINGS)
+    return _with_tokenizer(replace(source, weights=weights), folder)
+
+
+def _with_tokenizer(source: ModelSource, folder: Path) -> ModelSource:
+    files = TokenizerFiles(folder / TOKENIZER, source.config["model_type"], source.config.get("tokenizer_class"))
+    return replace(source, tokenizer=files)
+
+
+def _from_config(values: Mapping[str, Any], origin: str) -> ModelSource:
+    config = Config(consulted := Consulted(values), origin)
+    if "model_type" not in values:
+        raise Error(f"{origin} has no model_type, so it is no model's config. {suggest('model_type', values)}")
+    try:
+        config.one_of("is_causal", True, None)
+        for key in ("quantization_config", "per_layer_config", "transformers_weights", "configuration_files"):
+            config.one_of(key, None)
+        _refuse_odd_end(values.get("eos_token_id"), origin)
+        source = ModelSource(ARCHITECTURES[config.one_of("model_type", *ARCHITECTURES)](config), values)
+    except Error as error:
+        consulted.refuse_misspellings(origin)
+        # The fault is the file's, so the message should not point at a line of the model.
+        raise Error(error.message) from None
+    consulted.refuse_misspellings(origin)
+    return source
+
+
+def _refuse_odd_end(end: Any, origin: str) -> None:
+    if end is not None and not all(type(token) is int for token in (end if isinstance(end, list) else [end])):
+        raise Error(f"{origin}: eos_token_id is {end!r}. Give a whole number, a list of them, or null.")
+
+
+class Consulted(dict[str, Any]):
+    """A config that notes which keys are asked of it. Real ones have many keys that no model reads."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        super().__init__({key: Consulted(x) if isinstance(x, dict) else x for key, x in values.items()})
+        self.asked: set[str] = set()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.asked.add(key)
+        return super().get(key, default)
+
+    def refuse_misspellings(self, origin: str) -> None:
+        absent = self.asked - self.keys()
+        for key, value in self.items():
+            # A word more or less makes another key, such as use_sliding_window beside sliding_window.
+            alike = sorted(other for other in absent if abs(len(other) - len(key)) <= 2 and key not in self.asked)
+            # Configs have many of these, and they differ by a letter or two.
+            alike *= not key.endswith("_token_id")
+            if meant := difflib.get_close_matches(key.lower(), alike, n=1, cutoff=0.82):
+                raise Error(f"{origin} has the unknown key {key!r}. Did you mean {meant[0]!r}? Correct or remove it.")
+            if isinstance(value, Consulted):
+                value.refuse_misspellings(f"{origin}: {key}")

@@ -1,0 +1,100 @@
+"""Starting parameters. Each rank draws, or reads from the file, only its own blocks."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from spmd.errors import Error, suggest
+from spmd.mesh.block import Array, Block
+from spmd.mesh.reductions import DType
+from spmd.rules.op import Site, freeze
+from spmd.rules.ops.random import random_normal
+from spmd.runtime.commands import IMMEDIATE
+from spmd.runtime.cpu.backend import CPU
+from spmd.train.checkpoints.tensor_files import Stored, contents
+from spmd.train.hub.sources import WEIGHTS_INDEX, shards
+from spmd.train.model import HEAD, Model
+
+Reader = Callable[[str, Block], Array]
+
+# No training step has this number, so these draws are unrelated to dropout's.
+INITIAL_STEP = 2**63
+
+
+def random_reader(model: Model, seed: int, dtype: DType) -> Reader:
+    weights, counter = model.weights(), np.array([seed, INITIAL_STEP], np.uint64)
+    keys = {name: key for key, name in enumerate(weights)}
+
+    def read(name: str, block: Block) -> Array:
+        weight = weights[name]
+        if not weight.std:
+            return np.full(block.shape, weight.mean, dtype)
+        attrs = freeze({"shape": weight.shape, "key": keys[name], "dtype": dtype})
+        site, normal = (
+            Site((Block.whole(counter.shape),), (block,), (counter.dtype,), (dtype,)),
+            np.empty(block.shape, dtype),
+        )
+        CPU.writer(random_normal, attrs, site)(IMMEDIATE, counter, normal)
+        normal *= weight.std
+        normal += weight.mean
+        return normal
+
+    return read
+
+
+def _stored(path: Path) -> dict[str, Stored]:
+    files = [path.with_name(file) for file in shards(path)] if path.name == WEIGHTS_INDEX else [path]
+    return {key: x for file in files for key, x in contents(file).items()}
+
+
+def _find(stored: Mapping[str, Stored], name: str) -> Stored | None:
+    # A base model's file lacks the prefix that the model with a head has.
+    return stored.get(name) or stored.get(name.partition(".")[2])
+
+
+def as_stored(model: Model, path: Path) -> Model:
+    """As in transformers, a head that differs from the embedding is not tied to it, whatever the config says."""
+    stored = _stored(path)
+    table, head = _find(stored, next(iter(model.weights()))), stored.get(HEAD)
+    is_own = model.tied and table and head and not table.equals(head)
+    return model.resized(model.layers, False) if is_own else model
+
+
+def file_reader(model: Model, path: Path, dtype: DType) -> Reader:
+    """`path` is a safetensors file, or the index of several. One that does not fit the model is refused at once."""
+    stored, tensors, weights = _stored(path), {}, model.weights()
+    if model.tied and HEAD in stored and not _find(stored, embedding := next(iter(weights))):
+        # A file may hold the tied tensor under either name.
+        stored[embedding] = stored.pop(HEAD)
+    for name, weight in weights.items():
+        if (tensor := _find(stored, name)) is None:
+            raise Error(f"{path} has no tensor {name!r}, which its config calls for. {suggest(name, stored)}")
+        if tensor.shape != weight.shape:
+            raise Error(f"{path} has {name} of shape {tensor.shape}, but its config calls for {weight.shape}.")
+        if "float" not in tensor.dtype:
+            raise Error(f"{path} has {name} as {tensor.dtype}. Give weights that are not quantized.")
+        tensors[name] = tensor
+    if extra := _left_over(stored, tensors):
+        raise Error(f"{path} has {extra}, for which its config has no place. Give the config that it was saved with.")
+
+    def read(name: str, block: Block) -> Array:
+        out = np.empty(block.shape, dtype)
+        tensors[name].copy_into(out, block, Block.whole(block.global_shape))
+        return out
+
+    return read
+
+
+def _left_over(stored: Iterable[str], names: Collection[str]) -> str | None:
+    """A further layer or bias, which the model would silently do without. Files also hold buffers, such as masks."""
+
+    def kind(name: str) -> str:
+        return re.sub("[0-9]+", "0", name).replace(".bias", ".weight")
+
+    known = {*names, *(name.partition(".")[2] for name in names)}
+    kinds = {*map(kind, known)}
+    return min((name for name in stored if name not in known and kind(name) in kinds), default=None)

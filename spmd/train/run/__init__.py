@@ -1,0 +1,1 @@
+"""A run of `spmd train`, from its options to its checkpoints."""

@@ -1,0 +1,76 @@
+"""The settings that decide a run's numbers. A checkpoint keeps them, so that a resumed run goes on alike."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from spmd.errors import Error, suggest
+from spmd.train.defaults import Settings
+from spmd.train.model import Model
+from spmd.train.optimizer import AdamW, Schedule
+from spmd.train.step import TrainStep
+
+DEFAULT_SEQ = 128
+DTYPES = ("float32", "float64", "bfloat16", "float16")
+# With another value of one of these, the saved state or the place in the data would mean something else.
+FIXED = ("batch", "seq", "seed", "dtype", "freeze", "no_decay")
+
+
+def train_step(
+    model: Model, batch: int, seq: int | None, dtype: str, dropout: float | None = None, **settings: Any
+) -> TrainStep:
+    """`dropout` takes the place of all the config's rates."""
+    if dtype not in DTYPES:
+        raise Error(f"Cannot train in {dtype!r}. {suggest(dtype, DTYPES)}")
+    if dropout is not None:
+        model = model.with_dropouts((dropout,) * len(model.dropouts))
+    seq = seq or min(DEFAULT_SEQ, model.max_seq)
+    return TrainStep(model, batch, seq, dtype=dtype, dropout=max(model.dropouts), **settings)
+
+
+@dataclass(frozen=True)
+class Recipe(Settings):
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.lr, self.warmup, self.decay_steps, self.final_lr)
+
+    def step(self, model: Model, keep_grads: bool = False) -> TrainStep:
+        if self.final_lr and not self.decay_steps:
+            raise Error("--final-lr is where the cosine decay ends. Give --decay-steps too.")
+        groups: dict[str, dict[str, Any]] = {glob: {"weight_decay": 0.0} for glob in self.no_decay}
+        groups |= {glob: {"frozen": True} for glob in self.freeze}
+        adam = AdamW(self.lr, self.beta1, self.beta2, self.epsilon, self.weight_decay, clip=self.clip, groups=groups)
+        settings: dict[str, Any] = {"dropout": self.dropout, "seed": self.seed, "micro_batches": self.accumulate}
+        settings["recompute"] = self.recompute
+        optimizer = replace(adam, lr=self.schedule)
+        return train_step(
+            model, self.batch, self.seq, self.dtype, optimizer=optimizer, keep_grads=keep_grads, **settings
+        )
+
+
+def resumed(saved: Any, given: Mapping[str, Any], origin: str) -> Recipe:
+    """The saved recipe, with the options that were given again in place of its own."""
+    if not isinstance(saved, dict) or not all(map(_fits, saved.items())) or not saved:
+        raise Error(f"{origin} does not hold the settings of spmd train. Read it with spmd.load instead.")
+    recipe = Recipe(**saved)
+    for name in FIXED:
+        if given.get(name, old := getattr(recipe, name)) != old:
+            flag = f"--{name.replace('_', '-')}"
+            raise Error(
+                f"{origin} was trained with {flag} {old}, and cannot go on with {given[name]}. "
+                f"Leave {flag} out, or --export the model and start a new run from that."
+            )
+    return replace(recipe, **given)
+
+
+def _fits(setting: tuple[str, Any]) -> bool:
+    (name, value), defaults = setting, asdict(Recipe())
+    if name == "dropout":
+        return value is None or type(value) is float
+    if name not in defaults or type(value) is not type(defaults[name]):
+        return False
+    if isinstance(value, list):
+        return all(isinstance(glob, str) for glob in value)
+    return not isinstance(value, int) or (name == "batch") <= value < 2**63
