@@ -1,8 +1,8 @@
-"""Times a tiny training step and a user's loop on 2 MPI ranks, for this checkout and an older one.
+"""Times training steps and a user's loop on 2 MPI ranks, for this checkout and an older one.
 
-    python benchmarks/call_overhead.py OLD_CHECKOUT [--launches N] [--rounds N]
+    python benchmarks/call_overhead.py OLD_CHECKOUT [WORKLOAD ...] [--launches N] [--rounds N]
 
-A job of each checkout is started, and the two take turns in rounds of a few milliseconds while the other sleeps.
+A job of each checkout is started, and the two take turns in rounds of a few calls while the other sleeps.
 A ratio is the median over all pairs of rounds. Where a process's memory lies matters too, so jobs start anew.
 """
 
@@ -22,26 +22,32 @@ from pathlib import Path
 from contest import on_two_ranks
 
 CALLS_PER_ROUND, WARM_UP = 12, 30
+# A step of these takes half a second, so a round times one.
+SLOW = ("small", "small_tp_sp")
 
 
-def tiny_step(strategy, mesh):
-    """The `tiny` workload of train_step.py."""
+def training_step(strategy, mesh, layers, hidden, heads, vocab, seq, batch):
+    """A workload of train_step.py."""
     import numpy as np
 
     from spmd.mesh.process_mesh import parse_mesh
-    from spmd.train.hub.weights import random_reader
     from spmd.train.models.gpt2 import GPT2
     from spmd.train.optimizer import AdamW
     from spmd.train.step import TrainStep
     from spmd.train.strategies import parallelism
     from spmd.train.trainer import Trainer
 
-    model, parallel = GPT2(2, 64, 4, 256, 256, 32), parallelism(strategy, parse_mesh(mesh))
-    step, read = TrainStep(model, 4, 32, AdamW(lr=1e-3, clip=1.0)), random_reader(model, 0, np.dtype("float32"))
+    try:
+        from spmd.train.hub.weights import random_reader
+    except ImportError:
+        from spmd.train.weights import random_reader
+
+    model, parallel = GPT2(layers, hidden, heads, 4 * hidden, vocab, seq), parallelism(strategy, parse_mesh(mesh))
+    step, read = TrainStep(model, batch, seq, AdamW(lr=1e-3, clip=1.0)), random_reader(model, 0, np.dtype("float32"))
     trainer = Trainer(step, parallel, read, auto=parallel.auto)
-    ids = np.random.default_rng(0).integers(256, size=(4, 33), dtype=np.int32)
-    batch = {"ids": ids[:, :-1], "labels": ids[:, 1:]}
-    return lambda: trainer.step(batch).loss
+    ids = np.random.default_rng(0).integers(vocab, size=(batch, seq + 1), dtype=np.int32)
+    tokens = {"ids": ids[:, :-1], "labels": ids[:, 1:]}
+    return lambda: trainer.step(tokens).loss
 
 
 def users_loop(layers, width, rows):
@@ -74,33 +80,38 @@ def users_loop(layers, width, rows):
     return call
 
 
+TINY, SMALL = (2, 64, 4, 256, 32, 4), (4, 512, 8, 8192, 256, 4)
 WORKLOADS = {
-    "tiny": lambda: tiny_step("auto", "x=2"),
-    "tiny_tp_sp": lambda: tiny_step("tp+sp", "tp=2"),
+    "tiny": lambda: training_step("auto", "x=2", *TINY),
+    "tiny_tp_sp": lambda: training_step("tp+sp", "tp=2", *TINY),
+    "small": lambda: training_step("auto", "x=2", *SMALL),
+    "small_tp_sp": lambda: training_step("tp+sp", "tp=2", *SMALL),
     "loop": lambda: users_loop(8, 128, 128),
     "small_loop": lambda: users_loop(2, 32, 32),
 }
 
 
-def serve(address):
+def serve(address, names):
     """On a rank: runs the rounds that it is asked for."""
     import spmd
 
     with Client(address) as line:
-        calls = {name: make() for name, make in WORKLOADS.items()}
-        for call in [*calls.values()] * WARM_UP:
-            call()
+        calls = {name: WORKLOADS[name]() for name in names}
+        for name, call in calls.items():
+            for _ in range(1 if name in SLOW else WARM_UP):
+                call()
         line.send(spmd.__file__)
         while name := line.recv():
-            ends = [(calls[name](), time.perf_counter())[1] for _ in range(CALLS_PER_ROUND + 3)]
+            count = 1 if name in SLOW else CALLS_PER_ROUND
+            ends = [(calls[name](), time.perf_counter())[1] for _ in range(count + 3)]
             # The first calls wait for the other rank to wake, and fill the processor's caches.
             line.send(statistics.median(b - a for a, b in itertools.pairwise(ends[2:])))
 
 
-def start(checkout, stack):
+def start(checkout, names, stack):
     """The lines to a new job's ranks."""
     listener = stack.enter_context(Listener(str(Path(stack.enter_context(tempfile.TemporaryDirectory()), "socket"))))
-    line, environment = on_two_ranks(__file__, checkout, "--serve", listener.address)
+    line, environment = on_two_ranks(__file__, checkout, *names, "--serve", listener.address)
     stack.enter_context(subprocess.Popen(line, env=environment | {"PYTHONPATH": str(checkout)}))
     lines = [stack.enter_context(listener.accept()) for _ in range(2)]
     for line in lines:
@@ -120,19 +131,20 @@ def timed(lines, name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("old", type=Path, metavar="OLD_CHECKOUT")
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument("--launches", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=60, help="for each launch and workload")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.serve:
-        return serve(args.serve)
+        return serve(args.serve, args.names)
     if not os.path.isdir(args.old / "spmd"):
         parser.error(f"{args.old} is no checkout of spmd.")
     checkouts = {"old": args.old.resolve(), "new": Path(__file__).resolve().parent.parent}
-    pairs = {name: [] for name in WORKLOADS}
+    pairs = {name: [] for name in args.names or [name for name in WORKLOADS if name not in SLOW]}
     for launch in range(args.launches):
         with ExitStack() as stack:
-            jobs = {side: start(checkout, stack) for side, checkout in checkouts.items()}
+            jobs = {side: start(checkout, pairs, stack) for side, checkout in checkouts.items()}
             for number in range(args.rounds):
                 for name, found in pairs.items():
                     found.append({side: timed(jobs[side], name) for side in sorted(jobs, reverse=number % 2)})

@@ -74,7 +74,7 @@ def seconds_of(run):
 
 def slopes(plan):
     """By how much of itself the step grows, when the time that each fitted rate stands for doubles."""
-    program, shares = plan._shown.program, presets.A100_SHARES
+    program, shares = plan._lowered.program, presets.A100_SHARES
     slower = (shares._replace(**{name: getattr(shares, name) / NUDGE}) for name in FITTED)
     clusters = (presets.node_of_eight("a100", presets.A100_PEAKS, x, 19.5e12) for x in slower)
     return [

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import DimLayout, Factor, axes_of, subdivided, without
-from spmd.mesh.process_mesh import ProcessMesh
+from spmd.mesh.process_mesh import Axes, ProcessMesh
 from spmd.rules.op import Linearity
 from spmd.rules.signature import Signature, factors_in
 from spmd.rules.strategies import Call, Strategy, completions, disjoint_choices, project
@@ -36,13 +36,13 @@ def suggested_strategies(
     return tuple(found)
 
 
-def _may_pass(node: Call, clues: tuple[Clue, ...]) -> dict[str, list[Linearity]]:
-    options: dict[str, list[Linearity]] = {}
+def _may_pass(node: Call, clues: tuple[Clue, ...]) -> dict[Axes, list[Linearity]]:
+    options: dict[Axes, list[Linearity]] = {}
     for (index, layout), linear in itertools.product(clues, node.passing):
         if linear.reduction == layout.reduction and (index in linear.operands or index >= len(node.types)):
             for axis in layout.partial:
-                if linear not in options.setdefault(axis, []):
-                    options[axis].append(linear)
+                if linear not in options.setdefault((axis,), []):
+                    options[axis,].append(linear)
     return options
 
 

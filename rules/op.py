@@ -63,6 +63,7 @@ class Op:
     view: a result may share memory with the first operand.
     precise: half precision is computed in float32.
     overwrites: (result, operand) pairs that may share a buffer, which every backend's kernel must allow.
+    in_place: the kernel as it updates its first operand and returns that.
     merges: it takes any number of groups of this many operands, each with this many results, before the
         operands that they share. Lowered calls that follow each other then become one.
     elementwise: each element of a result follows from the operands' elements in its place.
@@ -84,6 +85,7 @@ class Op:
     view: bool = False
     precise: bool = False
     overwrites: tuple[tuple[int, int], ...] = ()
+    in_place: Function | None = None
     merges: tuple[int, int] | None = None
     elementwise: bool = False
     reduces: str = ""
@@ -103,7 +105,8 @@ class Op:
         """Declares `function(dy, *operands)`, which returns a gradient, or None, for each operand.
 
         It may ask for the result as `out`. For several results, both are tuples, and `dy` holds None
-        for an unused one. Broadcasting and dtypes are undone for it.
+        for an unused one. Broadcasting and dtypes are undone for it. A gradient that is mostly zeros may be given
+        as a function that adds it to a total.
         """
         self.backward = function
         return function

@@ -10,14 +10,13 @@ from functools import cached_property, lru_cache
 
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import DimLayout, Factor, Span, axes_of, canonical, chunk_spans, cut, is_whole, longest
-from spmd.mesh.process_mesh import ProcessMesh
+from spmd.mesh.process_mesh import Axes, ProcessMesh
 from spmd.mesh.reductions import REDUCTIONS
 from spmd.rules.op import Attrs, Linearity, Op, call
 from spmd.rules.signature import Dims, Signature, factors_in
 from spmd.rules.value import TensorType
 
 Splits = Mapping[str, DimLayout]
-Passed = Mapping[str, Linearity]
 # Strategies share few layouts, and making one canonical is slow.
 _layout = lru_cache(maxsize=1 << 15)(DistAttr)
 
@@ -89,23 +88,25 @@ class Strategy:
     staged: bool = False
     flops: float = field(default=0, compare=False)
     bytes: int = field(default=0, compare=False)
+    _hash: int = field(init=False, compare=False, repr=False)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_hash", hash((self.inputs, self.outputs)))
 
     def __str__(self) -> str:
         inputs, outputs = ("  ".join(f"[{x}]" for x in side) for side in (self.inputs, self.outputs))
         return f"{inputs} -> {outputs}{'  (staged)' * self.staged}".strip()
 
 
-def build(node: Call, signature: Signature, mesh: ProcessMesh, splits: Splits, passed: Passed) -> Strategy | None:
-    """The strategy that splits each factor so and lets these partial axes pass, if it is legal."""
+def _plain(node: Call, signature: Signature, mesh: ProcessMesh, splits: Splits) -> Strategy | None:
+    """The strategy that splits each factor so and lets no partial pass, if it is legal."""
     rule = signature.rule
     splits = {name: dim for name, dim in splits.items() if not is_whole(dim)}
-    reduced = {axis: name for name, dim in splits.items() if name in signature.reduced for axis in axes_of(dim)}
-    kinds = {linear.reduction for linear in passed.values()} | ({rule.reduction} if reduced else set())
-    staged = not signature.staged.isdisjoint(splits)
-    if len(kinds) > 1 or (staged and passed):
-        return None
-    reduction = next(iter(kinds), "sum")
-    layouts = {name: splits.get(name, (Factor(size),)) for name, size in signature.sizes.items()}
+    reduced = [(axis, name) for name, dim in splits.items() if name in signature.reduced for axis in axes_of(dim)]
+    layouts = {name: splits.get(name) or (Factor(size),) for name, size in signature.sizes.items()}
     for name, edges in rule.aligned.items():
         if not {*run_edges(layouts[name], mesh)} <= {0, *edges, signature.sizes[name]}:
             return None
@@ -116,22 +117,24 @@ def build(node: Call, signature: Signature, mesh: ProcessMesh, splits: Splits, p
         reach = tuple(window.reach(span, size) for span in spans)
         layouts[name] = (Factor(size, axes_of(layouts[window.of]), reach),)
 
-    def layout(dims: Dims, partial: Iterable[str]) -> DistAttr:
-        joined = tuple(tuple(factor for name in dim for factor in layouts[name]) for dim in dims)
-        return _layout(mesh, joined, tuple(partial), reduction)
+    def layout(dims: Dims, partial: list[str]) -> DistAttr:
+        joined = tuple([layouts[dim[0]] if len(dim) == 1 else sum(map(layouts.__getitem__, dim), ()) for dim in dims])
+        return _layout(mesh, joined, tuple(partial), rule.reduction if partial else "sum")
 
-    inputs = []
-    for index, dims in enumerate(signature.inputs):
-        partial = [axis for axis, linear in passed.items() if index in linear.operands]
-        partial += [axis for axis, name in reduced.items() if _is_added(node, signature, index, name)]
-        inputs.append(layout(dims, partial))
-    outputs = [
-        layout(dims, [*passed, *(axis for axis, name in reduced.items() if name not in factors_in(dims))])
-        for dims in signature.outputs
+    inputs = [
+        layout(dims, [axis for axis, name in reduced if _is_added(node, signature, index, name)])
+        for index, dims in enumerate(signature.inputs)
     ]
-    local = {name: longest(dim, mesh) for name, dim in layouts.items() if name not in rule.windows}
-    touched = sum(x.largest_block * t.dtype.itemsize for x, t in zip(inputs + outputs, node.types + node.results))
+    outputs = [layout(x, [axis for axis, name in reduced if name not in factors_in(x)]) for x in signature.outputs]
+    touched = sum([x.largest_block * t.dtype.itemsize for x, t in zip(inputs + outputs, node.types + node.results)])
+    local = {name: longest(dim, mesh) for name, dim in layouts.items() if node.op.flops and name not in rule.windows}
+    staged = not signature.staged.isdisjoint(splits)
     return Strategy(tuple(inputs), tuple(outputs), staged, node.flops(local, splits, mesh), touched)
+
+
+@lru_cache(maxsize=1 << 15)
+def _also_partial(layout: DistAttr, axes: Axes, reduction: str) -> DistAttr:
+    return layout.with_partial(layout.partial + axes, reduction) if axes else layout
 
 
 def _is_added(node: Call, signature: Signature, index: int, name: str) -> bool:
@@ -197,28 +200,38 @@ def completions(
     signature: Signature,
     mesh: ProcessMesh,
     splits: Splits,
-    may_pass: Mapping[str, Sequence[Linearity]],
+    may_pass: Mapping[Axes, Sequence[Linearity]],
 ) -> Iterator[Strategy]:
-    """The strategies with these splits, in which each other axis is replicated or passes a partial."""
+    """The strategies with these splits, in which each other group of axes is replicated or passes a partial."""
+    if (plain := _plain(node, signature, mesh, splits)) is None:
+        return
+    yield plain
     used = {axis for dim in splits.values() for axis in axes_of(dim)}
-    free = [axis for axis in may_pass if axis not in used]
-    for choice in itertools.product(*([None, *may_pass[axis]] for axis in free)):
-        passed = {axis: linear for axis, linear in zip(free, choice) if linear}
-        if strategy := build(node, signature, mesh, splits, passed):
-            yield strategy
+    free = [axes for axes in may_pass if used.isdisjoint(axes) and not plain.staged]
+    is_reduced = any(axes_of(dim) for name, dim in splits.items() if name in signature.reduced)
+    for choice in itertools.product(*([None, *may_pass[axes]] for axes in free)):
+        passed = [(axis, linear) for axes, linear in zip(free, choice) if linear for axis in axes]
+        if (
+            passed
+            and len(kinds := {x.reduction for _, x in passed}.union([signature.rule.reduction] * is_reduced)) == 1
+        ):
+            kind, axes = kinds.pop(), tuple([axis for axis, _ in passed])
+            own = (tuple([axis for axis, x in passed if index in x.operands]) for index in range(len(plain.inputs)))
+            inputs = tuple([_also_partial(x, its, kind) for x, its in zip(plain.inputs, own)])
+            outputs = tuple([_also_partial(x, axes, kind) for x in plain.outputs])
+            yield Strategy(inputs, outputs, False, plain.flops, plain.bytes)
 
 
-def axis_orders(mesh: ProcessMesh) -> list[tuple[str, ...]]:
-    """Each way in which some of the axes can split one factor."""
-    axes = [axis for axis in mesh.names if mesh[axis] > 1]
-    return [order for count in range(len(axes)) for order in itertools.permutations(axes, count + 1)]
+def axis_orders(groups: Sequence[Axes]) -> list[tuple[Axes, ...]]:
+    """Each way in which some of these groups of axes can split one factor."""
+    return [order for count in range(len(groups)) for order in itertools.permutations(groups, count + 1)]
 
 
 @lru_cache(maxsize=1 << 10)
 def legal_strategies(node: Call, mesh: ProcessMesh) -> tuple[Strategy, ...]:
     """Every strategy in which each mesh axis splits one factor, passes a partial, or is replicated."""
-    axes, orders = [axis for axis in mesh.names if mesh[axis] > 1], axis_orders(mesh)
-    may_pass = dict.fromkeys(axes, node.passing)
+    may_pass: dict[Axes, Sequence[Linearity]] = {(axis,): node.passing for axis in mesh.names if mesh[axis] > 1}
+    orders = [sum(order, ()) for order in axis_orders([*may_pass])]
     found: dict[Strategy, None] = {}
     for signature in node.signatures:
         options = {

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
+from spmd.graph.ir import Layers
 from spmd.mesh.cluster import Cluster
 from spmd.mesh.hops import SEND
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.planner.costs import step_seconds
-from spmd.planner.pipeline.schedules import Span
-from spmd.planner.program import Compute, Move, Pass, Program, Repeat, Schedule, Step
+from spmd.planner.program import Compute, Move, Pass, Program, Repeat, Schedule, Step, walk
+from spmd.planner.schedules import Span
 from spmd.rules.ops.elementwise import copy
 
 COMPUTE, WITHIN_NODE, BETWEEN_NODES = "compute", "within node", "between nodes"
 # A schedule with more passes than this is played for fewer micro-batches, and extended.
 MOST_TASKS = 1 << 17
+# Likewise for a scan over more layers than this.
+MOST_LAYERS = 12
 
 
 class Event(NamedTuple):
@@ -53,18 +58,36 @@ class _Clocks:
 
     free: dict[str, float]
     window: float = 0.0
+    # When the last call of an op that merges ends. Such calls follow each other, merged or not.
+    merged: float = 0.0
 
 
 def timeline_of(program: Program) -> Timeline:
-    run = _Run(program)
-    run.perform(program.steps, 1)
-    seconds, working = run.join(), defaultdict[ProcessMesh, float](float)
+    played = {x.layers: min(x.rounds, MOST_LAYERS) for x in program.steps if isinstance(x, Repeat) and x.layers}
+    (run := _Run(program, played)).perform(program.steps, 1)
+    times = first = np.array([run.join(), *(event.start for event in run.events)] if played else [run.join()])
+    for layers in (layers for layers in played if layers.rounds > MOST_LAYERS):
+        (half := _Run(program, played | {layers: MOST_LAYERS // 2}, run.costs)).perform(program.steps, 1)
+        rate = (first - [half.join(), *(event.start for event in half.events)]) / (MOST_LAYERS // 2)
+        times = times + rate * (layers.rounds - MOST_LAYERS)
+    (seconds, *starts), working = times.tolist(), defaultdict[ProcessMesh, float](float)
+    run.events[: len(starts)] = [x._replace(start=at, end=at + x.end - x.start) for x, at in zip(run.events, starts)]
     for event in run.events:
         if event.lane == COMPUTE:
             working[program.slots[event.step.writes[0]].layout.mesh] += (event.end - event.start) * event.rounds
     busiest = max(working, key=working.__getitem__, default=program.mesh)
     bubble = run.bubbles.get(busiest, 0.0)
     return Timeline(run.events, seconds, bubble, max(seconds - bubble - working[busiest], 0.0), run.passes)
+
+
+def starts_by_layer(program: Program) -> dict[int, list[float]]:
+    """When each step starts for each of its layers, by the first slot that it writes."""
+    run = _Run(program, {x.layers: x.rounds for x in program.steps if isinstance(x, Repeat) and x.layers})
+    run.perform(program.steps, 1)
+    starts = defaultdict[int, list[float]](list)
+    for event in run.events + run.of_later_layers:
+        starts[event.step.writes[0]].append(event.start)
+    return starts
 
 
 def timeline_of_pass(program: Program, part: Pass) -> Timeline:
@@ -86,13 +109,19 @@ class _Run:
     that is moved so still takes its time from the device.
     """
 
-    def __init__(self, program: Program) -> None:
-        self.program, self.events = program, list[Event]()
+    def __init__(
+        self, program: Program, played: Mapping[Layers, int] = {}, costs: dict[int, tuple[float, str]] | None = None
+    ) -> None:
+        self.program, self.played, self.events = program, played, list[Event]()
+        # The seconds and the lane of each step, by the first slot that it writes.
+        self.costs = costs or {}
+        self.ready_by_layer: dict[tuple[Layers, int], dict[int, float]] = {}
         self.ready: dict[int, float] = {}
         self.clocks: dict[ProcessMesh, _Clocks] = {}
         self.joined = self.latest = 0.0
         self.bubbles: dict[ProcessMesh, float] = {}
         self.passes: list[Span] = []
+        self.of_later_layers: list[Event] = []
         self.totals: set[int] = set()
 
     def join(self, later: float = 0.0) -> float:
@@ -106,6 +135,8 @@ class _Run:
         for step in steps:
             if isinstance(step, Repeat) and step.schedule:
                 self._play(step.schedule, step.rounds)
+            elif isinstance(step, Repeat) and step.layers:
+                self._play_layers(step, step.layers)
             elif isinstance(step, Repeat):
                 start = self.join()
                 self.totals.update(following for _, following in step.carried)
@@ -113,6 +144,17 @@ class _Run:
                 self.join((self.join() - start) * (step.rounds - 1))
             else:
                 self._place(step, rounds)
+
+    def _play_layers(self, scan: Repeat, layers: Layers) -> None:
+        """Layers overlap, and each waits only for its own values of earlier scans."""
+        written, events = [slot for step, _ in walk(scan.steps) for slot in step.writes], self.events
+        for layer in range(self.played[layers])[:: -1 if scan.reverse else 1]:
+            self.ready |= (own := self.ready_by_layer.setdefault((layers, layer), {}))
+            self.perform(scan.steps, scan.rounds)
+            own |= {slot: self.ready[slot] for slot in written}
+            self.ready |= {old: self.ready.get(new, 0.0) for old, new in scan.carried}
+            self.events = self.of_later_layers
+        self.events = events
 
     def _play(self, schedule: Schedule, rounds: int) -> None:
         """All the ranks of a stage, and all the micro-batches, take the same time, so each pass is timed once."""
@@ -134,7 +176,10 @@ class _Run:
             self.ready[old] = self.clocks[self.program.slots[old].layout.mesh].window
 
     def _place(self, step: Compute | Move, rounds: int) -> None:
-        program, seconds, lane = self.program, step_seconds(self.program, step), lane_of(step, self.program.cluster)
+        program = self.program
+        if (cost := self.costs.get(step.writes[0])) is None:
+            cost = self.costs[step.writes[0]] = step_seconds(program, step), lane_of(step, program.cluster)
+        seconds, lane = cost
         if step.writes[0] in self.totals and isinstance(step, Compute) and step.op is copy:
             # A running total is updated where it lies.
             seconds = 0.0
@@ -149,6 +194,9 @@ class _Run:
             free[COMPUTE] = start + seconds
         elif lane == COMPUTE:
             free[COMPUTE] += seconds
+            if isinstance(step, Compute) and step.op.merges:
+                start = max(start, clocks.merged)
+                clocks.merged = start + seconds
         else:
             start = max(start, free[lane])
             free[lane] = start + seconds

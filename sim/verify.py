@@ -14,8 +14,7 @@ from spmd.mesh.dist_attr import DistAttr, replicated
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reductions import identity, is_float
 from spmd.planner.lower import lower
-from spmd.planner.problem import Given, Problem, keeping
-from spmd.planner.propagate import Solution
+from spmd.planner.problem import Assignment, Given, Problem, keeping
 from spmd.rules.draw import Draw, Example
 from spmd.rules.op import Op, freeze
 from spmd.rules.recorder import Tensor
@@ -77,7 +76,7 @@ def run_strategy(
     graph = tracer.whole_graph(outputs)
     strategies = [*map(keeping, strategy.inputs), strategy, *map(keeping, strategy.outputs)]
     program, communicator = (
-        lower(Solution(Problem(graph, mesh, Given()), strategies, 0)),
+        lower(Assignment(Problem(graph, mesh, Given()), strategies)),
         VirtualCommunicator(mesh.ranks),
     )
     blocks = {name: random_blocks(x, layout, rng) for name, x, layout in zip(graph.inputs, operands, strategy.inputs)}

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from spmd.api.planning import Plan, load_plan, plan
     from spmd.frontend.numpy.function import ArraySpec
     from spmd.frontend.numpy.layers import constrain
+    from spmd.frontend.numpy.scans import scan
     from spmd.frontend.numpy.transforms import grad, recompute, value_and_grad
     from spmd.graph.patterns import pattern
     from spmd.mesh.dist_attr import DistAttr
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 __all__ = [
     "ArraySpec", "CheckError", "DistAttr", "Error", "NoRuleWarning", "Pipeline", "Plan", "ProcessMesh",
     "RetraceWarning", "ShardedArray", "constrain", "from_local", "grad", "load", "load_plan", "nn", "op", "optim",
-    "pattern", "plan", "rank", "recompute", "save", "value_and_grad", "verify",
+    "pattern", "plan", "rank", "recompute", "save", "scan", "value_and_grad", "verify",
 ]  # fmt: skip
 
 # Imported on first use, so that the command line answers before NumPy has loaded.
@@ -36,6 +37,7 @@ _HOMES = {
     "api.planning": ("Plan", "load_plan", "plan"),
     "frontend.numpy.function": ("ArraySpec",),
     "frontend.numpy.layers": ("constrain",),
+    "frontend.numpy.scans": ("scan",),
     "frontend.numpy.transforms": ("grad", "recompute", "value_and_grad"),
     "graph.patterns": ("pattern",),
     "mesh.dist_attr": ("DistAttr",),

@@ -213,7 +213,7 @@ def check(seed):
         up, down = (program.loss(*(x + s * v for x, v in zip(arrays, directions)))[0] for s in (h, -h))
         measured.append((up - down) / (2 * h))
     assert np.isclose(slope, measured, rtol=1e-4, atol=1e-4).any(), f"slope {slope}, by differences {measured}"
-    return {step.op.name for step, _ in walk(plan._shown.program.steps) if isinstance(step, Compute)}
+    return {step.op.name for step, _ in walk(plan._lowered.program.steps) if isinstance(step, Compute)}
 
 
 if __name__ == "__main__":

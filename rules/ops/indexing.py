@@ -235,3 +235,50 @@ def sort(x: Array, *, axis: int) -> Array:
 
 
 sort.gradient(lambda dy, x, *, axis: scatter_along_axis(dy, argsort(x, axis=axis), axis=axis, size=x.shape[axis]))
+
+
+def _row_rule(stack: Shape, *others: Shape) -> Rule:
+    dims = names(len(stack))
+    text = spell([dims, dims[1:], []], dims) if len(others) > 1 else spell([dims, []], dims[1:])
+    return Rule(text, whole=dims[:1])
+
+
+def _row_example(d: Draw, with_row: bool = True) -> Example:
+    row, count = d.floats(d.shape(1, 2)), d.integer(1, 3)
+    return example(d.floats((count, *row.shape)), *[row] * with_row, np.array(d.integer(0, count - 1)))
+
+
+@op(_row_rule, linear=moves("stack"), example=lambda d: _row_example(d, with_row=False))
+def take_row(stack: Array, index: Array) -> Array:
+    """What one round of a scan reads. Every rank has its block of each row."""
+    return np.array(stack[index])
+
+
+def _put(stack: Array, row: Array, index: Array) -> Array:
+    stack[int(index)] = row
+    return stack
+
+
+def _add(stack: Array, row: Array, index: Array) -> Array:
+    stack[int(index)] += row
+    return stack
+
+
+@op(_row_rule, linear=moves("stack + row"), in_place=_put, overwrites=((0, 0),), example=_row_example)
+def put_row(stack: Array, row: Array, index: Array) -> Array:
+    return _put(stack.copy(), row, index)
+
+
+@op(_row_rule, linear="stack + row", in_place=_add, overwrites=((0, 0),), example=_row_example)
+def add_row(stack: Array, row: Array, index: Array) -> Array:
+    return _add(stack.copy(), row, index)
+
+
+take_row.gradient(lambda dy, stack, index: (lambda total: add_row(total, dy, index), None))
+add_row.gradient(lambda dy, stack, row, index: (dy, take_row(dy, index), None))
+
+
+@put_row.gradient
+def _(dy: Tensor, stack: Tensor, row: Tensor, index: Tensor) -> tuple[Tensor, ...]:
+    d_row = take_row(dy, index)
+    return put_row(dy, np.zeros_like(d_row), index), d_row, None

@@ -17,6 +17,8 @@ from spmd.rules.signature import Rule, names, spell
 
 # Each hyperparameter is at least 0 and less than this.
 LIMITS = dict.fromkeys(("lr", "epsilon", "weight_decay", "l2"), math.inf) | {"beta1": 1, "beta2": 1}
+# The entries of Adam's state that hold, by a parameter's path, an array of its shape.
+PER_PARAMETER = ("master", "first", "second")
 
 
 class AdamScalars(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import math
 import numbers
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -15,13 +15,18 @@ from spmd.mesh.dialects import DIALECTS, Dialect
 from spmd.mesh.profiles import find_cluster, parse_bytes
 from spmd.planner.chosen import Chosen, Finish
 from spmd.planner.lower import lower
-from spmd.planner.problem import Problem
+from spmd.planner.problem import Assignment, Problem
 from spmd.planner.propagate import propagate
 from spmd.report.figures import memory_text
 from spmd.report.text import size_text
 from spmd.rules.op import OPS
+from spmd.sim.timeline import timeline_of
 
 DEFAULT_TIME_LIMIT = 30.0
+# A lower objective is worth a step this much slower, and no more.
+SLOWER_STEP = 1.01
+# From a cap and a seed.
+Search = Callable[[int | None, Assignment | None], Chosen]
 
 
 class Goal(NamedTuple):
@@ -46,17 +51,47 @@ def goal_of(auto: Any, memory: Any, cluster: Any, time_limit: Any) -> Goal:
     return Goal(bool(auto), cap, machines, float(time_limit or DEFAULT_TIME_LIMIT), DIALECTS.get(auto))
 
 
-def choose(problem: Problem, goal: Goal, donated: Collection[str], finish: Finish) -> Chosen:
-    if goal.auto and problem.choices:
+def choose(problem: Problem, goal: Goal, finish: Callable[[Assignment], Chosen], search: Search) -> Chosen:
+    """`finish` lowers what propagation gives. That is also the seed of a search, which must not do worse."""
+    given, cap = problem.given, goal.memory or (goal.cluster.memory if goal.auto else None)
+    is_searched = goal.auto and problem.choices
+    is_seeded = not goal.dialect and (given.inputs or given.outputs or given.marks)
+    seed = propagate(problem) if is_seeded or not is_searched else None
+    found = [search(cap, seed)] if is_searched else []
+    found += [finish(seed)] if seed else []
+    found[0].cap = cap
+    refuse_excess(chosen := found[best_of(found)], goal)
+    return chosen
+
+
+def choose_whole(problem: Problem, goal: Goal, finish: Finish) -> Chosen:
+    def finished(assignment: Assignment) -> Chosen:
+        return Chosen(lowered := lower(assignment, goal.cluster), finish(lowered), assignment=assignment)
+
+    def searched(cap: int | None, seed: Assignment | None) -> Chosen:
         from spmd.planner.search.solve import search
 
-        cap = goal.memory or goal.cluster.memory
-        chosen = search(problem, goal.cluster, cap, donated, goal.time_limit, finish, goal.dialect)
-    else:
-        lowered = lower(propagate(problem), goal.cluster, donated)
-        chosen = Chosen(lowered, finish(lowered), cap=goal.memory)
-    refuse_excess(chosen, goal)
-    return chosen
+        return search(problem, goal.cluster, cap, goal.time_limit, finish, goal.dialect, seed)
+
+    return choose(problem, goal, finished, searched)
+
+
+def best_of(found: Sequence[Chosen]) -> int:
+    """Which to take of a searched plan and the baselines after it. That one gets the cap and the bound.
+
+    The search minimises a sum, in which overlap and fusion have no part, so a baseline can have the faster step.
+    """
+    searched, cap = found[0], found[0].cap
+    fitting = [n for n, x in enumerate(found) if found[1:] and (not cap or x.memory.peak_bytes <= cap)]
+    if not any(fitting):
+        return 0
+    steps = {n: timeline_of(found[n].program).seconds for n in fitting}
+    least = min(found[n].objective for n in fitting if n)
+    best = min((n for n in fitting if found[n].objective <= least * (1 + 1e-9)), key=steps.__getitem__)
+    if steps[best] > SLOWER_STEP * min(steps[n] for n in fitting if n):
+        best = min(fitting, key=steps.__getitem__)
+    found[best].cap, found[best].lower_bound = cap, min(searched.lower_bound or 0.0, least)
+    return best
 
 
 def refuse_excess(chosen: Chosen, goal: Goal) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from spmd.api.arguments import refuse_other_fixed, refuse_other_names, sizes_of
 from spmd.api.arrays import pick_communicator
-from spmd.api.choosing import Goal, choose, no_collection
+from spmd.api.choosing import Goal, choose_whole, no_collection
 from spmd.api.lowered import Lowered
 from spmd.api.nans import is_debugging_nans
 from spmd.api.nesting import TreeShape
@@ -21,11 +22,14 @@ from spmd.errors import Error, RetraceWarning
 from spmd.frontend.numpy.function import ArraySpec, TracedFunction, argument_names, trace, type_of
 from spmd.frontend.numpy.places import Route
 from spmd.frontend.numpy.tracer import raising
-from spmd.graph.ir import OUTSIDE, Graph
+from spmd.graph.ir import OUTSIDE, Graph, Layers
 from spmd.graph.patterns import Pattern
 from spmd.graph.tree import leaves, map_leaves, matching
 from spmd.mesh.process_mesh import ProcessMesh
+from spmd.planner.chosen import Chosen
 from spmd.planner.given import matched, pose
+from spmd.planner.layers import unrolled
+from spmd.planner.lower import lower
 from spmd.planner.pipeline.stages import Pipeline
 from spmd.planner.program import Program
 from spmd.rules.symbols import Symbolic, bound
@@ -72,6 +76,21 @@ class Origin:
 
     def for_saving(self, sizes: Mapping[str, int]) -> tuple[TracedFunction, Lowered]:
         return self.traced, self.at(sizes)
+
+    def unrolled(self) -> Origin:
+        """This with each layer written out, and with arguments and results of its own."""
+        if not self.traced.graph.layered:
+            return self
+        rolled = self.at({}).chosen
+        assert rolled.assignment
+        assignment, layers = unrolled(rolled.assignment), next(iter(self.traced.graph.layered.values()))
+        graph, program = assignment.problem.graph, lower(assignment, rolled.lowered.cluster)
+        traced = replace(self.traced, graph=graph, results=_by_layer(self.traced.results, layers, graph.outputs))
+        origin = Origin(self.function, self.names, traced, self.mesh, self._comm, self.fuses)
+        chosen = Chosen(program, self._finished(program, graph), rolled.lower_bound, rolled.cap)
+        lowered = Lowered(graph, lambda: origin.communicator, chosen, assignment.problem)
+        origin.first = Version(traced, lambda sizes: lowered)
+        return origin
 
     @property
     def communicator(self) -> Communicator:
@@ -228,7 +247,7 @@ class FromFunction(Origin):
             problem, chosen = choose_pipeline(graph, self.mesh, options.pipeline, *given, options.goal, finished)
         else:
             problem = pose(graph, self.mesh, *layouts, donated, self._held)
-            chosen = choose(problem, options.goal, donated, lambda x: finished(x, problem.graph))
+            chosen = choose_whole(problem, options.goal, lambda x: finished(x, problem.graph))
         return Lowered(problem.graph, lambda: self.communicator, chosen, problem)
 
     def _trace_again(self, sizes: Mapping[str, int]) -> TracedFunction:
@@ -236,6 +255,20 @@ class FromFunction(Origin):
         specs = {name: ArraySpec(*bound(graph.types[var], sizes)) for name, var in graph.inputs.items()}
         arguments = map_leaves(lambda _, name: (specs | self._numbers)[name], self._structure)
         return trace(self.function, arguments, self._options.strict, self._options.patterns)
+
+
+def _by_layer(results: Any, layers: Layers, names: Collection[str]) -> Any:
+    """Nested dicts of the names of outputs, with an entry for each layer that has one."""
+    if not isinstance(results, dict):
+        return results
+    found = {}
+    for is_layered, group in itertools.groupby(results.items(), lambda item: f".{layers}." in item[0]):
+        for layer, (key, x) in itertools.product(layers.each() if is_layered else [layers], group):
+            if not is_layered:
+                found[key] = _by_layer(x, layers, names)
+            elif (name := layers.renamed(x, layer)) in names:
+                found[layers.renamed(key, layer)] = name
+    return found
 
 
 def _globs(donate: object) -> list[str]:

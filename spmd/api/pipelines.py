@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
-from spmd.api.choosing import Goal, refuse_excess
+from spmd.api.choosing import Goal, choose
 from spmd.errors import Error
 from spmd.graph.ir import Graph
 from spmd.graph.tree import map_leaves
@@ -18,9 +19,8 @@ from spmd.planner.pipeline.parts import finished
 from spmd.planner.pipeline.placement import named_cuts, staged
 from spmd.planner.pipeline.stages import Pipeline, relocated, stage_meshes
 from spmd.planner.pipeline.tied import with_separate_totals
-from spmd.planner.problem import Problem
+from spmd.planner.problem import Assignment, Problem
 from spmd.planner.program import Program
-from spmd.planner.propagate import propagate
 
 # A search sees the plan before it is cut. If a stage does not fit, it is asked this often for a leaner one.
 RETRIES, MARGIN = 3, 0.9
@@ -62,26 +62,18 @@ def choose_pipeline(
         lowered = staged(whole, mesh, pipeline, given.ties, cuts, cap or goal.cluster.memory)
         return Chosen(lowered, finished(lowered, lambda part: finish(part, problem.graph)), bound, cap)
 
-    if goal.auto:
-        chosen = _searched(problem, goal, donated, cap, cut)
-    else:
-        chosen = cut(lower(propagate(problem), goal.cluster, donated))
-    refuse_excess(chosen, goal)
-    return problem, chosen
+    searched = partial(_searched, problem, goal, cut)
+    return problem, choose(problem, goal, lambda assignment: cut(lower(assignment, goal.cluster)), searched)
 
 
 def _searched(
-    problem: Problem,
-    goal: Goal,
-    donated: Collection[str],
-    cap: int | None,
-    cut: Callable[[Program, float | None], Chosen],
+    problem: Problem, goal: Goal, cut: Callable[..., Chosen], cap: int | None, seed: Assignment | None
 ) -> Chosen:
     """The first plan that fits once it is cut, or else the leanest. Cutting only adds steps, so the bound holds."""
     from spmd.planner.search.solve import search
 
     def within(allowed: int | None, seconds: float) -> Chosen:
-        return search(problem, goal.cluster, allowed, donated, seconds, lambda program: program, goal.dialect)
+        return search(problem, goal.cluster, allowed, seconds, lambda program: program, goal.dialect, seed)
 
     whole = within(None, goal.time_limit / (2 if cap else 1))
     best = cut(whole.lowered, whole.lower_bound)

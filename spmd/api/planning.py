@@ -13,6 +13,7 @@ from spmd.api.arguments import refuse_aliases, sizes_of
 from spmd.api.arrays import as_mesh
 from spmd.api.checking import Referee
 from spmd.api.choosing import goal_of, no_collection
+from spmd.api.lowered import Lowered
 from spmd.api.nans import is_debugging_nans, run_refusing_nans
 from spmd.api.nesting import TreeShape
 from spmd.api.origin import FromFunction, Options, Origin
@@ -92,10 +93,20 @@ class Plan:
     """What `spmd.plan` returns. Print it, call it like the function, or `check` it."""
 
     def __init__(self, origin: Origin) -> None:
-        self.mesh, self._origin, self._shown = origin.mesh, origin, origin.at(origin.nominal)
+        # Its figures and reports are those of `_shown`, in which layers may be scans.
+        self.mesh, self._source, self._shown = origin.mesh, origin, origin.at(origin.nominal)
         self._watch: Watch | None = None
         # That of the last call's arguments, which the next one most likely has too.
         self._last_shape: TreeShape | None = None
+
+    @cached_property
+    def _origin(self) -> Origin:
+        return self._source.unrolled()
+
+    @cached_property
+    def _lowered(self) -> Lowered:
+        """What runs."""
+        return self._shown if self._origin is self._source else self._origin.at({})
 
     @property
     def collectives(self) -> list[data.Collective]:
@@ -136,22 +147,25 @@ class Plan:
     def layouts(self) -> dict[str, DistAttr]:
         """The layout of each argument, by path."""
         program = self._shown.program
-        return {name: program.slots[slot].layout for name, slot in program.inputs.items()}
+        return {name: program.slots[slot].layout for name, slot in program.by_path(program.inputs).items()}
 
     @property
     def out_layouts(self) -> Any:
         """The layouts of the results, nested like them."""
-        program = self._shown.program
+        program = self._lowered.program
         return map_leaves(lambda _, name: program.slots[program.outputs[name]].layout, self._origin.traced.results)
 
     @cached_property
     def _view(self) -> View:
-        shown, origin = self._shown, self._origin
+        return self._view_of(self._shown)
+
+    def _view_of(self, shown: Lowered) -> View:
+        origin = self._source
         types = (origin.traced.graph if origin.holds(origin.nominal) else shown.graph).types
         return View(name_of(origin.function), shown.chosen, shown.timeline, types, origin.nominal, shown.problem)
 
     def __repr__(self) -> str:
-        return f"<plan of {name_of(self._origin.function)} on {self.mesh!r}: {len(self.collectives)} collectives>"
+        return f"<plan of {name_of(self._source.function)} on {self.mesh!r}: {len(self.collectives)} collectives>"
 
     def __str__(self) -> str:
         return joined(listing(self._view))
@@ -224,7 +238,7 @@ class Plan:
         save_plan(self._origin, path, sizes)
 
     def _referee(self) -> Referee:
-        return Referee(self._shown.graph, self._shown.executor)
+        return Referee(self._lowered.graph, self._lowered.executor)
 
     @property
     def _communicator(self) -> Communicator:

@@ -31,9 +31,9 @@ class Resident:
         self._arrays: dict[str, ShardedArray] = {name: arrays[name] for name in successors}
         self._blocks = {name: own_blocks(x) for name, x in self._arrays.items()}
         self._successors = [*successors.values()]
-        self._batch_names = plan._shown.program.inputs.keys() - arrays.keys()
+        self._batch_names = plan._lowered.program.inputs.keys() - arrays.keys()
         self._compared = sorted(self._batch_names)
-        _, ready, _ = plan._shown.ports.ready(arrays | dict.fromkeys(self._batch_names))
+        _, ready, _ = plan._lowered.ports.ready(arrays | dict.fromkeys(self._batch_names))
         self._stays = {*ready} == arrays.keys()
         self._other_results, self._nesting = [*leaves(results).values()], Nesting(results)
 
@@ -42,7 +42,7 @@ class Resident:
             return self._run(batch)
 
     def _run(self, batch: Any) -> dict[str, Any]:
-        plan, lowered, blocks = self.plan, self.plan._shown, self._blocks
+        plan, lowered, blocks = self.plan, self.plan._lowered, self._blocks
         given = {f"{self._batch_name}.{key}": x for key, x in batch.items()}
         is_untouched = all(map(is_, map(_HELD, self._arrays.values()), blocks.values()))
         if not (self._stays and is_untouched and given.keys() == self._batch_names):

@@ -59,7 +59,7 @@ class Programs:
     def structure(self) -> Any:
         graph = self.graph
         ends = graph.inputs, graph.outputs, graph.labels, graph.likes
-        return self.fuses, repr(graph.types), *ends, graph.loops, [*map(_without_values, graph.nodes)]
+        return self.fuses, repr(graph.types), *ends, graph.scans, [*map(_without_values, graph.nodes)]
 
     def varying_for(self, literals: Mapping[Var, Literal]) -> set[Var]:
         """The constants that must be inputs for it to serve a graph of its structure with these."""

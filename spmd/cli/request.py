@@ -85,7 +85,7 @@ class Request:
 
     def shown(self, made: Plan) -> View:
         """The plan's view. From here on, a model's step goes by the model's name."""
-        if not targets.is_function(self.target) and not isinstance(made._origin, FromFile):
+        if not targets.is_function(self.target) and not isinstance(made._source, FromFile):
             made._view = replace(made._view, name=self.target)
         return made._view
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from spmd.mesh.dist_attr import DistAttr
 from spmd.planner.program import Compute, Move, Program, walk
+from spmd.rules.ops.optimizer import PER_PARAMETER
 from spmd.rules.value import TensorType
-from spmd.train.optimizer import PER_PARAMETER
 
 PARAMETERS, WEIGHT = "state.params.", ".weight"
 # A tied table is read a second time, by the module of this name.

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from spmd.errors import Error, Source, user_line
-from spmd.graph.ir import Graph, Loop, Node, Var, ancestors, evaluate
+from spmd.graph.ir import Graph, Layers, Node, Scan, Var, ancestors, evaluate
 from spmd.graph.patterns import Pattern
 from spmd.rules.op import Op, freeze
 from spmd.rules.ops.elementwise import identity
@@ -29,13 +29,14 @@ class Builder(ABC):
         self.likes: dict[Var, Var] = {}
         self.guards: list[Guard] = []
         self.constants: set[Var] = set()
-        self.regions: list[Loop] = []
-        # The loops that are open now, and those that were open when each variable was made.
+        self.scans: list[Scan] = []
+        # The scans that are open now, and those that were open when each variable was made, but for those over layers.
         self.loops: tuple[int, ...] = ()
         self.scopes: list[tuple[int, ...]] = []
         # While a gradient is recorded, the forward node that it belongs to.
         self.differentiating: Node | None = None
-        self.dropping = False
+        self.dropping = 0
+        self.layered: dict[Var, Layers] = {}
 
     @abstractmethod
     def value(self, var: Var) -> Tensor:
@@ -54,9 +55,11 @@ class Builder(ABC):
             RECORDER.reset(tokens[0])
             GUARDS.reset(tokens[1])
 
-    def _new(self, kind: TensorType) -> Tensor:
+    def new(self, kind: TensorType, layers: Layers | None = None) -> Tensor:
+        if layers:
+            self.layered[len(self.types)] = layers
         self.types.append(kind)
-        self.scopes.append(self.loops)
+        self.scopes.append(() if layers else self.loops)
         return self.value(len(self.types) - 1)
 
     def can_see(self, var: Var) -> bool:
@@ -66,16 +69,44 @@ class Builder(ABC):
         if len(self.nodes) >= MAX_NODES:
             raise Error(f"The function has more than {MAX_NODES} ops. Replace Python loops with array operations.")
         frozen = freeze(attrs)
-        results = tuple(map(self._new, op.result_types(tuple(self.types[var] for var in inputs), frozen)))
+        loops = self.loops or self._around(inputs)
+        kinds = op.result_types(tuple([self.types[var] for var in inputs]), frozen)
+        results = tuple([self.new(kind, self.scans[loops[-1]].layers if loops else None) for kind in kinds])
         outputs, forward = tuple(result.variable for result in results), self.differentiating
         source: Source | None = forward.source if forward else user_line()
         rewrite, place = (forward.rewrite, forward.place) if forward else (None, outputs[0])
         self.nodes.append(
-            Node(op, inputs, outputs, frozen, source, bool(forward), self.loops, rewrite, place, self.dropping)
+            Node(op, inputs, outputs, frozen, source, bool(forward), loops, rewrite, place, self.dropping)
         )
         if self.constants.issuperset(inputs) and not _has_symbol(frozen):
             self.constants.update(outputs)
         return results
+
+    def _around(self, inputs: Sequence[Var]) -> tuple[int, ...]:
+        """An op on a value that each layer has lies in a scan over those layers, with its like before it."""
+        if not self.layered or not (layers := next(filter(None, map(self.layered.get, inputs)), None)):
+            return ()
+        last = self.nodes[-1] if self.nodes else None
+        is_open = last and last.loops == (len(self.scans) - 1,) and last.backward == bool(self.differentiating)
+        if not (is_open and self.scans[-1] == Scan(layers.rounds, layers=layers)):
+            self.scans.append(Scan(layers.rounds, layers=layers))
+        return (len(self.scans) - 1,)
+
+    @contextmanager
+    def inserting(self, position: int, loops: tuple[int, ...]) -> Iterator[None]:
+        """What is recorded meanwhile goes before the node at `position`, in these scans."""
+        end, outer, self.loops = len(self.nodes), self.loops, loops
+        try:
+            yield
+        finally:
+            self.loops, new = outer, self.nodes[end:]
+            del self.nodes[end:]
+            self.nodes[position:position] = new
+
+    def extent(self, scan: int) -> range:
+        """The positions of a scan's nodes."""
+        stop = next(index for index in reversed(range(len(self.nodes))) if scan in self.nodes[index].loops) + 1
+        return range(next((i + 1 for i in reversed(range(stop)) if scan not in self.nodes[i].loops), 0), stop)
 
     def fold(self, var: Var) -> Any:
         # A constant is the same in every round of a loop.
@@ -88,7 +119,9 @@ class Builder(ABC):
         return self.whole_graph(results).without(lambda node: node.op is identity)
 
     def whole_graph(self, outputs: Mapping[str, Var]) -> Graph:
-        parts = tuple(self.nodes), tuple(self.regions), self.labels, tuple(self.guards), self.likes
+        # The results that each layer has are made in a last scan.
+        scans = (*self.scans, *(Scan(x.rounds, layers=x) for x in dict.fromkeys(self.layered.values())))
+        parts = tuple(self.nodes), scans, self.labels, tuple(self.guards), self.likes, self.layered
         return Graph(tuple(self.types), self.inputs, outputs, *parts)
 
 

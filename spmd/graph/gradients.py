@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
+
+import numpy as np
 
 from spmd.errors import Error
 from spmd.graph.builder import Builder
-from spmd.graph.ir import Node, Var, mark_of
+from spmd.graph.ir import Node, Var
+from spmd.graph.recomputation import ForwardValues
+from spmd.graph.scans import record_scan
 from spmd.rules.op import call
 from spmd.rules.ops.elementwise import cast
 from spmd.rules.ops.shape import broadcast_to
@@ -19,35 +24,80 @@ def backpropagate(
     builder: Builder, seeds: dict[Var, Tensor], nodes: list[Node], sources: set[Var]
 ) -> dict[Var, Tensor]:
     """The gradient of each source that the seeds depend on through `nodes`."""
-    active, totals = set(sources), dict(seeds)
-    for node in nodes:
-        if not active.isdisjoint(node.inputs):
-            if node.loops != builder.loops:
-                raise Error("A gradient cannot pass through a repeated region. Take it inside.", node.source)
-            active.update(var for var in node.outputs if builder.types[var].dtype.kind not in "biu")
-    weights = {node.outputs[0]: node for node in nodes if (mark := mark_of(node)) and mark.weight}
-    replay = Replay(builder, nodes)
-
-    def operand(var: Var) -> Tensor:
-        if (node := weights.get(var)) and not node.dropped:
-            return builder.record(node.op, node.inputs, dict(node.attrs))[0]
-        return builder.value(replay(var))
-
-    outer = builder.differentiating
+    backward, outer = _Backward(builder, dict(seeds), nodes, sources), builder.differentiating
     try:
-        for node in reversed(nodes):
-            incoming = [totals.pop(var, None) for var in node.outputs]
-            if all(dy is None for dy in incoming) or active.isdisjoint(node.inputs):
-                continue
-            builder.differentiating = node
-            operands, results = [*map(operand, node.inputs)], tuple(builder.value(replay(x)) for x in node.outputs)
-            for var, dx in zip(node.inputs, _through(node, incoming, operands, results)):
-                if dx is not None and var in active:
-                    dx = _as_gradient_of(dx, builder.types[var])
-                    totals[var] = totals[var] + dx if var in totals else dx
+        backward.through(nodes, len(builder.loops))
     finally:
         builder.differentiating = outer
-    return totals
+    return backward.totals
+
+
+class _Backward:
+    def __init__(self, builder: Builder, totals: dict[Var, Tensor], nodes: list[Node], sources: set[Var]) -> None:
+        self.builder, self.totals, self.forward = builder, totals, ForwardValues(builder, nodes)
+        carries = [carry for scan in builder.scans for carry in scan.carries]
+        # A scan's own gradient passes these.
+        self.skipped = {var for carry in carries for var in (carry.current, carry.final)}
+        self.active, count = {*sources}, 0
+        while count < len(self.active):
+            count = len(self.active)
+            for node in (node for node in nodes if not self.active.isdisjoint(node.inputs)):
+                self.active.update(var for var in node.outputs if builder.types[var].dtype.kind not in "biu")
+            self.active.update(carry.current for carry in carries if carry.next in self.active)
+            count = count if carries else len(self.active)
+
+    def through(self, nodes: Sequence[Node], depth: int) -> None:
+        for scan, group in itertools.groupby(reversed(nodes), lambda node: node.loops[depth : depth + 1]):
+            if scan:
+                self._scan(scan[0], [*group][::-1], depth)
+            else:
+                for node in (node for node in group if node.outputs[0] not in self.skipped):
+                    self._node(node)
+
+    def _node(self, node: Node) -> None:
+        builder, totals = self.builder, self.totals
+        incoming = [totals.pop(var, None) for var in node.outputs]
+        if all(dy is None for dy in incoming) or self.active.isdisjoint(node.inputs):
+            return
+        builder.differentiating = node
+        operands = [builder.value(self.forward.operand(var)) for var in node.inputs]
+        results = tuple(builder.value(self.forward.read(var)) for var in node.outputs)
+        for var, dx in zip(node.inputs, _through(node, incoming, operands, results)):
+            if dx is None or var not in self.active:
+                continue
+            if callable(dx):
+                totals[var] = dx(self._taken(var))
+            else:
+                dx = _as_gradient_of(dx, builder.types[var])
+                totals[var] = totals[var] + dx if var in totals else dx
+
+    def _taken(self, var: Var) -> Tensor:
+        """Its gradient so far."""
+        shape, dtype = self.builder.types[var]
+        total = self.totals.pop(var, None)
+        return broadcast_to(self.builder.lift(np.zeros((), dtype)), shape=shape) if total is None else total
+
+    def _scan(self, number: int, body: list[Node], depth: int) -> None:
+        """Its gradient is a scan the other way. That carries those of its carries, and of what all its rounds read."""
+        builder, totals, scan = self.builder, self.totals, self.builder.scans[number]
+        carries, inside = [x for x in scan.carries if x.current in self.active], {x for n in body for x in n.outputs}
+        if totals.keys().isdisjoint([*inside, *(carry.final for carry in carries)]):
+            return
+        own = inside.union(carry.start for carry in scan.carries)
+        read = dict.fromkeys(var for node in body for var in node.inputs if var in self.active and var not in own)
+        shared = [var for var in read if var not in builder.layered]
+
+        def one_round(index: Tensor, values: list[Tensor]) -> list[Tensor]:
+            totals.update(zip([*(carry.next for carry in carries), *shared], values))
+            self.forward.enter(scan, index)
+            self.through(body, depth + 1)
+            builder.differentiating = body[0]
+            return [*map(self._taken, [*(carry.current for carry in carries), *shared])]
+
+        builder.differentiating = body[-1]
+        first = [*map(self._taken, [*(carry.final for carry in carries), *shared])]
+        _, last = record_scan(builder, scan._replace(carries=(), reverse=not scan.reverse), one_round, first)
+        totals.update(zip([*(carry.start for carry in carries), *shared], last))
 
 
 def _through(
@@ -77,27 +127,3 @@ def _as_gradient_of(dx: Tensor, operand: TensorType) -> Tensor:
         dx = dx.sum(stretched, keepdims=True)
     dx = cast(dx, operand.dtype)
     return dx if same_shape(dx.shape, operand.shape) else broadcast_to(dx, shape=operand.shape)
-
-
-class Replay:
-    """Records the ops of dropped values once more, when the backward pass first reads them."""
-
-    def __init__(self, builder: Builder, nodes: Sequence[Node]) -> None:
-        self.builder = builder
-        self.makers = {var: node for node in nodes if node.dropped for var in node.outputs}
-        self.copies: dict[Var, Var] = {}
-
-    def __call__(self, wanted: Var) -> Var:
-        builder, copies = self.builder, self.copies
-        pending = [wanted] if wanted in self.makers else []
-        while pending:
-            if (var := pending.pop()) in copies:
-                continue
-            node = self.makers[var]
-            if missing := [operand for operand in node.inputs if operand in self.makers and operand not in copies]:
-                pending += [var, *reversed(missing)]
-                continue
-            results = builder.record(node.op, tuple(copies.get(x, x) for x in node.inputs), dict(node.attrs))
-            builder.nodes[-1] = builder.nodes[-1]._replace(source=node.source, rewrite=node.rewrite)
-            copies |= {old: new.variable for old, new in zip(node.outputs, results)}
-        return copies.get(wanted, wanted)

@@ -1,31 +1,35 @@
-"""A traced program: ops in order, on numbered variables."""
+"""A program: ops in order on numbered variables, the scans that they lie in, and the marks that take layouts."""
 
 from __future__ import annotations
 
-import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from spmd.errors import Error, Source
 from spmd.mesh.block import Array
+from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.rules.draw import example
 from spmd.rules.op import Attrs, Op, moves, op
+from spmd.rules.ops.elementwise import copy
 from spmd.rules.recorder import RECORDER
 from spmd.rules.strategies import Call
 from spmd.rules.symbols import Guard, bound
 from spmd.rules.value import TensorType
 
 Var = int
+# How results are named, the new values of arguments that were written to, and inputs that are no arguments.
+RESULT, WRITTEN, OUTSIDE = "out", "written:", "outside:"
 
 
 class Node(NamedTuple):
-    """`loops` numbers the repeated regions that the node is in, outermost first.
+    """`loops` numbers the scans that the node is in, outermost first.
 
     `rewrite` is the pattern that it comes from, and the variable that this replaced. `place` grows along the
-    forward pass, and a backward node has that of the node which it serves. The results of a `dropped` node are
-    computed again for the backward pass.
+    forward pass, and a backward node has that of the node which it serves. `dropped` counts the calls of
+    `recompute` around it: its results are then computed again for the backward pass.
     """
 
     op: Op
@@ -37,11 +41,11 @@ class Node(NamedTuple):
     loops: tuple[int, ...] = ()
     rewrite: tuple[str, Var] | None = None
     place: int = 0
-    dropped: bool = False
+    dropped: int = 0
 
 
 class Carry(NamedTuple):
-    """A value that a loop hands from round to round: before it, in a round, after a round, after it."""
+    """A value that a scan hands from round to round: before it, in a round, after a round, after it."""
 
     start: Var
     current: Var
@@ -49,9 +53,43 @@ class Carry(NamedTuple):
     final: Var
 
 
-class Loop(NamedTuple):
+class Layers(NamedTuple):
+    """Rounds that each have arrays of their own. One variable stands for them all, and has `.0-79.` in its name."""
+
+    start: int
+    stop: int
+
+    def __str__(self) -> str:
+        return f"{self.start}-{self.stop - 1}" if self.rounds > 1 else str(self.start)
+
+    @property
+    def rounds(self) -> int:
+        return self.stop - self.start
+
+    def each(self) -> list[Layers]:
+        return [Layers(layer, layer + 1) for layer in range(self.start, self.stop)]
+
+    def renamed(self, name: str, part: Layers) -> str:
+        return name.replace(f".{self}.", f".{part}.", 1)
+
+
+def first_layer(name: str) -> str:
+    """For one array that is named after some layers, as a group's beta powers are after its first member."""
+    return re.sub(r"\.(\d+)-\d+\.", r".\1.", name)
+
+
+class Scan(NamedTuple):
+    """A region that runs `rounds` times, the last first if `reverse`. Its first carry is the round's number.
+
+    A scan over `layers` has no such number, and is written out before it runs. What a round makes can be read in
+    that round of any later scan over the same layers. An op's random `key` grows by `key_stride` with each layer.
+    """
+
     rounds: int
-    carries: tuple[Carry, ...]
+    carries: tuple[Carry, ...] = ()
+    reverse: bool = False
+    layers: Layers | None = None
+    key_stride: int = 0
 
 
 @dataclass(frozen=True)
@@ -60,29 +98,31 @@ class Graph:
     inputs: Mapping[str, Var]
     outputs: Mapping[str, Var]
     nodes: tuple[Node, ...]
-    loops: tuple[Loop, ...] = ()
+    scans: tuple[Scan, ...] = ()
     labels: Mapping[Var, str] = field(default_factory=dict)
     guards: tuple[Guard, ...] = ()
     # A value made in the shape of another, as by `zeros_like`, takes that one's layout unless its readers object.
     likes: Mapping[Var, Var] = field(default_factory=dict)
+    # The variables that stand for one array in each of some layers.
+    layered: Mapping[Var, Layers] = field(default_factory=dict)
+    # For a variable that planning added, to reshard or to recompute a value, the one that was traced.
+    originals: Mapping[Var, Var] = field(default_factory=dict)
 
     def call(self, node: Node) -> Call:
         return Call(node.op, tuple(self.types[var] for var in node.inputs), node.attrs)
 
-    def rounds(self, node: Node) -> int:
-        """How often the node runs."""
-        return math.prod(self.loops[loop].rounds for loop in node.loops)
+    @property
+    def carried(self) -> set[Var]:
+        return {var for scan in self.scans for carry in scan.carries for var in carry}
 
     def with_sizes(self, sizes: Mapping[str, int]) -> Graph:
         """This graph with numbers in place of its symbols."""
         nodes = tuple(node._replace(attrs=bound(node.attrs, sizes)) for node in self.nodes)
-        return replace(self, types=bound(self.types, sizes), nodes=nodes, loops=bound(self.loops, sizes), guards=())
+        return replace(self, types=bound(self.types, sizes), nodes=nodes, scans=bound(self.scans, sizes), guards=())
 
     def without(self, is_identity: Callable[[Node], bool]) -> Graph:
         """This graph without the identities that `is_identity` picks, and without what no result needs."""
-        carried = {var for loop in self.loops for carry in loop.carries for var in carry}
-        same: dict[Var, Var] = {}
-        nodes = []
+        carried, same, nodes = self.carried, dict[Var, Var](), []
         for node in self.nodes:
             inputs = tuple(same.get(var, var) for var in node.inputs)
             if is_identity(node) and node.outputs[0] not in carried:
@@ -92,17 +132,17 @@ class Graph:
         outputs = {name: same.get(var, var) for name, var in self.outputs.items()}
         labels = {same.get(var, var): label for var, label in self.labels.items()}
         likes = {same.get(var, var): same.get(model, model) for var, model in self.likes.items()}
-        kept = ancestors(nodes, outputs.values(), self.loops)
+        kept = ancestors(nodes, outputs.values(), self.scans)
         live = {var for node in kept for var in node.outputs}
-        loops = tuple(Loop(x.rounds, tuple(c for c in x.carries if c.next in live)) for x in self.loops)
-        return replace(self, outputs=outputs, nodes=kept, labels=labels, loops=loops, likes=likes)
+        scans = tuple(x._replace(carries=tuple(c for c in x.carries if c.next in live)) for x in self.scans)
+        return replace(self, outputs=outputs, nodes=kept, labels=labels, scans=scans, likes=likes)
 
 
-def ancestors(nodes: Sequence[Node], wanted: Iterable[Var], loops: Sequence[Loop] = ()) -> tuple[Node, ...]:
+def ancestors(nodes: Sequence[Node], wanted: Iterable[Var], scans: Sequence[Scan] = ()) -> tuple[Node, ...]:
     """The nodes that the wanted variables depend on, in order."""
     makers = {var: index for index, node in enumerate(nodes) for var in node.outputs}
-    also = {c.current: (c.next,) for loop in loops for c in loop.carries}
-    also |= {c.next: (c.current,) for loop in loops for c in loop.carries}
+    also = {c.current: (c.next,) for scan in scans for c in scan.carries}
+    also |= {c.next: (c.current,) for scan in scans for c in scan.carries}
     pending, kept = list(wanted), set()
     while pending:
         if (index := makers.get(var := pending.pop())) is not None and index not in kept:
@@ -112,24 +152,35 @@ def ancestors(nodes: Sequence[Node], wanted: Iterable[Var], loops: Sequence[Loop
 
 
 def evaluate(graph: Graph, inputs: Mapping[str, Array], keep: bool = False) -> dict[Var, Array]:
-    """The single-process run of the plain kernels. It holds the results, and with `keep` all the rest."""
+    """The single-process run of the reference kernels. It holds the results, and with `keep` all the rest."""
     values = {var: inputs[name] for name, var in graph.inputs.items()}
-    nodes, wanted = graph.nodes, set(graph.outputs.values())
+    nodes, wanted, carries = graph.nodes, {*graph.outputs.values()}, [c for x in graph.scans for c in x.carries]
     last_use = {var: index for index, node in enumerate(nodes) for var in node.inputs}
     looped = {var for node in nodes if node.loops for var in node.inputs}
+    # A stack of rows is updated where it lies, since a copy in each round would take quadratic time.
+    stacks = {c.current for c in carries} - {node.inputs[0] for node in nodes if node.op.view}
+    updated = {x.outputs[0] for i, x in enumerate(nodes) if x.op.in_place and x.inputs[0] in stacks
+               and last_use[x.inputs[0]] == i}  # fmt: skip
+    nexts = {c.next for c in carries}
 
     def run(index: int, depth: int) -> int:
-        """Runs the nodes of the loop that starts at `index`, once. Returns the index after them."""
+        """Runs the nodes of the scan that starts at `index`, once. Returns the index after them."""
         within = nodes[index].loops[:depth]
         while index < len(nodes) and (node := nodes[index]).loops[:depth] == within:
             if len(node.loops) > depth:
-                loop, first = graph.loops[node.loops[depth]], index
-                for _ in range(loop.rounds):
+                scan, first = graph.scans[node.loops[depth]], index
+                for _ in range(scan.rounds):
                     index = run(first, depth + 1)
-                    values.update({carry.start: values[carry.next] for carry in loop.carries})
+                    values.update({carry.start: values[carry.next] for carry in scan.carries})
                 continue
+            operands, (result, *_) = [values[var] for var in node.inputs], node.outputs
             try:
-                values.update(zip(node.outputs, node.op.evaluate([values[v] for v in node.inputs], node.attrs)))
+                if node.op.in_place and result in updated:
+                    values[result] = node.op.in_place(*operands)
+                elif result in nexts and node.inputs[0] in updated and node.op is copy:
+                    values[result] = operands[0]
+                else:
+                    values.update(zip(node.outputs, node.op.evaluate(operands, node.attrs)))
             except Error as error:
                 error.source = node.source or error.source
                 raise
@@ -146,10 +197,6 @@ def evaluate(graph: Graph, inputs: Mapping[str, Array], keep: bool = False) -> d
     finally:
         RECORDER.reset(token)
     return values
-
-
-# How results are named, the new values of arguments that were written to, and inputs that are no arguments.
-RESULT, WRITTEN, OUTSIDE = "out", "written:", "outside:"
 
 
 class Mark(NamedTuple):
@@ -175,3 +222,12 @@ marked.gradient(lambda dy, x, *, mark: dy if mark.weight else marked(dy, mark=ma
 
 def mark_of(node: Node) -> Mark | None:
     return dict(node.attrs)["mark"] if node.op is marked else None
+
+
+@op("... -> ...", linear=moves("x"), view=True)
+def resharded(x: Array, *, via: tuple[DistAttr, ...] = ()) -> Array:
+    """A value in a layout of its own, which it reaches through those of `via`. Only that move is left in a program."""
+    return x
+
+
+resharded.gradient(lambda dy, x: dy)

@@ -63,7 +63,7 @@ def _has_float(attribute: Any) -> bool:
 
 def _unsigned_zeros(graph: Graph, calls: Sequence[Call], gains: Sequence[dict[Linearity, Interval]]) -> set[Var]:
     """The values that cannot be -0, and those whose zeros lose their sign before anything can tell."""
-    carried = {var for loop in graph.loops for carry in loop.carries for var in carry}
+    carried = graph.carried
     found: set[Var] = set()
     for node, call, own in zip(graph.nodes, calls, gains):
         if _is_never_negative_zero(call, [var in found for var in node.inputs], own):
@@ -90,7 +90,7 @@ class _Bounds:
     """The least and the greatest element that a value can have, whatever the arguments."""
 
     def __init__(self, graph: Graph) -> None:
-        carried = {var for loop in graph.loops for carry in loop.carries for var in carry}
+        carried = graph.carried
         self.types = graph.types
         # A user's kernel is not run for planning.
         built_in = (node for node in graph.nodes if OPS.get(node.op.name) is node.op)

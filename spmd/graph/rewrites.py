@@ -19,7 +19,7 @@ def rewrite(builder: Builder, first: int, wanted: Collection[Var]) -> None:
     if not builder.patterns:
         return
     old, renamed = builder.nodes[first:], dict[Var, Var]()
-    needed, nodes = {*map(id, ancestors(old, wanted, builder.regions))}, {}
+    needed, nodes = {*map(id, ancestors(old, wanted, builder.scans))}, {}
     for index, node in enumerate(old):
         if node.op is identity and builder.scopes[node.inputs[0]] == node.loops:
             renamed[node.outputs[0]] = renamed.get(node.inputs[0], node.inputs[0])

@@ -41,17 +41,17 @@ def infer(
         for ends, xs in ((graph.inputs, inputs), (graph.outputs, outputs))
     ]
     problem = Problem(graph, mesh, Given(known[0], known[1], allow_partial_results=True))
-    solution = propagate(problem)
+    assignment = propagate(problem)
     read = [
-        next((solution.strategies[index].inputs[operand] for index, operand in problem.readers[var]), None)
+        next((assignment.strategies[index].inputs[operand] for index, operand in problem.readers[var]), None)
         for var in graph.inputs.values()
     ]
-    program, made = lower(solution), []
+    program, made = lower(assignment), []
     for name, var in graph.outputs.items():
         index, result = problem.makers[var]
         # An argument that is returned as it is has no op to make it.
         is_computed = problem.choices[index].node is not None
         made.append(
-            solution.strategies[index].outputs[result] if is_computed else program.slots[program.outputs[name]].layout
+            assignment.strategies[index].outputs[result] if is_computed else program.slots[program.outputs[name]].layout
         )
     return Answer(read, made, program)

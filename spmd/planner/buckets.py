@@ -11,15 +11,16 @@ LARGEST_MEMBER = 1 << 16
 BUCKET_BYTES = 1 << 19
 
 
-def fill_buckets(program: Program, steps: Sequence[Step]) -> list[Step]:
+def fill_buckets(program: Program, steps: Sequence[Step], layers: int = 1) -> list[Step]:
+    """If the steps are those of each of several `layers`, what is left at the end waits for the other layers' too."""
     done: list[Step] = []
     buckets: dict[object, list[Move]] = {}
     sizes: dict[object, int] = {}
     awaited: dict[int, object] = {}
 
-    def send(key: object) -> None:
+    def send(key: object, sharers: int = 1) -> None:
         *others, last = moves = buckets.pop(key)
-        done.extend([*(move._replace(bucketed=True) for move in others), last])
+        done.extend([*(move._replace(bucketed=True) for move in others), last._replace(sharers=sharers)])
         del sizes[key]
         for move in moves:
             del awaited[move.writes[0]]
@@ -38,7 +39,7 @@ def fill_buckets(program: Program, steps: Sequence[Step]) -> list[Step]:
         buckets.setdefault(key, []).append(step)
         sizes[key], awaited[step.writes[0]] = sizes.get(key, 0) + size, key
     while buckets:
-        send(next(iter(buckets)))
+        send(left := next(iter(buckets)), min(layers, BUCKET_BYTES // sizes[left]))
     return done
 
 

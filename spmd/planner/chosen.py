@@ -11,7 +11,8 @@ from spmd.mesh.block import Shape
 from spmd.planner.buckets import LARGEST_MEMBER
 from spmd.planner.costs import hop_seconds, total_seconds
 from spmd.planner.memory import Memory, memory_of
-from spmd.planner.program import Compute, Move, Program, walk
+from spmd.planner.problem import Assignment
+from spmd.planner.program import Compute, Move, Program, Repeat, walk
 from spmd.rules.ops.elementwise import copy
 
 # Makes the plan that runs from the lowered one, as local fusion does.
@@ -26,6 +27,8 @@ class Chosen:
     program: Program
     lower_bound: float | None = None
     cap: int | None = None
+    # What it was lowered from, unless it was loaded or cut into stages.
+    assignment: Assignment | None = None
 
     @cached_property
     def objective(self) -> float:
@@ -44,12 +47,15 @@ def _shared_starts(program: Program) -> float:
     """The latencies that the objective of a gradient's plan leaves out, because buckets share them.
 
     They are those of small results, and of small tensors that set out in the backward pass and are read only after it.
+    Those in a loop count in full.
     """
     steps, seconds = list(walk(program.steps)), 0.0
     ops = [number for number, (step, _) in enumerate(steps) if isinstance(step, Compute)]
     if (last := max((number for number in ops if steps[number][0].backward), default=None)) is None:
         return 0.0
     end, first_read = min((number for number in ops if number > last), default=len(steps)), dict[int, float]()
+    loops = (x for x in program.steps if isinstance(x, Repeat) and not x.layers)
+    looped = {step.writes[0] for loop in loops for step, _ in walk(loop.steps)}
     for number, (step, rounds) in reversed(list(enumerate(steps))):
         only_moves = isinstance(step, Move) or step.op is copy
         read = first_read.get(step.writes[0], math.inf) if only_moves else number
@@ -57,5 +63,5 @@ def _shared_starts(program: Program) -> float:
             first_read[slot] = min(first_read.get(slot, math.inf), read)
         if isinstance(step, Move) and not step.hop.is_local and (read == math.inf or number < end <= read):
             is_small = fits_a_bucket(step.hop.source.shape, program.slots[step.reads[0]].dtype.itemsize)
-            seconds += is_small * rounds * hop_seconds(step.hop, 0, program.cluster)
+            seconds += (is_small and step.writes[0] not in looped) * rounds * hop_seconds(step.hop, 0, program.cluster)
     return seconds

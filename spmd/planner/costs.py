@@ -57,7 +57,8 @@ def step_seconds(program: Program, step: Compute | Move) -> float:
     if isinstance(step, Move):
         seconds = hop_seconds(step.hop, program.slots[step.reads[0]].dtype.itemsize, program.cluster)
         # The last move of a bucket pays for the start.
-        return seconds - hop_seconds(step.hop, 0, program.cluster) if step.bucketed else seconds
+        saved = 1 if step.bucketed else 1 - 1 / step.sharers
+        return seconds - saved * hop_seconds(step.hop, 0, program.cluster) if saved else seconds
     return 0.0 if step.is_view else _compute_seconds(step.op, step.attrs, *_placed(program, step), program.cluster)
 
 

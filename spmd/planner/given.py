@@ -57,6 +57,7 @@ def pose(
         raise Error("layouts must be a dict from argument names to layouts, as in {'x': 'dp,_'}.")
     arguments = (name for name in graph.inputs if not name.startswith(OUTSIDE))
     specs = matched(flattened(layouts), {*arguments, *graph.labels.values()}, "layouts")
+    is_model = any(mark.weight for mark in map(mark_of, graph.nodes) if mark)
     graph = graph.without(lambda node: bool((mark := mark_of(node)) and mark.name and mark.name not in specs))
 
     def parsed(spec: LayoutSpec, var: int, name: str, on: ProcessMesh = mesh) -> DistAttr:
@@ -87,7 +88,7 @@ def pose(
                 raise Error(error.message, node.source) from None
     ties = {name: name.removeprefix(WRITTEN) for name in graph.outputs if name not in results}
     ties |= _successors(graph, [name for name in graph.outputs if name in results - {*outputs}], donated)
-    return Problem(graph, mesh, Given(inputs, outputs, marks, ties))
+    return Problem(graph, mesh, Given(inputs, outputs, marks, ties, frozenset(donated), is_model))
 
 
 def _result_pattern(pattern: str, results: Collection[str]) -> str:

@@ -43,6 +43,12 @@ class _Liveness:
             now = len(self.steps)
             if isinstance(step, Repeat):
                 self._visit(step.steps)
+                if step.layers:
+                    # It is never run as a loop, and only what all the layers share outlasts its last reader.
+                    own, slots = {self.base[old] for old, _ in step.carried}, self.program.slots
+                    kept = [x for x, last in self.last.items() if self.born[x] < now <= last and x not in own]
+                    self.last |= {slot: len(self.steps) - 0.5 for slot in kept if slots[slot].layers != step.layers}
+                    continue
                 self.carried += [(old, new, self.last[self.base[old]]) for old, new in step.carried]
                 # The next round reads again what came from outside, and the carried values are copied last.
                 kept = [slot for slot, last in self.last.items() if self.born[slot] < now <= last]

@@ -1,40 +1,41 @@
-"""Turns chosen strategies into a `Program`: ops in order, and between them the reshards, each with its reason."""
+"""Turns an `Assignment` into a `Program`: ops in order, and between them the reshards, each with its reason."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 
-from spmd.graph.ir import Node, Var, mark_of
+from spmd.graph.ir import Node, Var, mark_of, resharded
 from spmd.mesh.cluster import ONE_HOST, Cluster
 from spmd.mesh.dist_attr import DistAttr
-from spmd.mesh.reshard import Hops, plan_reshard
+from spmd.mesh.reshard import plan_reshard
 from spmd.planner.half_precision import with_wide_parts
+from spmd.planner.problem import Assignment
 from spmd.planner.program import Compute, Move, Program, Repeat, Slot, Step
-from spmd.planner.propagate import Solution, stages_of
+from spmd.planner.propagate import stages_of
 from spmd.planner.reshard_tree import reshard_tree
 from spmd.rules.ops.elementwise import copy
 from spmd.rules.strategies import Strategy
 
 
-def lower(solution: Solution, cluster: Cluster = ONE_HOST, donated: Collection[str] = ()) -> Program:
-    return assemble(Lowering(solution, Builder(cluster)), donated)
-
-
-def assemble(lowering: Lowering, donated: Collection[str]) -> Program:
-    problem, graph, builder = lowering.problem, lowering.graph, lowering.builder
+def lower(assignment: Assignment, cluster: Cluster = ONE_HOST, owned: bool = True) -> Program:
+    """Results own their memory, so that a later call cannot change them, unless they need not be `owned`."""
+    problem, builder = assignment.problem, Builder(cluster)
+    lowering, graph = Lowering(assignment, builder), problem.graph
     inputs = {
-        name: builder.slot(Slot(name, graph.types[var].dtype, lowering.made(var), var))
+        name: builder.slot(Slot(name, graph.types[var].dtype, lowering.made(var), var, graph.layered.get(var)))
         for name, var in graph.inputs.items()
     }
-    outputs, spent = {}, {inputs[name] for name in donated}
-    # A result owns its memory, so that a later call cannot change it. A donated argument can hand over its own.
-    taken = set(inputs.values()) - spent
-    for name, slot in zip(graph.outputs, lowering.run(list(inputs.values()))):
-        outputs[name] = builder.copy_of(slot) if slot in taken or slot in builder.views else slot
-        taken.add(outputs[name])
-    steps = tuple(builder.open[0])
-    program = Program(problem.mesh, builder.cluster, tuple(builder.slots), inputs, outputs, steps, frozenset(donated))
-    return with_wide_parts(program, is_model=bool(problem.weights))
+    # A donated argument can hand over its memory.
+    taken = {slot for name, slot in inputs.items() if name not in problem.given.donated}
+
+    def own(slot: int) -> int:
+        taken.add(slot := builder.copy_of(slot) if slot in taken or slot in builder.views else slot)
+        return slot
+
+    outputs = dict(zip(graph.outputs, lowering.run([*inputs.values()], own if owned else int)))
+    parts = tuple(builder.slots), inputs, outputs, tuple(builder.open[0]), problem.given.donated
+    return with_wide_parts(Program(problem.mesh, cluster, *parts), problem.given.is_model)
 
 
 class Builder:
@@ -63,9 +64,9 @@ class Builder:
 class Lowering:
     """Lowers one graph: the user's, or, `within` one of its nodes, that op's decomposition."""
 
-    def __init__(self, solution: Solution, builder: Builder, within: Node | None = None, name: str = "") -> None:
-        self.problem, self.strategies, self.builder = solution.problem, solution.strategies, builder
-        self.graph, self.within, self.name = solution.problem.graph, within, name
+    def __init__(self, assignment: Assignment, builder: Builder, within: Node | None = None, name: str = "") -> None:
+        self.problem, self.strategies, self.builder = assignment.problem, assignment.strategies, builder
+        self.graph, self.within, self.name = assignment.problem.graph, within, name
         self.copies: dict[Var, dict[DistAttr, int]] = {}
         self.depths: dict[Var, int] = {}
         self.loops: tuple[int, ...] = ()
@@ -75,16 +76,18 @@ class Lowering:
         index, result = self.problem.makers[var]
         return self.strategies[index].outputs[result]
 
-    def run(self, inputs: Sequence[int]) -> list[int]:
+    def run(self, inputs: Sequence[int], result: Callable[[int], int] = int) -> list[int]:
         for var, slot in zip(self.graph.inputs.values(), inputs):
             self.define(var, slot)
+            self.depths[var] += var in self.graph.layered
         outputs = []
         for index, choice in enumerate(self.problem.choices):
-            self.enter(choice.node.loops if choice.node else ())
+            self.enter(choice.loops)
             if choice.node:
                 self._lower(index, choice.node)
             elif choice.reads:
-                outputs.append(self._obtain(choice.reads[0], self.strategies[index].inputs[0], index))
+                outputs.append(result(self._obtain(choice.reads[0], self.strategies[index].inputs[0], index)))
+        self.enter(())
         return outputs
 
     def define(self, var: Var, slot: int) -> None:
@@ -92,11 +95,11 @@ class Lowering:
 
     def enter(self, loops: tuple[int, ...]) -> None:
         while self.loops != loops[: len(self.loops)]:
-            loop, self.loops = self.graph.loops[self.loops[-1]], self.loops[:-1]
-            carried = tuple((self.own(carry.start), self.own(carry.next)) for carry in loop.carries)
-            steps = tuple(self.builder.open.pop())
-            self.builder.open[-1].append(Repeat(loop.rounds, steps, carried))
-            for carry in loop.carries:
+            scan, self.loops = self.graph.scans[self.loops[-1]], self.loops[:-1]
+            carried = tuple((self.own(carry.start), self.own(carry.next)) for carry in scan.carries)
+            if steps := tuple(self.builder.open.pop()):
+                self.builder.open[-1].append(Repeat(scan.rounds, steps, carried, None, scan.layers, scan.reverse))
+            for carry in () if scan.layers else scan.carries:
                 self.define(carry.next, self.own(carry.start))
         for _ in loops[len(self.loops) :]:
             self.builder.open.append([])
@@ -109,7 +112,8 @@ class Lowering:
         strategy, mark = self.strategies[index], mark_of(node)
         if mark and mark.weight:
             # Its gathered copy is not shared, so that it is dropped after use.
-            reads = [self._reshard(self.own(node.inputs[0]), strategy.inputs[0], node.inputs[0], index)]
+            var = node.inputs[0]
+            reads = [self._reshard(self.own(var), (self.made(var), *strategy.inputs), var, index)]
         else:
             if node.backward and self.builder.cluster.overlap:
                 self._forget_gathered(node.inputs)
@@ -122,7 +126,8 @@ class Lowering:
         """Where a gather can hide behind ops, the backward pass repeats it, so that only a shard has to be kept."""
         for var in variables:
             maker, made = self.problem.choices[self.problem.makers[var][0]].node, self.made(var)
-            is_activation = maker and not maker.backward and maker.loops == self.loops and not made.partial
+            is_activation = maker and not maker.backward and not made.partial
+            is_activation = is_activation and (var in self.graph.layered or (maker and maker.loops == self.loops))
             if is_activation and var not in self.shrunk:
                 self.shrunk.add(var)
                 copies = self.copies[var].items()
@@ -131,18 +136,22 @@ class Lowering:
     def apply(self, index: int, node: Node, strategy: Strategy, reads: list[int]) -> list[int]:
         """Emits an op, or its decomposition, and returns the slots of its results."""
         names = [self._name(var, node) for var in node.outputs]
-        origin, variables = self.within or node, [None if self.within else var for var in node.outputs]
+        origin, layers = self.within or node, self.graph.layered.get(node.outputs[0])
+        variables = [None if self.within else self.graph.originals.get(var, var) for var in node.outputs]
         if mark_of(node):
             writes = reads
+        elif node.op is resharded:
+            stops = (*strategy.inputs, *dict(node.attrs)["via"], *strategy.outputs)
+            writes = [self._reshard(reads[0], stops, node.inputs[0], index, backward=node.backward)]
         elif strategy.staged:
             stages = stages_of(self.problem.choices[index].call, strategy)
             writes = Lowering(stages, self.builder, origin, names[0]).run(reads)
             for slot, name, var in zip(writes, names, variables):
                 if slot not in reads:
-                    self.builder.slots[slot] = self.builder.slots[slot]._replace(name=name, var=var)
+                    self.builder.slots[slot] = self.builder.slots[slot]._replace(name=name, var=var, layers=layers)
         else:
             kinds = zip(names, node.outputs, strategy.outputs, variables)
-            writes = [self.builder.slot(Slot(n, self.graph.types[v].dtype, x, var)) for n, v, x, var in kinds]
+            writes = [self.builder.slot(Slot(n, self.graph.types[v].dtype, x, var, layers)) for n, v, x, var in kinds]
             where = origin.source, origin.backward, origin.place
             self.builder.emit(Compute(node.op, node.attrs, tuple(reads), tuple(writes), *where))
         return writes
@@ -150,6 +159,7 @@ class Lowering:
     def _name(self, var: Var, node: Node) -> str:
         if self.within:
             return f"{self.name}.{node.op}"
+        var = self.graph.originals.get(var, var)
         return self.graph.labels.get(var) or f"{node.op}#{var}"
 
     def _reduce_early(self, var: Var) -> None:
@@ -175,26 +185,36 @@ class Lowering:
             ]
             start = self._obtain(var, source, needs.get(source, reader))
             # It goes where the value was made, so a loop does not repeat it for a value from outside.
-            self.copies[var][layout] = self._reshard(start, layout, var, reader, self.depths[var])
+            self.copies[var][layout] = self._reshard(start, (source, layout), var, reader, self.depths[var])
         return self.copies[var][layout]
 
-    def _reshard(self, slot: int, layout: DistAttr, var: Var, reader: int, depth: int = -1) -> int:
-        start = self.builder.slots[slot]
-        hops = plan_reshard(start.layout, layout, start.dtype.itemsize, self.builder.cluster).hops
-        return self.move(slot, hops, var, reader, depth) if hops else slot
-
-    def move(self, slot: int, hops: Hops, var: Var, reader: int, depth: int = -1, backward: bool | None = None) -> int:
-        start, layout = self.builder.slots[slot], hops[-1].target
+    def _reshard(
+        self, slot: int, stops: Sequence[DistAttr], var: Var, reader: int, depth: int = -1, backward: bool | None = None
+    ) -> int:
+        start, layout = self.builder.slots[slot], stops[-1]
+        if stops[0] == layout:
+            return slot
+        legs = (plan_reshard(*pair, start.dtype.itemsize, self.builder.cluster) for pair in itertools.pairwise(stops))
+        start, (var, reader) = start._replace(layers=self.graph.layered.get(var, start.layers)), self._ends(var, reader)
         maker, user = (self.problem.choices[i].node for i in (self.problem.makers[var][0], reader))
         # A reduction belongs to the op that left the parts; anything else to the op that asks for it.
         origin = self.within or (maker if start.layout.partial and maker else user) or maker
         where = (origin.source, origin.backward) if origin else (None, False)
         where = where if backward is None else (where[0], backward)
         why = self._why(start, layout, var, reader)
-        for hop in hops:
+        for hop in (hop for leg in legs for hop in leg.hops):
             before, slot = slot, self.builder.slot(start._replace(layout=hop.target))
             self.builder.emit(Move(hop, (before,), (slot,), why, *where), depth)
         return slot
+
+    def _ends(self, var: Var, reader: int) -> tuple[Var, int]:
+        """The value and its reader as the user knows them, past the nodes that only reshard."""
+        choices, readers = self.problem.choices, self.problem.readers
+        while choices[reader].call.op is resharded and (later := readers[choices[reader].writes[0]]):
+            reader = later[0][0]
+        while (maker := choices[self.problem.makers[var][0]]).call.op is resharded:
+            var = maker.reads[0]
+        return var, reader
 
     def _why(self, start: Slot, layout: DistAttr, var: Var, reader: int) -> str:
         def at(node: Node) -> str:

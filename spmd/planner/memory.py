@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from spmd.mesh.process_mesh import Ints, ProcessMesh
-from spmd.planner.liveness import lifetimes
+from spmd.planner.liveness import Lifetimes, lifetimes
 from spmd.planner.program import Move, Program, Repeat, walk
 
 KINDS = ("arguments", "results", "activations", "gradients", "resharded copies", "temporaries")
@@ -100,7 +100,9 @@ def buffers_of(program: Program) -> tuple[list[Buffer], int]:
     steps, live = [step for step, _ in walk(program.steps)], lifetimes(program)
     end, found = max(len(steps) - 1, 0), []
     loops = (
-        step for step in program.steps if isinstance(step, Repeat) and any(x.backward for x, _ in walk(step.steps))
+        step
+        for step in program.steps
+        if isinstance(step, Repeat) and not step.layers and any(x.backward for x, _ in walk(step.steps))
     )
     totals = {live.owners[start] for loop in loops for start, _ in loop.carried}
     for slot, (first, ends) in live.spans.items():
@@ -113,8 +115,48 @@ def buffers_of(program: Program) -> tuple[list[Buffer], int]:
             kind = "gradients" if steps[first].backward else "activations"
         else:
             kind = "resharded copies" if isinstance(steps[first], Move) else "temporaries"
-        found.append(Buffer(slot, kind, program.slots[slot].nbytes, first, last))
-    return found, end + 1
+        layers = program.slots[slot].layers if kind in ("arguments", "results") else None
+        found.append(Buffer(slot, kind, program.slots[slot].nbytes * (layers.rounds if layers else 1), first, last))
+    return found + _other_layers(program, found, live), end + 1
+
+
+def _other_layers(program: Program, buffers: list[Buffer], live: Lifetimes) -> list[Buffer]:
+    """The steps show one layer. These are what the others hand from one scan to a later one.
+
+    A scan is fullest in its last round if it leaves more than it frees, and else in its first.
+    """
+    scans, position = list[tuple[Repeat, range]](), 0
+    for step in program.steps:
+        count = len(step.steps) if isinstance(step, Repeat) else 1
+        if isinstance(step, Repeat) and step.layers:
+            scans.append((step, range(position, position + count)))
+        position += count
+    within = {index: number for number, (_, extent) in enumerate(scans) for index in extent}
+    by_slot = {x.slot: x for x in buffers if x.kind not in ("arguments", "results")} if scans else {}
+    made = [(x, within.get(x.first)) for x in by_slot.values()]
+    # Each layer but the first reads the carried value that the one before it made.
+    made += [
+        (by_slot[x], n)
+        for n, (scan, _) in enumerate(scans)
+        for old, _ in scan.carried
+        if (x := live.owners.get(old, -1)) in by_slot
+    ]
+    handed, growth = [], [0] * len(scans)
+    for buffer, maker in made:
+        reader = within.get(buffer.last)
+        if maker is not None and reader not in (None, maker) and scans[maker][0].layers == scans[reader or 0][0].layers:
+            handed.append((buffer, maker, reader or 0))
+            growth[maker] += buffer.nbytes
+            growth[reader or 0] -= buffer.nbytes
+    found = []
+    for buffer, maker, reader in handed:
+        (scan, making), (_, reading) = scans[maker], scans[reader]
+        first, stop = (
+            making.start if growth[maker] > 0 else making.stop,
+            reading.start if growth[reader] > 0 else reading.stop,
+        )
+        found.append(buffer._replace(nbytes=buffer.nbytes * (scan.rounds - 1), first=first, last=stop - 1))
+    return found
 
 
 def _summed(buffers: list[Buffer], count: int) -> Memory:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from spmd.graph.ir import Graph, Node, Var, mark_of
 from spmd.graph.partials import calls_of
@@ -25,6 +27,9 @@ class Given:
     outputs: Mapping[str, DistAttr] = field(default_factory=dict)
     marks: Mapping[Var, DistAttr] = field(default_factory=dict)
     ties: Mapping[str, str] = field(default_factory=dict)
+    donated: frozenset[str] = frozenset()
+    # Whether the trace had weights, even if their marks took no layouts.
+    is_model: bool = False
     allow_partial_results: bool = False
 
 
@@ -39,6 +44,8 @@ class Choice:
     fixed: Strategy | None = None
     node: Node | None = None
     name: str = ""
+    # The scans that it lies in. A result that each layer has is made in one.
+    loops: tuple[int, ...] = ()
 
 
 def keeping(layout: DistAttr) -> Strategy:
@@ -46,16 +53,17 @@ def keeping(layout: DistAttr) -> Strategy:
     return Strategy((layout,), (layout,))
 
 
-@dataclass(frozen=True, eq=False)
 class Problem:
-    graph: Graph
-    mesh: ProcessMesh
-    given: Given
+    """`calls` are those of the graph's nodes, if they are known."""
+
+    def __init__(self, graph: Graph, mesh: ProcessMesh, given: Given, calls: Sequence[Call] | None = None) -> None:
+        self.graph, self.mesh, self.given, self._calls = graph, mesh, given, calls
 
     @cached_property
     def choices(self) -> tuple[Choice, ...]:
         """Arguments, ops, then results."""
         graph, given = self.graph, self.given
+        last_scans = {scan.layers: number for number, scan in enumerate(graph.scans)}
 
         def fixed(layout: DistAttr | None) -> Strategy | None:
             return None if layout is None else keeping(layout)
@@ -63,12 +71,15 @@ class Problem:
         def end(name: str, var: Var, is_input: bool) -> Choice:
             layout = (given.inputs if is_input else given.outputs).get(name)
             reads, writes = ((), (var,)) if is_input else ((var,), ())
-            return Choice(Call(identity, (graph.types[var],)), reads, writes, 1, fixed(layout), name=name)
+            layers, call = graph.layered.get(var), Call(identity, (graph.types[var],))
+            loops = (last_scans[layers],) if layers and not is_input else ()
+            return Choice(call, reads, writes, layers.rounds if layers else 1, fixed(layout), None, name, loops)
 
         ops = []
-        for node, call in zip(graph.nodes, calls_of(graph)):
+        for node, call in zip(graph.nodes, self._calls or calls_of(graph)):
             pinned = fixed(given.marks.get(node.outputs[0]))
-            ops.append(Choice(call, node.inputs, node.outputs, graph.rounds(node), pinned, node))
+            rounds = math.prod([graph.scans[number].rounds for number in node.loops])
+            ops.append(Choice(call, node.inputs, node.outputs, rounds, pinned, node, "", node.loops))
         inputs = (end(name, var, True) for name, var in graph.inputs.items())
         return (*inputs, *ops, *(end(name, var, False) for name, var in graph.outputs.items()))
 
@@ -93,7 +104,7 @@ class Problem:
         tied = [(self.makers[self.graph.inputs[arg]][0], results[out]) for out, arg in self.given.ties.items()]
         carried = [
             tuple(self.makers[var][0] for var in carry if var in self.makers)
-            for loop in self.graph.loops
+            for loop in self.graph.scans
             for carry in loop.carries
         ]
         for members in (*tied, *carried):
@@ -111,3 +122,10 @@ class Problem:
             if (mark and mark.weight) or (node.op.view and node.inputs[0] in found):
                 found.update(node.outputs)
         return frozenset(found)
+
+
+class Assignment(NamedTuple):
+    """A strategy for each of a problem's choices, whoever chose them. It is all that lowering needs."""
+
+    problem: Problem
+    strategies: Sequence[Strategy]

@@ -1,4 +1,4 @@
-"""A plan: plain data that can be printed, priced and run."""
+"""A program: the steps of all ranks, as plain data that can be printed, priced and run."""
 
 from __future__ import annotations
 
@@ -10,24 +10,28 @@ from typing import NamedTuple
 import numpy as np
 
 from spmd.errors import Source
-from spmd.graph.ir import Var
+from spmd.graph.ir import Layers, Var, first_layer
 from spmd.mesh.cluster import Cluster
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.hops import Hop
 from spmd.mesh.process_mesh import Axes, ProcessMesh
 from spmd.mesh.reductions import DType
 from spmd.mesh.reshard import most_received
-from spmd.planner.pipeline.schedules import Order
+from spmd.planner.schedules import Order
 from spmd.rules.op import Attrs, Op
 
 
 class Slot(NamedTuple):
-    """A value in one layout. `var` is its variable in the traced graph; a decomposition's own have none."""
+    """A value in one layout. `var` is its variable in the traced graph; a decomposition's own have none.
+
+    With `layers` it stands for one array in each of them.
+    """
 
     name: str
     dtype: DType
     layout: DistAttr
     var: Var | None = None
+    layers: Layers | None = None
 
     @property
     def nbytes(self) -> int:
@@ -52,7 +56,10 @@ class Compute(NamedTuple):
 
 
 class Move(NamedTuple):
-    """If `bucketed`, it travels in the same messages as the next step, which is a move of its kind."""
+    """If `bucketed`, it travels in the same messages as the next step, which is a move of its kind.
+
+    In a scan over layers, the buckets of `sharers` layers are one.
+    """
 
     hop: Hop
     reads: tuple[int]
@@ -61,6 +68,7 @@ class Move(NamedTuple):
     source: Source | None = None
     backward: bool = False
     bucketed: bool = False
+    sharers: int = 1
 
     @property
     def is_view(self) -> bool:
@@ -92,13 +100,16 @@ class Schedule(NamedTuple):
 class Repeat(NamedTuple):
     """After each round, the second slot of each carried pair is copied into the first.
 
-    With a `schedule`, the steps are those of its passes, and the rounds overlap.
+    With a `schedule`, the steps are those of its passes, and the rounds overlap. One over `layers` is only
+    shown and priced: what runs is lowered with each layer written out.
     """
 
     rounds: int
     steps: tuple[Step, ...]
     carried: tuple[tuple[int, int], ...]
     schedule: Schedule | None = None
+    layers: Layers | None = None
+    reverse: bool = False
 
     @staticmethod
     def of_passes(rounds: int, schedule: Schedule) -> Repeat:
@@ -178,6 +189,14 @@ class Program:
     def pipeline(self) -> Repeat | None:
         """The loop that has a schedule."""
         return next((step for step in self.steps if isinstance(step, Repeat) and step.schedule), None)
+
+    def by_path(self, ends: Mapping[str, int]) -> dict[str, int]:
+        """The inputs or the outputs, with a name for each layer's array."""
+        found, renamed = dict[str, int](), first_layer if any(self.slots[x].layers for x in ends.values()) else str
+        for name, slot in ends.items():
+            layers = self.slots[slot].layers
+            found |= {layers.renamed(name, x): slot for x in layers.each()} if layers else {renamed(name): slot}
+        return found
 
     @cached_property
     def collectives(self) -> list[Collective]:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -19,8 +19,8 @@ from spmd.graph.ir import Var
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reductions import accumulator
-from spmd.planner.problem import Given, Problem
-from spmd.planner.reshard_tree import PER_LOCAL_BYTE, reshard_cost, reshard_tree
+from spmd.planner.problem import Assignment, Given, Problem
+from spmd.planner.reshard_tree import MANY_HALOS, PER_LOCAL_BYTE, hulls, reshard_cost, reshard_tree
 from spmd.rules.inference import Clue, suggested_strategies
 from spmd.rules.op import call
 from spmd.rules.ops.elementwise import cast
@@ -34,33 +34,34 @@ MOVING_A_WEIGHT = 1e6
 MANY = 16
 
 
-class Solution(NamedTuple):
-    """A strategy for each of the problem's choices."""
-
-    problem: Problem
-    strategies: Sequence[Strategy]
-    cost: float
+def propagate(problem: Problem) -> Assignment:
+    return _propagated(problem)[0]
 
 
-def propagate(problem: Problem) -> Solution:
-    state, solutions = _State(problem), []
+def _propagated(problem: Problem) -> tuple[Assignment, float]:
+    """And its cost."""
+    state, found = _State(problem), []
     for keep_splits in (False, True) * ROUNDS:
         state.sweep(forward=True, keep_splits=keep_splits)
         state.sweep(forward=False, keep_splits=keep_splits)
-        solutions.append(state.solution())
-        if len(solutions) > 2 and solutions[-1].strategies == solutions[-3].strategies:
+        found.append(state.assignment())
+        if len(found) > 2 and found[-1] == found[-3]:
             break
-    return min(solutions, key=lambda solution: solution.cost)
+    return min(found, key=lambda pair: pair[1])
 
 
 @lru_cache(maxsize=1 << 10)
-def stages_of(node: Call, strategy: Strategy) -> Solution:
-    return propagate(decomposed(node, strategy))
+def _staged(node: Call, strategy: Strategy) -> tuple[Assignment, float]:
+    return _propagated(decomposed(node, strategy))
+
+
+def stages_of(node: Call, strategy: Strategy) -> Assignment:
+    return _staged(node, strategy)[0]
 
 
 def _work(node: Call, strategy: Strategy) -> float:
     if strategy.staged:
-        return stages_of(node, strategy).cost
+        return _staged(node, strategy)[1]
     return strategy.flops / FLOPS_PER_BYTE_MOVED + strategy.bytes * PER_LOCAL_BYTE * (1e-3 if node.op.view else 1)
 
 
@@ -92,7 +93,7 @@ class _Link(NamedTuple):
         is_pending = made.partial and self.is_read
         return self.rounds * DEFERRED * reshard_cost(made, made.reduced, self.itemsize) if is_pending else 0.0
 
-    def floor(self, strategy: Strategy) -> float:
+    def bound(self, strategy: Strategy) -> float:
         """A bound on `cost` that plans no reshard: a rank must receive what it cannot have, or has only parts of."""
         made, least = strategy.outputs[self.made] if isinstance(self.made, int) else self.made, 0
         for need in (*self.needs, *(strategy.inputs[operand] for operand in self.operands)):
@@ -120,10 +121,10 @@ def _best(
     if len(options) == 1:
         return options[0]
     works = [sum(rounds * _work(call, x) for call, rounds in members) for x in options]
-    floors = [sum((link.floor(x) for link in links), work) for x, work in zip(options, works)]
+    bounds = [sum((link.bound(x) for link in links), work) for x, work in zip(options, works)]
     best = math.inf, 0
-    for number in sorted(range(len(options)), key=floors.__getitem__):
-        if floors[number] > best[0]:
+    for number in sorted(range(len(options)), key=bounds.__getitem__):
+        if bounds[number] > best[0]:
             break
         cost = works[number]
         for link in links:
@@ -139,6 +140,7 @@ class _State:
         self.chosen: dict[int, Strategy] = {}
         # For a value that many read, such as a seed, how many need it in each layout.
         self.tallies = {var: Counter[DistAttr]() for var, readers in problem.readers.items() if len(readers) > MANY}
+        self.covered = set[Var]()
         for index, choice in enumerate(self.choices):
             if choice.fixed:
                 self._choose(problem.aliases[index], choice.fixed)
@@ -146,14 +148,14 @@ class _State:
         # The choices whose needs are binding. In a forward sweep, those of later ops are only hints.
         self.settled = set(self.fixed)
 
-    def solution(self) -> Solution:
+    def assignment(self) -> tuple[Assignment, float]:
         strategies = [self.chosen[index] for index in range(len(self.choices))]
         work = sum(choice.rounds * _work(choice.call, s) for choice, s in zip(self.choices, strategies))
         links = (
             self._link(var, result, (), self._needs(var, ())).cost(strategies[index])
             for var, (index, result) in self.problem.makers.items()
         )
-        return Solution(self.problem, strategies, work + sum(links))
+        return Assignment(self.problem, strategies), work + sum(links)
 
     def sweep(self, forward: bool, keep_splits: bool) -> None:
         order = range(len(self.choices))
@@ -172,8 +174,20 @@ class _State:
             old, self.chosen[index] = self.chosen.get(index), strategy
             for operand, var in enumerate(self.choices[index].reads if old is not strategy else ()):
                 if var in self.tallies:
-                    self.tallies[var].subtract([old.inputs[operand]] if old else [])
-                    self.tallies[var][strategy.inputs[operand]] += 1
+                    self._tally(var, old.inputs[operand] if old else None, strategy.inputs[operand])
+
+    def _tally(self, var: Var, old: DistAttr | None, new: DistAttr) -> None:
+        """Many halos count as their hulls from then on, so that a decision need not look at each."""
+        tally = self.tallies[var]
+        if old is not None and old in tally:
+            tally -= Counter([old])
+        tally[new] += 1
+        halos = [need for need in tally if need.has_halo]
+        if (len(halos) > MANY_HALOS or var in self.covered) and (covers := hulls(halos)):
+            self.covered.add(var)
+            self.tallies[var] = Counter(
+                {x: n for x, n in tally.items() if not x.has_halo} | dict.fromkeys(covers, MANY)
+            )
 
     def _made(self, var: Var) -> DistAttr | None:
         index, slot = self.problem.makers[var]

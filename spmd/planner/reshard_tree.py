@@ -14,6 +14,7 @@ from spmd.mesh.reshard import plan_reshard
 # Costs are in bytes received. These two only break ties: towards fewer collectives, then less local work.
 PER_COLLECTIVE = 8.0
 PER_LOCAL_BYTE = 1e-4
+MANY_HALOS = 16
 
 
 class ReshardTree(NamedTuple):
@@ -36,14 +37,18 @@ def reshard_cost(source: DistAttr, target: DistAttr, itemsize: int) -> float:
 @lru_cache(maxsize=1 << 16)
 def reshard_tree(made: DistAttr, needs: frozenset[DistAttr], itemsize: int) -> ReshardTree:
     """The largest blocks are fetched first, since smaller ones can often be cut from them."""
-    options = []
-    for extra in ((), hulls) if (hulls := _hulls(needs)) else ((),):
+    options, covers = [], hulls(needs)
+    # Holding each halo against every other would take time that grows with their square.
+    are_many = sum(need.has_halo for need in needs) > MANY_HALOS
+    for extra in [covers] if are_many or not covers else [(), covers]:
         sources: dict[DistAttr, DistAttr] = {}
-        cost = 0.0
+        cost, held = 0.0, [made]
         for need in sorted({*needs, *extra} - {made}, key=lambda x: (-x.largest_block, str(x), repr(x.mesh))):
-            copies = (x for x in (made, *sources) if not x.has_halo or _holds(x, need))
+            copies = (x for x in held if not x.has_halo or _holds(x, need))
             sources[need] = min(copies, key=lambda copy: reshard_cost(copy, need, itemsize))
             cost += reshard_cost(sources[need], need, itemsize)
+            if not (are_many and need.has_halo) or need in covers:
+                held.append(need)
         moves = any(plan_reshard(source, need, itemsize).received for need, source in sources.items())
         options.append(ReshardTree(sources, cost, moves))
     return min(options, key=lambda option: option.cost)
@@ -53,7 +58,7 @@ def _holds(outer: DistAttr, inner: DistAttr) -> bool:
     return (outer.partial, outer.reduction) == (inner.partial, inner.reduction) and contains(outer, inner)
 
 
-def _hulls(needs: Iterable[DistAttr]) -> tuple[DistAttr, ...]:
+def hulls(needs: Iterable[DistAttr]) -> tuple[DistAttr, ...]:
     """For halos that differ only in their ranges, the one that covers them, so that each row travels once."""
     groups: dict[object, list[DistAttr]] = {}
     for need in sorted(needs, key=str):

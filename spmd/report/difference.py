@@ -66,7 +66,7 @@ def _changed(a: View, b: View) -> dict[str, tuple[str, str]]:
         staged = len(view.meshes) > 1
         return {
             path: view.layout_text(slot) + f" on {view.holders(view.program.slots[slot].layout.mesh)}" * staged
-            for path, slot in {**view.program.inputs, **view.program.outputs}.items()
+            for path, slot in view.program.by_path({**view.program.inputs, **view.program.outputs}).items()
         }
 
     old, new = layouts(a), layouts(b)

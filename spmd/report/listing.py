@@ -74,7 +74,7 @@ def steps_json(view: View, rank: int | None) -> list[dict[str, Any]]:
     """With a rank, only its steps, and the shapes of its blocks."""
 
     def tensor(index: int) -> dict[str, Any]:
-        name, dtype, layout, _ = view.program.slots[index]
+        name, dtype, layout, *_ = view.program.slots[index]
         shape = layout.shape if rank is None else layout.block(rank).shape if rank in layout.mesh else None
         return {"name": name, "dtype": str(dtype), "shape": shape, "layout": str(layout)}
 
@@ -156,7 +156,7 @@ def _steps(
     for row in rows:
         for depth, loop in enumerate(row.loops):
             if loops[: depth + 1] != row.loops[: depth + 1]:
-                order = ", in the order of the pipeline" * loop.is_pipeline
+                order = ", in the order of the pipeline" * loop.is_pipeline + ", once for each layer" * loop.is_layers
                 yield f"{'  ' * (depth + 1)}repeat {loop.rounds} times{order}"
         step, loops, indent = row.step, row.loops, "  " * (len(row.loops) + 1)
         if not isinstance(step, Move):

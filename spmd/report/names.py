@@ -11,13 +11,19 @@ from spmd.errors import ranges_text
 from spmd.planner.program import Program
 
 LONGEST_NAME, MOST_RANGES = 32, 4
-_NUMBERED = re.compile(r"([^.]+)\.([0-9]{1,9})(?=\.|$)")
+_NUMBERED = re.compile(r"([^.]+)\.([0-9]{1,9})(?:-([0-9]{1,4})(?=\.))?(?=\.|$)")
 _FOLDED = re.compile(r".*?\.\d[-,\d]*(?:\.\.\.)?\.(?=[^.\d])")
 
 
 def layer_of(path: str) -> str | None:
     """`layers.3` for `params.model.layers.3.mlp.weight`."""
     return match[0] if (match := _NUMBERED.search(path)) else None
+
+
+def layer_numbers(path: str) -> range:
+    """Those of `layers.3` or of `layers.0-31`."""
+    match = _NUMBERED.search(f"{path}.")
+    return range(int(match[2]), int(match[3] or match[2]) + 1) if match else range(0)
 
 
 def folded(facts: Mapping[str, tuple[str, ...]], within: str = "") -> dict[str, tuple[str, ...]]:
@@ -29,7 +35,8 @@ def folded(facts: Mapping[str, tuple[str, ...]], within: str = "") -> dict[str, 
     for path, own in facts.items():
         name = path.removeprefix(f"{within}.")
         if match := _NUMBERED.search(name):
-            groups.setdefault((name[: match.start(2)], name[match.end() :], own), (path, []))[1].append(int(match[2]))
+            numbers = layer_numbers(name)
+            groups.setdefault((name[: match.start(2)], name[match.end() :], own), (path, []))[1].extend(numbers)
         else:
             groups[name, "", own] = path, []
     return {

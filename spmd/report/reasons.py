@@ -53,7 +53,8 @@ def aliases(view: View, origins: Origins) -> dict[str, int]:
         found.setdefault(view.program.slots[slot].name, slot)
     for slot, pin in origins.pins.items():
         found.setdefault(pin.name, slot)
-    return found | {name: slot for name, slot in view.program.outputs.items() if name not in found}
+    found |= {name: slot for name, slot in view.program.outputs.items() if name not in found}
+    return found | view.program.by_path(found)
 
 
 def _matches(text: str, names: Iterable[str]) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from spmd.planner.memory import pass_starts
 from spmd.report.trace import TraceEvent
 from spmd.report.view import View
-from spmd.sim.timeline import COMPUTE
+from spmd.sim.timeline import COMPUTE, starts_by_layer
 
 # A loop whose rounds would make more bars than this shows the steps of its first round only.
 MOST_SPANS = 100_000
@@ -32,6 +32,9 @@ def spans_of(view: View, within_passes: bool) -> list[Span]:
     """A pipeline has a bar for each pass of each micro-batch, and if asked also those of the steps within."""
     ranks = {mesh: view.holders(mesh) for mesh in view.meshes}
 
+    has_layers = any(loop.is_layers for row in view.rows for loop in row.loops)
+    starts = starts_by_layer(view.program) if has_layers and sum(x.rounds for x in view.rows) <= MOST_SPANS else {}
+
     def bars(indices: Iterable[int]) -> list[Span]:
         rows = ((index, row) for index in indices if (row := view.rows[index]).seconds)
         return [Span(x.title, ranks[x.home], x.lane, x.start, x.seconds, x.step.backward, index) for index, x in rows]
@@ -39,7 +42,10 @@ def spans_of(view: View, within_passes: bool) -> list[Span]:
     def unrolled(indices: Iterable[int], depth: int) -> list[Span]:
         spans = []
         for loop, group in itertools.groupby(indices, lambda index: view.rows[index].loops[depth : depth + 1]):
-            if not loop:
+            if starts and (not loop or loop[0].is_layers):
+                own = ((x, starts[view.rows[x.row or 0].step.writes[0]]) for x in bars(group))
+                spans += [x._replace(start=start) for x, each in own for start in each]
+            elif not loop:
                 spans += bars(group)
             elif not loop[0].is_pipeline:
                 spans += _repeated(unrolled(group, depth + 1), loop[0].rounds)

@@ -98,7 +98,8 @@ def as_json(view: View) -> dict[str, Any]:
     program = view.program
 
     def layouts(slots: Mapping[str, int]) -> dict[str, str]:
-        return {path: str(program.slots[slot].layout) for path, slot in slots.items()}
+        texts = {slot: str(program.slots[slot].layout) for slot in slots.values()}
+        return {path: texts[slot] for path, slot in program.by_path(slots).items()}
 
     return (
         figures_json(view)

@@ -28,6 +28,7 @@ class Loop(NamedTuple):
     first: int
     rounds: int
     is_pipeline: bool
+    is_layers: bool
 
 
 class Row(NamedTuple):
@@ -95,7 +96,7 @@ class View:
         def add(steps: Sequence[Step], loops: tuple[Loop, ...]) -> None:
             for step in steps:
                 if isinstance(step, Repeat):
-                    add(step.steps, (*loops, Loop(len(rows), step.rounds, bool(step.schedule))))
+                    add(step.steps, (*loops, Loop(len(rows), step.rounds, bool(step.schedule), bool(step.layers))))
                     continue
                 event, mesh = next(events), self.program.slots[step.writes[0]].layout.mesh
                 name = step.hop.kind if isinstance(step, Move) else _op_name(step)

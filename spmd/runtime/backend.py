@@ -39,7 +39,14 @@ class Backend:
             for out, result in zip(arrays[len(site.inputs) :], op.run(arrays[: len(site.inputs)], attrs, site)):
                 np.copyto(out, result)
 
-        return self.tuned(op, attrs, site) or (lambda commands, *arrays: commands.call(reference, *arrays))
+        def write(commands: CommandBuffer, *arrays: Array) -> None:
+            if op.in_place:
+                commands.copy(arrays[0], arrays[-1])
+                commands.call(op.in_place, arrays[-1], *arrays[1:-1])
+            else:
+                commands.call(reference, *arrays)
+
+        return self.tuned(op, attrs, site) or write
 
     def is_batched(self, call: Action) -> bool:
         """Whether it can share one call from Python with its neighbours."""

@@ -47,9 +47,9 @@ def _pack(requests: list[tuple[int, int, float]]) -> tuple[list[int], int]:
     for index in np.argsort(-sizes, kind="stable"):
         overlapping = np.flatnonzero(placed & (firsts <= lasts[index]) & (lasts >= firsts[index]))
         overlapping = overlapping[np.argsort(offsets[overlapping])]
-        floors = np.concatenate([[0], np.maximum.accumulate(offsets[overlapping] + sizes[overlapping])])
-        fits = np.append(offsets[overlapping] - floors[:-1] >= sizes[index], True)
-        offsets[index], placed[index] = floors[fits.argmax()], True
+        ends = np.concatenate([[0], np.maximum.accumulate(offsets[overlapping] + sizes[overlapping])])
+        fits = np.append(offsets[overlapping] - ends[:-1] >= sizes[index], True)
+        offsets[index], placed[index] = ends[fits.argmax()], True
     return offsets.tolist(), int((offsets + sizes).max())
 
 

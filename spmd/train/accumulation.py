@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from spmd.errors import Error
-from spmd.frontend.numpy.layers import MicroBatches
-from spmd.frontend.numpy.transforms import repeat
+from spmd.frontend.numpy.layers import Rounds
+from spmd.frontend.numpy.scans import loop
 from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.reductions import accumulator
 from spmd.rules.ops.elementwise import cast
@@ -31,15 +31,15 @@ def summed(function: Callable[[Any], Any], batches: Any) -> Any:
     if len(counts) != 1 or counts & {(), (0,)}:
         raise Error("accumulate needs arrays whose first dims are equal: the number of micro-batches. Stack them so.")
     ((rounds,),) = counts
-    loop = MicroBatches(rounds)
+    counter = Rounds(rounds)
 
     def one(index: Tensor) -> Any:
-        with loop.round(index):
+        with counter.round(index):
             return function(map_leaves(lambda _, x: gather(x, index), batches))
 
-    def add(index: Tensor, totals: Any) -> Any:
+    def add(index: Tensor, totals: Any) -> tuple[Any, None]:
         parts = leaves(one(index))
-        return map_leaves(lambda path, total: total + parts[path], totals)
+        return map_leaves(lambda path, total: total + parts[path], totals), None
 
     # Only the shapes of this first call are used, so a plan drops its ops.
-    return repeat(rounds, add, map_leaves(lambda _, x: np.zeros_like(x), one(np.int64(0))))
+    return loop(rounds, add, map_leaves(lambda _, x: np.zeros_like(x), one(np.int64(0))))[0]

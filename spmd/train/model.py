@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from spmd.errors import Error, suggest
 from spmd.frontend.numpy import layers as nn
 from spmd.frontend.numpy.layers import Random, named
+from spmd.frontend.numpy.scans import through_layers
 from spmd.frontend.numpy.transforms import dropping, recompute
 from spmd.mesh.block import Shape
 from spmd.rules.op import Function
@@ -33,9 +34,12 @@ class Style:
         if self.recompute not in RECOMPUTATIONS:
             raise Error(f"{self.recompute!r} is no kind of recomputation. {suggest(self.recompute, RECOMPUTATIONS)}")
 
-    def layer(self, number: int, function: Function) -> Function:
-        is_dropped = self.recompute == "full" or (self.recompute == "alternate" and number % 2 == 0)
-        return recompute(function) if is_dropped else function
+    def layers(self, count: int, block: Function, x: Tensor, random: nn.Random) -> Tensor:
+        def layer(x: Tensor, number: Any) -> Tensor:
+            is_dropped = self.recompute == "full" or (self.recompute == "alternate" and number % 2 == 0)
+            return named((recompute(block) if is_dropped else block)(x, number), f"{STREAM}.{number}.mlp")
+
+        return through_layers(count, layer, x, random)
 
     def cheap(self, function: Function) -> Function:
         """A norm or an activation. Flash attention keeps no scores, so there these are what `selective` drops."""
@@ -44,7 +48,7 @@ class Style:
     def dropout(self, x: Tensor, rate: float, random: nn.Random) -> Tensor:
         return random.dropout(x, rate) if self.flash else nn.dropout_with_mask(x, rate, random)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, rate: float, random: nn.Random, layer: int) -> Tensor:
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, rate: float, random: nn.Random, layer: object) -> Tensor:
         """Causal, on `[batch, seq, heads, dim]`. Queries that are given a layout stay, and the keys come to them."""
         q = named(q, f"{HEADS}.{layer}.queries", weight=True)
         return named(self._attention(q, k, v, rate, random), f"{HEADS}.{layer}.mixed")

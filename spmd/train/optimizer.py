@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from spmd.errors import Error, suggest
 from spmd.frontend.numpy.function import ArraySpec
 from spmd.frontend.numpy.layers import squared_l2_norm
+from spmd.frontend.numpy.scans import sum_over_layers
 from spmd.graph.tree import leaves, map_leaves, matching
 from spmd.mesh.reductions import accumulator, is_float
 from spmd.rules.ops.elementwise import cast
@@ -48,16 +49,13 @@ class LossScaling:
 
 
 State = dict[str, Any]
-# The entries of the state that hold, by a parameter's path, an array of its shape.
-PER_PARAMETER = ("master", "first", "second")
 POWERS = {"beta1": "beta1_power", "beta2": "beta2_power"}
 GROUP_KEYS = (*LIMITS, "lr_scale", "frozen")
 
 
 def global_norm(grads: Any) -> Tensor:
     """The norm of all the gradients together."""
-    first, *rest = [squared_l2_norm(grad) for grad in leaves(grads).values()] or [np.zeros(1)]
-    return np.sqrt(sum(rest, first)).reshape(())
+    return np.sqrt(sum_over_layers(squared_l2_norm, [*leaves(grads).values()] or [np.zeros(1)])).reshape(())
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,7 +189,7 @@ def _scalar(x: Any) -> Tensor:
 def _wide(param: Any, zeros: bool) -> Any:
     dtype = accumulator(param.dtype)
     if isinstance(param, ArraySpec):
-        return ArraySpec(param.shape, dtype)
+        return replace(param, dtype=dtype)
     if isinstance(param, Value):
         return np.zeros_like(param, dtype) if zeros else param.astype(dtype)
     return np.zeros(param.shape, dtype) if zeros else np.array(param, dtype)

@@ -74,4 +74,4 @@ def _timed(model: Model, strategy: str, mesh: ProcessMesh, runs: int, fuse: bool
     # The first step of a run has no start, and a bucket's time all shows in its first move.
     for before, step, taken in zip(steps, steps[1:], typical[1:].tolist()):
         if not (isinstance(before, Move) and before.bucketed):
-            yield Sample(trainer.plan._shown.program, step, taken)
+            yield Sample(trainer.plan._lowered.program, step, taken)

@@ -10,26 +10,32 @@ from typing import Any
 
 import numpy as np
 
+from spmd.api.choosing import DEFAULT_TIME_LIMIT, best_of
 from spmd.api.planning import Plan, plan
 from spmd.errors import Error
 from spmd.frontend.numpy import layers as nn
-from spmd.frontend.numpy.function import ArraySpec, pure
+from spmd.frontend.numpy.function import ArraySpec, LayerSpec, pure
 from spmd.frontend.numpy.layers import named
 from spmd.frontend.numpy.transforms import value_and_grad
+from spmd.graph.ir import Layers
+from spmd.graph.tree import matching
 from spmd.mesh.block import Array
 from spmd.mesh.reductions import DType, accumulator, dtype_named
+from spmd.rules.ops import optimizer
 from spmd.rules.recorder import Tensor
-from spmd.train import optimizer as optim
 from spmd.train.accumulation import accumulate, summed
-from spmd.train.baselines import fastest
-from spmd.train.model import Model, Style
+from spmd.train.baselines import named_strategies, saved_bytes
+from spmd.train.model import Model, Style, Weight
 from spmd.train.optimizer import Adam, AdamW, LossScaling, State, global_norm
 from spmd.train.strategies import DATA, GRADIENT, IN_USE, Parallelism
 
-PER_PARAMETER = ("params", *optim.PER_PARAMETER)
+PER_PARAMETER = ("params", *optimizer.PER_PARAMETER)
 Batch = Mapping[str, Tensor]
 # By default a pipeline gets up to this many micro-batches for each stage, which keeps the bubble under a fifth.
 MICRO_BATCHES_PER_STAGE = 4
+FEWEST_SCANNED = 3
+# What planning a named strategy takes for each op.
+SECONDS_PER_OP = 3e-4
 
 
 class InUse(Mapping[str, Tensor]):
@@ -87,6 +93,9 @@ class TrainStep:
 
     def under(self, parallel: Parallelism) -> TrainStep:
         """This step with the micro-batches that a pipeline needs, and sequences that `cp` can deal out evenly."""
+        # A search cuts the batch as the strategies of the axes' names would, so that it can be held against them.
+        axes = {name: name for name in parallel.mesh.names}
+        parallel = replace(parallel, axes=axes) if parallel.auto else parallel
         stages, replicas, count = parallel.count("pp"), parallel.count(*DATA), self.micro_batches
         if not count and stages > 1:
             rows = -(-self.batch // (replicas * stages * MICRO_BATCHES_PER_STAGE))
@@ -120,11 +129,28 @@ class TrainStep:
     @cached_property
     def first_state(self) -> State:
         """With an `ArraySpec` for each array that is as large as a parameter."""
-        params = {name: ArraySpec(weight.shape, self.dtype) for name, weight in self.model.weights().items()}
+        return self._state_of(self.model.weights())
+
+    def _state_of(self, weights: Mapping[str, Weight]) -> State:
+        layers = Layers(0, self.model.layers)
+        rolled = {name: layers for name in weights if layers.rounds > 1 and f".{layers}." in name}
+        params = {name: LayerSpec(x.shape, self.dtype, rolled.get(name)) for name, x in weights.items()}
         state = {"params": params, **self.optimizer.init(params), "step": np.int64(0)}
         if not state["first"]:
             raise Error("Every parameter is frozen, so there is nothing to train. Freeze fewer.")
         return state
+
+    def _planned_weights(self) -> dict[str, Weight]:
+        """If all layers are trained alike, one entry stands for a parameter of each, and the layers are a scan."""
+        model, layers = self.model, Layers(0, self.model.layers)
+        if model.layers < FEWEST_SCANNED or self.is_looped or self.recompute == "alternate":
+            return model.weights()
+        rolled = {Layers(0, 1).renamed(name, layers): x for name, x in model.resized(1, model.tied).weights().items()}
+        for glob in self.optimizer.groups:
+            meant = {layers.renamed(name, layer) for name in matching(glob, rolled) for layer in layers.each()}
+            if meant != {*matching(glob, model.weights())}:
+                return model.weights()
+        return rolled
 
     def loss_and_grads(self, state: State, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         """The mean loss, and the gradients of it times the loss scale, for the parameters that are not frozen."""
@@ -166,12 +192,32 @@ class TrainStep:
         return results | {"state": self.updated(state, grads, norm)}
 
     def plan(self, parallel: Parallelism, comm: Any = None, **planning: Any) -> Plan:
-        """`planning` goes to `spmd.plan`."""
-        return fastest(self._plan, parallel, comm=comm, **planning)
+        """`planning` goes to `spmd.plan`. A search is held against the named strategies that may fit."""
+        searched = self._plan(parallel, comm, **planning)
+        if not parallel.auto or planning.get("auto") is not True or parallel.mesh.size == 1:
+            return searched
+        step, graph, cap = self.under(parallel), searched._source.traced.graph, searched._shown.chosen.cap
+        room = (cap or math.inf) - saved_bytes(graph) / parallel.mesh.size
+        alike = (x for x in named_strategies(parallel) if self.under(x).batch_shape == step.batch_shape)
+        named = [x for x in alike if step._state_bytes(x) <= room]
+        if len(named) * len(graph.nodes) * SECONDS_PER_OP > (planning.get("time_limit") or DEFAULT_TIME_LIMIT):
+            return searched
+        plans = [searched, *(self._plan(x, comm, **planning | {"auto": False, "memory": None}) for x in named)]
+        return plans[best_of([x._shown.chosen for x in plans])]
+
+    def _state_bytes(self, parallel: Parallelism) -> float:
+        """Of the parameters and their moments on one rank, at least."""
+        itemsize, moments = dtype_named(self.dtype).itemsize, 2 * self.master_dtype.itemsize
+        total = 0
+        for name, weight in self.model.resized(1, self.model.tied).weights().items():
+            own, state = (parallel.stored(weight, is_state).largest_block for is_state in (False, True))
+            each = own * itemsize + state * moments * (not self.optimizer.groups)
+            total += each * (self.model.layers if ".0." in name else 1)
+        return total / parallel.count("pp")
 
     def _plan(self, parallel: Parallelism, comm: Any, **planning: Any) -> Plan:
         step = self.under(parallel)
-        state, weights = self.first_state, self.model.weights()
+        state = self._state_of(weights := step._planned_weights())
         per_parameter = {f"state.{key}": state[key] for key in PER_PARAMETER}
         sums = state["first"] if step.is_looped else ()
         is_laid_out = self.keep_grads and not parallel.auto
@@ -180,7 +226,7 @@ class TrainStep:
             state,
             dict.fromkeys(("ids", "labels"), ArraySpec(step.batch_shape, np.int32)),
             mesh=parallel.mesh,
-            layouts=parallel.layouts(self.model, per_parameter, step.batch_shape[-1], sums),
+            layouts=parallel.layouts(self.model, per_parameter, step.batch_shape[-1], sums, weights),
             out_layouts={
                 "grads": {name: parallel.stored(weights[name], True) for name in state["first"] if is_laid_out}
             },

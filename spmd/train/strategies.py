@@ -91,15 +91,20 @@ class Parallelism:
         return DistAttr(layout.mesh, tuple(dims))
 
     def layouts(
-        self, model: Model, per_parameter: Mapping[str, Iterable[str]], seq: int = 0, sums: Iterable[str] = ()
+        self,
+        model: Model,
+        per_parameter: Mapping[str, Iterable[str]],
+        seq: int = 0,
+        sums: Iterable[str] = (),
+        weights: Mapping[str, Weight] | None = None,
     ) -> dict[str, LayoutSpec]:
         """`per_parameter` has, for the path of each dict that is laid out like the parameters, its keys.
 
-        `sums` are the parameters whose gradients are added up over micro-batches.
+        `sums` are the parameters whose gradients are added up over micro-batches. `weights` replace the model's.
         """
         if self.auto:
             return {}
-        weights, layouts = model.weights(), self._activations(model, seq)
+        weights, layouts = weights or model.weights(), self._activations(model, seq)
         in_use = {weight: self.in_use(weight) for weight in {*weights.values()}}
         layouts |= {f"{IN_USE}.{name}": in_use[weight] for name, weight in weights.items()}
         for at, names in per_parameter.items():

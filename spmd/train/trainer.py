@@ -48,7 +48,7 @@ class Trainer:
     ) -> None:
         self.definition, self.plan = step.under(parallel), step.plan(parallel, comm, **planning)
         layouts, communicator = self.plan.layouts, self.plan._communicator
-        require_room_for(self.plan._shown.memory, communicator)
+        require_room_for(self.plan._lowered.memory, communicator)
         read = read if resumed else _fresh(leaves(step.first_state), read)
 
         def initial(path: str, like: Any) -> ShardedArray:
@@ -133,7 +133,7 @@ class Divergence:
 
     def __init__(self, trainer: Trainer, team: Team, debug: bool) -> None:
         self.trainer, self.team = trainer, team
-        self._finder = NanFinder(trainer.plan._shown.program, team.communicator) if debug else None
+        self._finder = NanFinder(trainer.plan._lowered.program, team.communicator) if debug else None
         if self._finder:
             trainer.plan._watch = self._finder.watch
 

@@ -30,12 +30,12 @@ LAYER = "model.layers.1"
 def of_model(framework, strategy, auto=False, config=LLAMA, **mesh):
     step = TrainStep(ARCHITECTURES["llama"](Config(config, "config")), 4, 16)
     plan = step.plan(parallelism(strategy, spmd.ProcessMesh(**mesh)), auto=auto)
-    return plan, exported(plan._shown.chosen.lowered, "llama", framework)
+    return plan, exported(plan._lowered.chosen.lowered, "llama", framework)
 
 
 def of_layout(framework, layout, shape=(12, 6)):
     plan = spmd.plan(lambda x: -x, spmd.ArraySpec(shape), mesh="a=2,b=2", layouts={"x": layout})
-    return exported(plan._shown.chosen.lowered, "negate", framework)
+    return exported(plan._lowered.chosen.lowered, "negate", framework)
 
 
 def test_a_named_strategy_is_megatrons_under_hugging_face_names():
@@ -75,7 +75,7 @@ def test_striped_sequences_are_set_apart_and_never_passed_off_as_chunks():
 def test_a_weight_that_is_read_transposed_is_given_as_it_is_stored():
     model = ARCHITECTURES["gpt2"](Config({"n_layer": 1, "n_embd": 8, "n_head": 2, "vocab_size": 64}, "config"))
     plan = TrainStep(model, 4, 16).plan(parallelism("tp", spmd.ProcessMesh(tp=2)))
-    assert str(points_of(plan._shown.chosen.lowered)["activations"]["lm_head:weight"].layout) == "tp,_"
+    assert str(points_of(plan._lowered.chosen.lowered)["activations"]["lm_head:weight"].layout) == "tp,_"
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def write_exports(folder):
         for name in ["whole"] if model == "gpt2" else ["zero", "fsdp", "tp"]:
             strategy, mesh = STRATEGIES[name]
             plan = step.plan(parallelism(strategy, parse_mesh(mesh)))
-            content = exported(plan._shown.chosen.lowered, model, "torch")
+            content = exported(plan._lowered.chosen.lowered, model, "torch")
             text = json.dumps(content)
             (folder / f"{model}-{name}.json").write_text(
                 text.replace("Shard(0)", "Replicate()") if name == "whole" else text

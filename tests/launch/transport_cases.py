@@ -80,7 +80,7 @@ def waiting_leaves_the_core_free():
     x = np.ones((8, 50_000))
     plan = spmd.plan(lambda x: x.sum(0), x, mesh="x=4", layouts={"x": "x,_"})
     plan(x)
-    plan._watch = lambda step, *_: time.sleep(1) if RANK == 0 and step is plan._shown.program.steps[0] else None
+    plan._watch = lambda step, *_: time.sleep(1) if RANK == 0 and step is plan._lowered.program.steps[0] else None
     start, used = time.monotonic(), time.process_time()
     plan(x)
     assert time.process_time() - used < (time.monotonic() - start) / 3

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import spmd
-from spmd.frontend.numpy.transforms import repeat
 from spmd.planner.program import Compute, walk
+from support import repeat
 
 RNG = np.random.default_rng(0)
 WIDTHS = (6, 9, 5, 8, 6)
@@ -95,9 +95,9 @@ def test_recompute_keeps_less_and_gives_the_same_gradient():
 
     kept, dropped = gradient(lambda function: function), gradient(spmd.recompute)
     np.testing.assert_array_equal(dropped(BATCHES["x"]), kept(BATCHES["x"]))
-    ops = [step.op.name for step, _ in walk(dropped._shown.program.steps) if isinstance(step, Compute)]
+    ops = [step.op.name for step, _ in walk(dropped._lowered.program.steps) if isinstance(step, Compute)]
     assert ops.count("exp") == 5, "the last forward one feeds only the loss"
-    assert dropped._shown.memory.held["activations"].max() < kept._shown.memory.held["activations"].max() / 2
+    assert dropped._lowered.memory.held["activations"].max() < kept._lowered.memory.held["activations"].max() / 2
 
 
 def recurrent(weights, batches):

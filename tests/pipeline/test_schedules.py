@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from spmd.planner.pipeline.balance import Load, balanced
-from spmd.planner.pipeline.schedules import Order
+from spmd.planner.schedules import Order
 
 ORDERS = [Order(*sizes) for sizes in itertools.product((2, 3, 5), (1, 2, 3), (1, 2, 3, 4, 7, 11, 15))]
 

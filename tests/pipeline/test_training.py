@@ -68,7 +68,7 @@ def test_padding_the_batch_and_the_sequences_changes_no_number():
 def test_under_1f1b_a_stage_holds_at_most_as_many_micro_batches_as_there_are_stages():
     trainer = trainer_for(TIED, "pp=3", micro_batches=5)
     trainer.step(batch_of(0))
-    assert trainer.plan._shown.executor.most_held == {0: 3, 1: 2, 2: 1}
+    assert trainer.plan._lowered.executor.most_held == {0: 3, 1: 2, 2: 1}
 
 
 def test_a_run_on_mpi_resumes_on_another_number_of_stages(tmp_path):
@@ -101,7 +101,7 @@ def test_a_plan_is_no_larger_for_more_micro_batches_or_ranks():
     model = replace(LARGE, layers=2)
     few = planned("pp=2,dp=2", model=model, batch=16, micro_batches=8)
     many = planned("pp=2,dp=4096", model=model, batch=2**25, micro_batches=2**13)
-    assert len(many._shown.timeline.events) == pytest.approx(len(few._shown.timeline.events), rel=0.02)
+    assert len(many._lowered.timeline.events) == pytest.approx(len(few._lowered.timeline.events), rel=0.02)
     assert many.step_s / 2**13 == pytest.approx(few.step_s / 9, rel=0.2)
 
 
@@ -118,7 +118,7 @@ def test_a_stage_keeps_the_activations_that_korthikanti_et_al_count(strategy, re
     """Per token and hidden unit of a layer, with seq = hidden, 16 heads and 4 ranks."""
     settings = {"micro_batches": 64, "recompute": recompute, "flash": False, "dropout": 0.1}
     plan = planned("pp=3,tp=4", strategy, replace(LARGE, layers=4), stage_layers="1,2,1", **settings)
-    _, middle, _ = memories_of(plan._shown.program)
+    _, middle, _ = memories_of(plan._lowered.program)
     assert middle.held["activations"].max() == pytest.approx(2 * 2 * per_token * 1024**2, rel=0.01)
 
 
@@ -131,7 +131,7 @@ def test_stripes_balance_causal_work(seq, ranks):
 
 
 def test_under_cp_attention_runs_on_each_ranks_own_queries():
-    program = planned("cp=4", model=replace(LARGE, layers=1))._shown.program
+    program = planned("cp=4", model=replace(LARGE, layers=1))._lowered.program
     (step,) = (step for step, _ in walk(program.steps) if isinstance(step, Compute) and step.op is attention)
     blocks = [program.slots[step.reads[0]].layout.block(rank) for rank in range(4)]
     work = [visible_keys(block, 1024, True).sum() for block in blocks]

@@ -7,9 +7,8 @@ import pytest
 
 import spmd
 from spmd import nn
-from spmd.frontend.numpy.transforms import repeat
 from spmd.planner.answers import infer
-from support import ROOT, kinds
+from support import ROOT, kinds, repeat
 
 RNG = np.random.default_rng(0)
 

@@ -21,7 +21,7 @@ def normal(*shape):
 
 
 def computed(plan):
-    return [step for step, _ in walk(plan._shown.program.steps) if isinstance(step, Compute)]
+    return [step for step, _ in walk(plan._lowered.program.steps) if isinstance(step, Compute)]
 
 
 def fired(plan):
@@ -129,4 +129,4 @@ def test_a_loop_keeps_one_copy_of_a_running_total():
     args = normal(2048, 1024), normal(3, 2, 2048)
     plan = spmd.plan(step, *args, mesh="x=1")
     plan.check(*args)
-    assert assign_buffers(plan._shown.program).arena_bytes < 1.1 * args[0].nbytes
+    assert assign_buffers(plan._lowered.program).arena_bytes < 1.1 * args[0].nbytes

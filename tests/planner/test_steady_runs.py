@@ -101,8 +101,8 @@ def test_brief_kernels_share_a_call_from_python():
         before = trainer.snapshot()
         trainer.step(batch)
     assert trainer.check(before, batch) < 1e-4
-    ops = [step for step, _ in walk(trainer.plan._shown.program.steps) if not step.is_view]
-    assert len(trainer.plan._shown.executor._recording.calls) < len(ops) / 2
+    ops = [step for step, _ in walk(trainer.plan._lowered.program.steps) if not step.is_view]
+    assert len(trainer.plan._lowered.executor._recording.calls) < len(ops) / 2
 
 
 @pytest.mark.parametrize("fuse", [True, False])
@@ -114,10 +114,10 @@ def test_small_ops_join_a_batch_with_the_same_bits_and_only_while_warnings_are_o
     y[0, :4] = 0, np.nan, np.inf, -np.inf
     plan = spmd.plan(function, x, w, b, y, mesh="x=1", fuse=fuse)
     with np.errstate(all="ignore"):
-        quiet, calls = np.asarray(plan(x, w, b, y)), len(plan._shown.executor._recording.calls)
+        quiet, calls = np.asarray(plan(x, w, b, y)), len(plan._lowered.executor._recording.calls)
     with pytest.warns(RuntimeWarning, match="divide by zero"):
         np.testing.assert_array_equal(plan(x, w, b, y), quiet)
-    assert (calls < len(plan._shown.executor._recording.calls)) == fuse
+    assert (calls < len(plan._lowered.executor._recording.calls)) == fuse
 
 
 def trainer_of(strategy, mesh, **planning):
@@ -167,7 +167,7 @@ def test_a_resident_state_outlives_a_refused_batch_but_not_a_step_that_failed_ha
 
 def test_small_gradients_are_reduced_together():
     def starts(trainer):
-        moves = [step for step, _ in walk(trainer.plan._shown.program.steps) if isinstance(step, Move)]
+        moves = [step for step, _ in walk(trainer.plan._lowered.program.steps) if isinstance(step, Move)]
         return sum(not move.bucketed and not move.hop.is_local for move in moves)
 
     (fused, batch), (plain, _) = (trainer_of("dp", {"dp": 3}, fuse=fuse) for fuse in (True, False))

@@ -44,14 +44,20 @@ def visit(tab, tmp_path):
     assert troubles == []
 
 
-@pytest.fixture(scope="module")
-def gpt2(tmp_path_factory):
+def gpt2_in(folder):
     """The page of a training step with five layers, and the plan's JSON."""
-    folder = tmp_path_factory.mktemp("gpt2")
     config = {"model_type": "gpt2", "n_layer": 5, "n_embd": 32, "n_head": 4, "vocab_size": 99, "n_positions": 16}
     (folder / "config.json").write_text(json.dumps(config))
     line = f"plan {folder}/config.json --mesh dp=2,tp=2 --strategy dp+tp+sp --html {folder}/plan.html"
     return folder / "plan.html", facts(line)
+
+
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory):
+    """With each layer written out."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("spmd.train.step.FEWEST_SCANNED", 6)
+        return gpt2_in(tmp_path_factory.mktemp("gpt2"))
 
 
 def find(page, query):
@@ -77,6 +83,19 @@ def test_open_a_layer_pick_a_collective_and_read_its_reason(visit, gpt2):
     expect(page.locator("#reason")).to_have_text(collectives[number]["why"])
     expect(page.locator("#details")).to_contain_text("transformer.h.3.attn.c_proj.weight, given as [tp,_]")
     expect(page.locator("#details pre")).to_contain_text("x @ params[")
+
+
+def test_a_scan_over_layers_is_shown_once(visit, tmp_path):
+    path, plan = gpt2_in(tmp_path)
+    page = visit(path)
+    forward = page.locator(".fold", has_text="h.0-4").first
+    expect(forward.locator("summary")).to_contain_text(re.compile(r"Forward.*h\.0-4.*5 . \d+ ops"))
+    forward.locator("summary").click()
+    forward.locator(".collective").nth(1).click()
+    expect(page.locator("#details h2")).to_have_text("Collective 3: reduce_scatter over tp")
+    expect(page.locator("#reason")).to_have_text(plan["collectives"][3]["why"])
+    find(page, "h.2 c_fc.weight")
+    expect(page.locator(".row.picked")).to_contain_text("mlp.c_fc.weight")
 
 
 def test_search_opens_the_layer_of_what_it_finds(visit, gpt2):

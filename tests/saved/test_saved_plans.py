@@ -13,7 +13,6 @@ import random_programs
 import spmd
 from spmd.api.planning import load_plan
 from spmd.api.saving import is_saved_plan
-from spmd.frontend.numpy.transforms import repeat
 from spmd.graph.ir import marked
 from spmd.planner.saved import schema, values, writing
 from spmd.planner.saved.reading import is_legal
@@ -24,7 +23,7 @@ from spmd.sim import verify
 from spmd.train.hub.sources import find_model
 from spmd.train.step import TrainStep
 from spmd.train.strategies import parallelism
-from support import ROOT, run_ranks
+from support import ROOT, repeat, run_ranks
 
 SAMPLE = Path(__file__).parent / "plan-v1.json"
 RNG = np.random.default_rng(0)
@@ -90,7 +89,7 @@ def test_it_runs_on_mpi_ranks_in_a_process_that_neither_imports_nor_traces_the_f
 import sys, numpy as np
 from spmd import load_plan
 from spmd.frontend.numpy.tracer import Tracer
-del Tracer.recording
+Tracer.recording = None
 *args, expected = np.load({str(data)!r}).values()
 y = load_plan({str(path)!r})(*args)
 np.testing.assert_allclose(y, expected, atol=1e-5)

@@ -73,7 +73,7 @@ def test_sizes_are_read_as_people_write_them():
 def test_a_fit_recovers_the_times_that_it_was_given():
     truth = Cluster(Link(3e-5, 1e9), device=Device(4e-6, 3e9, 2e10, 2e10, 1e10), slowdowns=(("attention", 3.0),))
     step = TrainStep(find_model("demo", with_weights=False).model, 8, 64)
-    plan = step.plan(parallelism("tp+sp", spmd.ProcessMesh(tp=2)), cluster=truth)._shown.program
+    plan = step.plan(parallelism("tp+sp", spmd.ProcessMesh(tp=2)), cluster=truth)._lowered.program
     samples = [Sample(plan, x, step_seconds(plan, x)) for x in plan.steps]
     fitted = dataclasses.replace(plan, cluster=fit(samples, Cluster()))
     assert sum(step_seconds(fitted, x.step) for x in samples) == pytest.approx(

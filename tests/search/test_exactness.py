@@ -13,18 +13,18 @@ from spmd.frontend.numpy.function import trace
 from spmd.mesh.cluster import Cluster, Device, Link
 from spmd.mesh.process_mesh import parse_mesh
 from spmd.planner.chosen import Chosen
-from spmd.planner.costs import hop_seconds, op_seconds, total_seconds, work
+from spmd.planner.costs import op_seconds, total_seconds, work
 from spmd.planner.given import pose
 from spmd.planner.lower import lower
 from spmd.planner.memory import memory_of
 from spmd.planner.program import Compute
 from spmd.planner.propagate import stages_of
-from spmd.planner.search.emit import emit
+from spmd.planner.search.assigning import assignment_of
 from spmd.planner.search.footprint import Footprint
 from spmd.planner.search.messages import Messages
 from spmd.planner.search.model import Model, copied_results
-from spmd.planner.search.reshards import Reshards
-from spmd.planner.search.solve import SMALL, _Search, search, simplified
+from spmd.planner.search.prices import Reshards
+from spmd.planner.search.solve import SMALL, _Search, search
 from spmd.rules.ops.elementwise import copy
 from spmd.rules.strategies import Call, legal_strategies
 
@@ -58,7 +58,7 @@ def random_problem(seed, meshes, most_ops):
     choices = [None, "_,_", f"{mesh.names[0]},_", f"_,{mesh.names[-1]}"]
     layouts = {"x": choices[rng.integers(4)], "w": choices[rng.integers(1, 4)]}
     cluster = random_cluster(rng)
-    return simplified(pose(graph, mesh, layouts, choices[rng.integers(4)])), cluster
+    return pose(graph, mesh, layouts, choices[rng.integers(4)]), cluster
 
 
 def random_cluster(rng):
@@ -78,11 +78,15 @@ def random_gradient(seed):
 
     graph = trace(spmd.grad(loss), {"x": spmd.ArraySpec((int(rng.choice([5, 8, 12])),))}).graph
     layouts = [str(rng.choice(["_", "x"])) for _ in range(2)]
-    return simplified(pose(graph, mesh, {"x": layouts[0]}, layouts[1])), random_cluster(rng)
+    return pose(graph, mesh, {"x": layouts[0]}, layouts[1]), random_cluster(rng)
+
+
+def emit(model, picks):
+    return lower(assignment_of(model, picks), model.cluster)
 
 
 def searched(problem, cluster, cap=None):
-    return search(problem, cluster, cap, (), 30.0, lambda plan: plan)
+    return search(problem, cluster, cap, 30.0, lambda plan: plan)
 
 
 def least_over_legal_strategies(problem, cluster):
@@ -98,7 +102,7 @@ def least_over_legal_strategies(problem, cluster):
     if math.prod(map(len, options)) > 300_000:
         return None
     for index, (choice, legal) in enumerate(zip(problem.choices, options)):
-        call = Call(copy, choice.call.types) if index in copied_results(problem, ()) else choice.call
+        call = Call(copy, choice.call.types) if index in copied_results(problem) else choice.call
         total = total + along(index, [strategy_seconds(call, x, cluster) for x in legal])
     for var, (maker, result) in problem.makers.items():
         hubs, seconds = quickest_reshards(problem.graph.types[var], problem.mesh, cluster)
@@ -125,66 +129,63 @@ def quickest_reshards(kind, mesh, cluster):
 
     @functools.cache
     def seconds(a, b):
-        return (
-            sum(hop_seconds(x, table.itemsize, cluster) for x in table.hops(table.index[a], table.index[b]))
-            if a != b
-            else 0
-        )
+        table.settle(*(pair := (table.index[a], table.index[b])))
+        return table.seconds[pair]
 
     return table.layouts, seconds
 
 
 def strategy_seconds(call, strategy, cluster):
     if strategy.staged:
-        return total_seconds(lower(stages_of(call, strategy), cluster))
+        return total_seconds(lower(stages_of(call, strategy), cluster, owned=False))
     return op_seconds(call, *work(call, strategy.inputs + strategy.outputs), cluster)
 
 
 def every_plan(problem, cluster):
     """The time and the true peak of each plan that the search could return, found by lowering it."""
-    model = Model(problem, cluster, ())
+    model = Model(problem, cluster)
     domains, footprint = [range(len(x.sockets[0].layouts)) for x in model.variables], Footprint(model)
     if math.prod(map(len, domains)) > MOST_PLANS:
         return []
     found = []
-    for labels in map(np.array, itertools.product(*domains)):
-        if model.seconds(labels) < np.inf:
-            plan = emit(model, labels[model.classes])
+    for picks in map(np.array, itertools.product(*domains)):
+        if model.seconds(picks) < np.inf:
+            plan = emit(model, picks[model.classes])
             found.append((total_seconds(plan), memory_of(plan).peak_bytes))
-            assert footprint.over_time(labels[model.classes]).max() <= found[-1][1]
+            assert footprint.over_time(picks[model.classes]).max() <= found[-1][1]
     return found
 
 
 def fastest_plans(problem, cluster):
-    """The plans in order of time, whatever their memory: the cheapest partial choice of labels is always extended."""
-    model = Model(problem, cluster, ())
-    if len(stations := model.network.stations) > SMALL:
+    """The plans in order of time, whatever their memory: the cheapest partial choice of picks is always extended."""
+    model = Model(problem, cluster)
+    if len(decisions := model.network.decisions) > SMALL:
         return
     for table in {edge.sockets[0].table for edge in model.edges}:
         for pair in itertools.permutations(range(table.absent), 2):
-            table.hops(*pair)
+            table.settle(*pair)
     own, order = [x.seconds() for x in model.variables], Messages(model).order
     heap = [(sum(x.min() for x in own), 0, ())]
     while heap:
         seconds, _, taken = heapq.heappop(heap)
-        labels = dict(zip(order, taken))
+        picks = dict(zip(order, taken))
         if len(taken) == len(order):
-            plan = emit(model, np.array([labels[number] for number in model.classes]))
+            plan = emit(model, np.array([picks[number] for number in model.classes]))
             assert Chosen(plan, plan).objective == pytest.approx(seconds)
             yield plan
             continue
         new = order[len(taken)]
-        labels[new] = np.arange(len(own[new]))
+        picks[new] = np.arange(len(own[new]))
         total = seconds - own[new].min() + own[new]
-        for edge in (x for x in model.edges if new in x.ends and labels.keys() >= {*x.ends}):
-            total = total + edge.sockets[0].table.seconds[edge.entry(labels)]
+        for edge in (x for x in model.edges if x.rounds and new in x.ends and picks.keys() >= {*x.ends}):
+            total = total + edge.sockets[0].table.seconds[edge.entry(picks)]
             # A value that is kept or made again for no reader is no plan of its own.
-            outgoing = [x for x in model.edges if x.ends[0] == edge.ends[0]]
-            if stations[model.folding.members[edge.ends[0]][0]].optional and all(x.ends[1] in labels for x in outgoing):
-                read = sum(x.entry(labels)[1] != x.sockets[1].table.absent for x in outgoing)
-                total = np.where((labels[edge.ends[0]] < len(own[edge.ends[0]]) - 1) & (read == 0), np.inf, total)
-        for label in np.flatnonzero(total < np.inf).tolist():
-            heapq.heappush(heap, (round(total[label], 10), -len(taken), (*taken, label)))
+            outgoing = [x for x in model.edges if x.rounds and x.ends[0] == edge.ends[0]]
+            if decisions[model.folding.members[edge.ends[0]][0]].optional and all(x.ends[1] in picks for x in outgoing):
+                read = sum(x.entry(picks)[1] != x.sockets[1].table.absent for x in outgoing)
+                total = np.where((picks[edge.ends[0]] < len(own[edge.ends[0]]) - 1) & (read == 0), np.inf, total)
+        for pick in np.flatnonzero(total < np.inf).tolist():
+            heapq.heappush(heap, (round(total[pick], 10), -len(taken), (*taken, pick)))
 
 
 def recomputes(plan):
@@ -196,7 +197,7 @@ def recomputes(plan):
 
 def relaxed_bound(problem, cluster, cap):
     """What message passing alone proves, before anything clips it to the plan that was found."""
-    state = _Search(Model(problem, cluster, ()), cap, 30.0, lambda plan: plan)
+    state = _Search(Model(problem, cluster), cap, 30.0, lambda plan: plan)
     state.relaxation.is_exact = False
     state._converge(cap)
     return state.bound

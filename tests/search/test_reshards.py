@@ -10,8 +10,9 @@ from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import Factor
 from spmd.mesh.process_mesh import parse_mesh
 from spmd.mesh.profiles import PRESETS
+from spmd.mesh.reshard import plan_reshard
 from spmd.planner.costs import hop_seconds
-from spmd.planner.search.reshards import Reshards
+from spmd.planner.search.prices import Reshards
 from spmd.runtime.arrays import ShardedArray
 from spmd.runtime.collectives import Leg, carry_out
 from spmd.sim.virtual import VirtualCommunicator
@@ -42,10 +43,15 @@ def random_table(cluster, mesh, shape, seed, count=14):
     return Reshards(dict.fromkeys(layouts + [layout.reduced for layout in layouts]), 4, cluster)
 
 
+def hops_of(table, *pair):
+    legs = itertools.pairwise(table.stops(*pair))
+    return [hop for leg in legs for hop in plan_reshard(*leg, table.itemsize, table.cluster).hops]
+
+
 def bounds_and_times(table):
     pairs = list(itertools.permutations(range(table.absent), 2))
     bounds = [table.seconds[pair] for pair in pairs]
-    times = [sum(hop_seconds(hop, 4, table.cluster) for hop in table.hops(*pair)) for pair in pairs]
+    times = [sum(hop_seconds(hop, 4, table.cluster) for hop in hops_of(table, *pair)) for pair in pairs]
     assert [table.seconds[pair] for pair in pairs] == pytest.approx(times, rel=1e-6)
     return np.array(bounds), np.array(times)
 
@@ -71,7 +77,7 @@ def test_every_chain_of_hops_keeps_the_value(shape):
     for pair in itertools.permutations(range(table.absent), 2):
         source, target = (table.layouts[end] for end in pair)
         array = ShardedArray(source, whole.dtype, random_parts(whole, source, rng), communicator, source.mesh)
-        for hop in table.hops(*pair):
+        for hop in hops_of(table, *pair):
             assert hop.source == array.layout
             blocks = {rank: np.empty(hop.target.block(rank).shape) for rank in communicator.ranks}
             carry_out([Leg(hop, array._held, blocks)], communicator, table.cluster)

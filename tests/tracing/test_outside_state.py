@@ -53,8 +53,8 @@ def work(monkeypatch):
     def counting(name, function):
         return lambda *args, **kwargs: counts.update([name]) or function(*args, **kwargs)
 
-    for name in ("trace", "choose"):
-        monkeypatch.setattr(origin, name, counting(name, getattr(origin, name)))
+    for name in ("trace", "choose_whole"):
+        monkeypatch.setattr(origin, name, counting(name.partition("_")[0], getattr(origin, name)))
     return counts
 
 

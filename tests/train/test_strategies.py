@@ -27,7 +27,7 @@ def of_one_block(mesh, strategy, batch, seq):
         Counter(
             (c.kind, "backward" if c.backward else "forward")
             for c in planned(mesh, strategy, batch, seq, replace(MODEL, layers=layers)).collectives
-            if len(c.shape) > 1
+            for _ in range(c.count * (len(c.shape) > 1))
         )
         for layers in (3, 2)
     )
@@ -53,7 +53,7 @@ def test_sequence_parallelism_replaces_them_with_gathers_and_scatters(mesh, batc
 
 @pytest.mark.parametrize("strategy", ["tp", "tp+sp"])
 def test_no_rank_holds_whole_logits(strategy):
-    slots = planned("tp=2", strategy)._shown.program.slots
+    slots = planned("tp=2", strategy)._lowered.program.slots
     logits = [slot.layout for slot in slots if slot.layout.shape == (4, 128, MODEL.vocab)]
     assert logits
     assert {str(layout) for layout in logits} == {"_,_,tp"}

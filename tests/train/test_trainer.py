@@ -73,7 +73,7 @@ def test_a_step_updates_the_state_in_place():
 
 def assert_caught(run, change):
     """`change` damages the plan, and returns the name of the first tensor that it spoils."""
-    lowered = run.plan._shown
+    lowered = run.plan._lowered
     steps, slots = list(lowered.program.steps), list(lowered.program.slots)
     name = change(steps, slots, lowered.program.inputs)
     lowered.chosen.program = replace(lowered.program, steps=tuple(steps), slots=tuple(slots))
@@ -125,7 +125,7 @@ def test_the_check_names_the_sum_to_which_every_rank_added_the_bias():
     run = trainer("tp=2", "tp")
     # Biases start at zero, where adding one twice would not show.
     run.step(BATCH)
-    del run.plan._shown.executor
+    del run.plan._lowered.executor
     assert_caught(run, add_bias_before_reducing)
 
 

@@ -16,7 +16,7 @@ from spmd.frontend.numpy.guards import Guards, aliases_in, is_in_c_order
 from spmd.frontend.numpy.handles import Traced
 from spmd.frontend.numpy.places import Route
 from spmd.frontend.numpy.tracer import Tracer, check_class, raising
-from spmd.graph.ir import RESULT, WRITTEN, Graph
+from spmd.graph.ir import RESULT, WRITTEN, Graph, Layers
 from spmd.graph.patterns import Pattern
 from spmd.graph.rewrites import rewrite
 from spmd.graph.tree import children, is_record, is_shape_and_dtype, leaves, map_leaves, nodes
@@ -43,6 +43,13 @@ class ArraySpec:
         for size in self.shape:
             if not (size.isidentifier() if isinstance(size, str) else isinstance(size, int | np.integer) and size >= 0):
                 raise Error(f"{size!r} in shape {self.shape} is no size. Give a whole number or a name.")
+
+
+@dataclass(frozen=True)
+class LayerSpec(ArraySpec):
+    """Stands for one such array in each of the `layers`."""
+
+    layers: Layers | None = None
 
 
 @dataclass(frozen=True)
@@ -154,7 +161,7 @@ def trace(
 
 
 def _input(tracer: Tracer, path: str, kind: TensorType, leaf: Any) -> Traced:
-    value = tracer.input(path, kind)
+    value = tracer.input(path, kind, leaf.layers if isinstance(leaf, LayerSpec) else None)
     value.is_scalar, value.in_c_order = isinstance(leaf, float | np.generic), is_in_c_order(leaf)
     if isinstance(leaf, float) and not isinstance(leaf, np.generic):
         value.weak, value.number = True, tracer.numbers.argument(path, leaf)

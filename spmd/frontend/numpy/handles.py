@@ -73,7 +73,7 @@ class Traced(Value):
 
     def assign(self, new: Tensor) -> None:
         if self.tracer.scopes[self._var] != self.tracer.loops:
-            raise Error("A repeated region cannot write to an array from outside it. Carry that array instead.")
+            raise Error("The function of a scan cannot write to an array from outside it. Carry that array instead.")
         if any(shown() is not None for shown in self._shown):
             raise Error(
                 "A library has made a plain array of this one, which would not see the write. "

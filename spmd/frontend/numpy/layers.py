@@ -58,7 +58,7 @@ def _integers(x: Any, what: str) -> Tensor:
     return x
 
 
-class MicroBatches:
+class Rounds:
     """A loop in whose rounds a `Random` from outside it draws each round's share of the whole batch's numbers."""
 
     def __init__(self, count: int) -> None:
@@ -70,7 +70,7 @@ class MicroBatches:
     def round(self, index: Tensor) -> Iterator[None]:
         self.index = cast(index, np.uint64).reshape(1)
         for random, calls in self.calls_before.items():
-            random._calls = calls
+            random.calls = calls
         token = _OPEN_LOOPS.set((*_OPEN_LOOPS.get(), self))
         try:
             yield
@@ -78,7 +78,7 @@ class MicroBatches:
             _OPEN_LOOPS.reset(token)
 
 
-_OPEN_LOOPS: ContextVar[tuple[MicroBatches, ...]] = ContextVar("open loops", default=())
+_OPEN_LOOPS: ContextVar[tuple[Rounds, ...]] = ContextVar("open loops", default=())
 
 
 class Random:
@@ -86,21 +86,22 @@ class Random:
 
     Inside a planned function, pass `step` as an argument (a NumPy integer) to get new numbers on each call.
     Made outside the function of `accumulate`, it gives each micro-batch its rows of the whole batch's numbers.
+    Likewise, each round of a `scan` gets numbers of its own.
     """
 
     def __init__(self, seed: Any, step: Any = 0) -> None:
         self._seed = np.stack([cast(_integers(x, "A seed and a step").reshape(()), np.uint64) for x in (seed, step)])
-        self._calls, self._loops = 0, _OPEN_LOOPS.get()
+        self.calls, self._loops = 0, _OPEN_LOOPS.get()
 
     def _next(self) -> tuple[Tensor, int]:
         """The seed operand and the key of one draw."""
         index = None
         for loop in _OPEN_LOOPS.get():
             if loop not in self._loops:
-                loop.calls_before.setdefault(self, self._calls)
+                loop.calls_before.setdefault(self, self.calls)
                 index = loop.index if index is None else index * loop.count + loop.index
-        self._calls += 1
-        return self._seed if index is None else np.concatenate([self._seed, index]), self._calls
+        self.calls += 1
+        return self._seed if index is None else np.concatenate([self._seed, index]), self.calls
 
     def _draw(self, op: Op, shape: Any, dtype: Any) -> Tensor:
         if not is_float(dtype := dtype_named(dtype)):

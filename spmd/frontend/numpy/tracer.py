@@ -14,6 +14,7 @@ from spmd.frontend.numpy.fallback import call_without_rule
 from spmd.frontend.numpy.handles import Handles, Traced
 from spmd.frontend.numpy.observer import OBSERVER
 from spmd.frontend.numpy.outside import Outside
+from spmd.graph.ir import Layers
 from spmd.graph.patterns import Pattern
 from spmd.graph.tree import leaves
 from spmd.mesh.reductions import is_float
@@ -52,9 +53,9 @@ class Tracer(Handles):
         # What the functions that are passed to NumPy read, which a plan calls only after this one has returned.
         self.callbacks: list[Outside] = []
 
-    def input(self, name: str, kind: TensorType) -> Traced:
+    def input(self, name: str, kind: TensorType, layers: Layers | None = None) -> Traced:
         check_dtype(kind.dtype, name)
-        value = self._new(kind)
+        value = self.new(kind, layers)
         self.inputs[name], value.is_scalar = value.variable, False
         return value
 
@@ -62,7 +63,7 @@ class Tracer(Handles):
         values = [self.lift(operand) for operand in operands]
         inputs = tuple(value.variable for value in values)
         if not all(map(self.can_see, inputs)):
-            raise Error("A value from inside a repeated region was used outside it. Carry it out instead.")
+            raise Error("A value from inside a scan was used outside it. Return it from the scan's function.")
         if (errstate := np.geterr()) != self.errstate:
             self._note_errstate(errstate)
         # An attribute is part of the op, so a float that is used as one is guarded.

@@ -1,9 +1,9 @@
-"""The transforms that a traced function may call: gradients, recomputation and loops."""
+"""The transforms that a traced function may call: gradients and recomputation."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,14 @@ import numpy as np
 from spmd.errors import Error
 from spmd.frontend.numpy.effects import Effects, Outputs
 from spmd.frontend.numpy.handles import Traced
-from spmd.frontend.numpy.observer import refusing_effects
 from spmd.frontend.numpy.tracer import Tracer, current_tracer
 from spmd.graph.gradients import backpropagate
-from spmd.graph.ir import Carry, Loop, Var, evaluate
+from spmd.graph.ir import Var, evaluate
 from spmd.graph.rewrites import rewrite
 from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.reductions import is_float
 from spmd.rules.op import Function
-from spmd.rules.ops.elementwise import copy, identity
+from spmd.rules.ops.elementwise import identity
 from spmd.rules.recorder import Tensor
 from spmd.rules.symbols import same
 from spmd.rules.value import TensorType
@@ -143,11 +142,11 @@ def dropping(function: Function) -> Function:
     def dropped(*args: Any, **kwargs: Any) -> Any:
         if (tracer := current_tracer()) is None:
             return function(*args, **kwargs)
-        outer, tracer.dropping = tracer.dropping, True
+        tracer.dropping += 1
         try:
             return function(*args, **kwargs)
         finally:
-            tracer.dropping = outer
+            tracer.dropping -= 1
 
     return dropped
 
@@ -161,37 +160,3 @@ def recompute(function: Function) -> Function:
         return map_leaves(lambda _, x: identity(x) if isinstance(x, Traced) else x, results)
 
     return recomputed
-
-
-def repeat(rounds: int, body: Callable[[Tensor, Any], Any], carried: Any) -> Any:
-    """`carried = body(index, carried)` for each index below `rounds`. What is carried may stay partial."""
-    tracer = current_tracer()
-    if tracer is None or rounds < 1:
-        for index in range(rounds):
-            carried = body(np.int64(index), carried)
-        return carried
-
-    state = (np.int64(0), carried)
-    starts = {path: copy(tracer.lift(leaf)) for path, leaf in leaves(state).items()}
-    number, outer = len(tracer.regions), tracer.loops
-    tracer.regions.append(Loop(rounds, ()))
-    tracer.loops += (number,)
-    try:
-        currents = {path: identity(start).variable for path, start in starts.items()}
-        tracer.constants -= {*currents.values()}
-        index, carried = map_leaves(lambda path, _: tracer.record(identity, (currents[path],), {})[0], state)
-        with refusing_effects(body, "The function of a loop is traced once for all its rounds"):
-            state = (index + 1, body(index, carried))
-        nexts = {path: copy(tracer.lift(leaf)) for path, leaf in leaves(state).items()}
-    finally:
-        tracer.loops = outer
-    before, after = ({path: tracer.types[x.variable] for path, x in side.items()} for side in (starts, nexts))
-    if before != after:
-        raise Error("A repeated region must return what it carries, with the same structure, shapes and dtypes.")
-    finals = {path: tracer.record(identity, (value.variable,), {})[0] for path, value in nexts.items()}
-    tracer.constants -= {value.variable for value in finals.values()}
-    carries = (
-        Carry(starts[path].variable, currents[path], nexts[path].variable, finals[path].variable) for path in starts
-    )
-    tracer.regions[number] = Loop(rounds, tuple(carries))
-    return map_leaves(lambda path, _: finals[path], state)[1]

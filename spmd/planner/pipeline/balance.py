@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spmd.mesh.process_mesh import Ints
-from spmd.planner.pipeline.schedules import Order
+from spmd.planner.schedules import Order
 
 Floats = NDArray[np.float64]
 

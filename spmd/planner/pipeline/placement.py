@@ -14,9 +14,9 @@ from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reductions import is_float
 from spmd.planner.pipeline.balance import balanced
 from spmd.planner.pipeline.body import Body, Turn
-from spmd.planner.pipeline.schedules import Order
 from spmd.planner.pipeline.stages import Pipeline, relocated, relocated_hop, stage_meshes, transfer
 from spmd.planner.program import Compute, Move, Pass, Program, Repeat, Schedule, Slot, Staging
+from spmd.planner.schedules import Order
 
 # Values of this many elements, such as a norm or an optimizer's settings, go to the arrays and not the other way.
 FEW = 16

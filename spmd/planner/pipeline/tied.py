@@ -9,7 +9,7 @@ from spmd.graph.ir import Carry, Graph, Node, Var
 
 def with_separate_totals(graph: Graph) -> Graph:
     """Each carried `total + f(a + b)`, where the backward pass made `a + b` and f is linear, becomes two totals."""
-    for number, loop in enumerate(graph.loops):
+    for number, loop in enumerate(graph.scans):
         makers = {var: node for node in graph.nodes for var in node.outputs}
         for carry in loop.carries:
             if path := _path(graph, makers, carry):
@@ -60,8 +60,8 @@ def _separated(graph: Graph, number: int, carry: Carry, path: list[Node]) -> Gra
             nodes.append(node._replace(inputs=inputs, outputs=outputs))
         if node.outputs == (carry.final,):
             nodes.append(node._replace(op=junction.op, inputs=(copies[carry.final], own_final)))
-    loops = list(graph.loops)
+    loops = list(graph.scans)
     others = (x for x in loops[number].carries if x != carry)
     carries = (*others, carry._replace(final=own_final), Carry(*(copies[var] for var in carry)))
     loops[number] = loops[number]._replace(carries=carries)
-    return replace(graph, types=tuple(types), nodes=tuple(nodes), loops=tuple(loops))
+    return replace(graph, types=tuple(types), nodes=tuple(nodes), scans=tuple(loops))

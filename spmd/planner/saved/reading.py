@@ -9,7 +9,7 @@ from functools import lru_cache
 from spmd.errors import Error, Source, suggest
 from spmd.frontend.numpy.fallback import NumpyCall, gathered_op
 from spmd.frontend.numpy.function import TracedFunction
-from spmd.graph.ir import WRITTEN, Carry, Graph, Loop, Node, Var
+from spmd.graph.ir import WRITTEN, Carry, Graph, Node, Scan, Var
 from spmd.graph.partials import calls_of
 from spmd.graph.tree import leaves
 from spmd.mesh.cluster import Cluster
@@ -17,7 +17,7 @@ from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import DimLayout
 from spmd.mesh.hops import Hop
 from spmd.mesh.notation import parse_layout
-from spmd.mesh.process_mesh import ProcessMesh, parse_mesh
+from spmd.mesh.process_mesh import Axes, ProcessMesh, parse_mesh
 from spmd.mesh.profiles import PRESETS, cluster_from
 from spmd.mesh.reshard import plan_reshard
 from spmd.planner.half_precision import with_wide_parts
@@ -63,7 +63,7 @@ def _read(content: Json, declared: Mapping[str, Op], reduced_first: frozenset[in
         meshes[0], builder.cluster, tuple(builder.slots), inputs, outputs, tuple(builder.open[0]), donated
     )
     ends = ({name: reader.var(slot) for name, slot in side.items()} for side in (inputs, outputs))
-    graph = Graph(tuple(reader.types), next(ends), next(ends), tuple(reader.nodes), tuple(reader.regions))
+    graph = Graph(tuple(reader.types), next(ends), next(ends), tuple(reader.nodes), tuple(reader.scans))
     with _reading("steps"):
         placed = enumerate(zip(calls_of(graph), reader.strategies))
         inexact = frozenset(number for number, (call, x) in placed if call.barred and not is_legal(call, x))
@@ -147,7 +147,7 @@ class _Reader:
         self.owned: set[int] = set()
         self.types: list[TensorType] = []
         self.nodes: list[Node] = []
-        self.regions: list[Loop] = []
+        self.scans: list[Scan] = []
         self.loops: tuple[int, ...] = ()
         self.calls: dict[Call, Call] = {}
 
@@ -260,8 +260,8 @@ class _Reader:
         return slot
 
     def _repeat(self, entry: Json, path: str) -> None:
-        number, outer, first = len(self.regions), self.loops, len(self.builder.slots)
-        self.regions.append(Loop(entry["repeat"], ()))
+        number, outer, first = len(self.scans), self.loops, len(self.builder.slots)
+        self.scans.append(Scan(entry["repeat"], ()))
         self.loops += (number,)
         self.builder.open.append([])
         self.steps(entry["steps"], f"{path}.steps")
@@ -274,7 +274,7 @@ class _Reader:
                 raise damaged(f"{path} carries the values {ids}, which must be results of ops, and have one layout")
         self.builder.open[-1].append(Repeat(entry["repeat"], steps, carried))
         pairs = [(self.var(start), self.var(following)) for start, following in carried]
-        self.regions[number] = Loop(entry["repeat"], tuple(Carry(old, old, new, old) for old, new in pairs))
+        self.scans[number] = Scan(entry["repeat"], tuple(Carry(old, old, new, old) for old, new in pairs))
 
 
 @lru_cache(maxsize=1 << 12)
@@ -284,7 +284,7 @@ def is_legal(call: Call, strategy: Strategy) -> bool:
     mesh = layouts[0].mesh
     if any(layout.mesh != mesh for layout in layouts):
         return False
-    may_pass = dict.fromkeys(strategy.outputs[0].partial, call.passing)
+    may_pass: dict[Axes, Any] = {(axis,): call.passing for axis in strategy.outputs[0].partial}
     for signature in call.signatures:
         options: dict[str, dict[DimLayout, None]] = {}
         for dims, layout in zip(signature.inputs + signature.outputs, layouts):

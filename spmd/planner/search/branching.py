@@ -1,4 +1,4 @@
-"""Branch and bound over the labels of a small graph, for the exact answer under a memory cap."""
+"""Branch and bound over the picks of a small graph, for the exact answer under a memory cap."""
 
 from __future__ import annotations
 
@@ -11,17 +11,16 @@ import numpy as np
 
 from spmd.mesh.block import Array
 from spmd.mesh.process_mesh import Ints
-from spmd.planner.search.budget import Budget
 from spmd.planner.search.footprint import Footprint
 from spmd.planner.search.messages import Messages
-from spmd.planner.search.model import Edge, Labels, Model
+from spmd.planner.search.model import Budget, Edge, Model, Picks
 
 SWEEPS = 8
 
 
 @dataclass
 class Limits:
-    """The caller lowers these as it finds better plans. All labels below `reached` seconds have been offered."""
+    """The caller lowers these as it finds better plans. All picks below `reached` seconds have been offered."""
 
     seconds: float
     bytes: float
@@ -30,8 +29,8 @@ class Limits:
 
 def within(
     limits: Limits, messages: Messages, footprint: Footprint, budget: Budget, lean_first: bool = False
-) -> Iterator[Labels]:
-    """All labels that may cost less than the limit in seconds and need no more than that in bytes.
+) -> Iterator[Picks]:
+    """All picks that may cost less than the limit in seconds and need no more than that in bytes.
 
     The fastest come first, or the leanest. It stops early if the budget is spent. The graph must not be folded.
     """
@@ -49,52 +48,52 @@ def within(
         else:
             beliefs[first.owner] = beliefs[first.owner] + (least := costs.min(1))
             ahead[first.owner].append((second.owner, costs - least[:, None]))
-    holds = footprint.by_label()
-    floors = [held.min(0) for held in holds]
+    holds = footprint.by_pick()
+    leanest = [held.min(0) for held in holds]
     is_wasteful, numbers = _waste_test(messages.model, rank), itertools.count()
-    root = beliefs, sum(belief.min() for belief in beliefs), np.sum(floors, 0), np.zeros(len(order), np.int64)
+    root = beliefs, sum(belief.min() for belief in beliefs), np.sum(leanest, 0), np.zeros(len(order), np.int64)
     heap = [(0.0, 0, 0, root)]
     while heap and not budget.is_spent:
-        _, height, _, (beliefs, bound, held, labels) = heapq.heappop(heap)
+        _, height, _, (beliefs, bound, held, picks) = heapq.heappop(heap)
         if not (bound < limits.seconds and held.max() <= limits.bytes):
             continue
         if not lean_first:
             limits.reached = bound
         if -height == len(order):
-            yield labels
+            yield picks
             continue
         own = beliefs[number := order[-height]]
-        bounds, needs = bound - own.min() + own, held - floors[number] + holds[number]
+        bounds, needs = bound - own.min() + own, held - leanest[number] + holds[number]
         peaks = needs.max(1)
-        for label in np.flatnonzero((bounds < limits.seconds) & (peaks <= limits.bytes)).tolist():
+        for pick in np.flatnonzero((bounds < limits.seconds) & (peaks <= limits.bytes)).tolist():
             budget.spend(branches=1)
-            taken, total, following = labels.copy(), bounds[label], list(beliefs)
-            taken[number] = label
+            taken, total, following = picks.copy(), bounds[pick], list(beliefs)
+            taken[number] = pick
             for other, costs in ahead[number]:
-                before, following[other] = following[other].min(), following[other] + costs[label]
+                before, following[other] = following[other].min(), following[other] + costs[pick]
                 if (total := total + following[other].min() - before) == np.inf:
                     break
             if total < limits.seconds and not is_wasteful(number, taken):
                 # Rounded, so that of equally good branches the deepest is followed to its end.
-                key = peaks[label] if lean_first else float(f"{total:.11e}")
-                heapq.heappush(heap, (key, height - 1, next(numbers), (following, total, needs[label].copy(), taken)))
+                key = peaks[pick] if lean_first else float(f"{total:.11e}")
+                heapq.heappush(heap, (key, height - 1, next(numbers), (following, total, needs[pick].copy(), taken)))
     if not (lean_first or budget.is_spent):
         limits.reached = limits.seconds
 
 
-def _waste_test(model: Model, rank: Ints) -> Callable[[int, Labels], bool]:
-    """Whether a class's label settles that some value is kept, or made again, for no reader."""
+def _waste_test(model: Model, rank: Ints) -> Callable[[int, Picks], bool]:
+    """Whether a class's pick settles that some value is kept, or made again, for no reader."""
     decided: dict[int, list[tuple[int, list[Edge]]]] = {}
-    for number, (station, *_) in enumerate(model.folding.members):
-        if model.network.stations[station].optional:
-            edges = [edge for edge in model.edges if edge.ends[0] == number]
+    for number, (decision, *_) in enumerate(model.folding.members):
+        if model.network.decisions[decision].optional:
+            edges = [edge for edge in model.edges if edge.ends[0] == number and edge.rounds]
             last = max([number, *(edge.ends[1] for edge in edges)], key=rank.__getitem__)
             decided.setdefault(last, []).append((number, edges))
 
-    def is_wasteful(last: int, labels: Labels) -> bool:
+    def is_wasteful(last: int, picks: Picks) -> bool:
         return any(
-            labels[number] < len(model.variables[number].sockets[0].layouts) - 1
-            and all(edge.entry(labels)[1] == edge.sockets[1].table.absent for edge in edges)
+            picks[number] < len(model.variables[number].sockets[0].layouts) - 1
+            and all(edge.entry(picks)[1] == edge.sockets[1].table.absent for edge in edges)
             for number, edges in decided.get(last, ())
         )
 

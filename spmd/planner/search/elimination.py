@@ -1,7 +1,7 @@
-"""The exact minimum over a few labels for each class, by eliminating the classes one by one.
+"""The exact minimum over a few picks for each class, by eliminating the classes one by one.
 
-Message passing tells which labels are promising, but where several are equally so it may pick some that do not go
-together. This finds the best combination. A small graph keeps all its labels, and is solved outright.
+Message passing tells which picks are promising, but where several are equally so it may take some that do not go
+together. This finds the best combination. A small graph keeps all its picks, and is solved outright.
 """
 
 from __future__ import annotations
@@ -13,25 +13,31 @@ from collections.abc import Sequence
 import numpy as np
 
 from spmd.mesh.block import Array
-from spmd.planner.search.messages import Messages
-from spmd.planner.search.model import Labels, Model
+from spmd.planner.search.messages import End, Messages
+from spmd.planner.search.model import Model, Picks
 
 LARGEST_TABLE = 1 << 16
+# The bound leaves out the edges that carry less than this share of what the heaviest does.
+LIGHT = 1e-3
+# For each class, the terms of which it is the first to be eliminated: their classes, and a table over those.
+Buckets = list[list[tuple[Sequence[int], Array]]]
 
 
 class Elimination:
     """`scopes` has, for each class in the order of elimination, itself and the later ones that it is joined to."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, heavy_only: bool = False) -> None:
         self.domains = [len(variable.sockets[0].layouts) for variable in model.variables]
-        self.scopes = _scopes(self.domains, [edge.ends for edge in model.edges])
+        least = heavy_only * LIGHT * max((edge.weight for edge in model.edges), default=0)
+        self.counted = [edge.weight >= least for edge in model.edges]
+        self.scopes = _scopes(self.domains, [edge.ends for edge in model.edges if edge.weight >= least])
         self.rank = {scope[0]: position for position, scope in enumerate(self.scopes)}
         self.widths = self._widths()
         self.is_exact = self.widths == self.domains
         self.entries = sum(math.prod(self.widths[number] for number in scope) for scope in self.scopes)
 
     def _widths(self) -> list[int]:
-        """How many labels each class can keep."""
+        """How many picks each class can keep."""
         widths = list(self.domains)
         for scope in sorted(self.scopes, key=len, reverse=True):
             while math.prod(widths[number] for number in scope) > LARGEST_TABLE:
@@ -39,37 +45,68 @@ class Elimination:
                 widths[widest] = widths[widest] * 7 // 8
         return widths
 
-    def improve(self, messages: Messages, proposals: Sequence[Labels], excusing: bool) -> Labels:
-        """No worse than the first proposal, nor, unless the graph is very dense, than the second."""
-        kept = []
-        for number, (width, proposed) in enumerate(zip(self.widths, zip(*proposals))):
-            if width == self.domains[number]:
-                kept.append(np.arange(width))
-                continue
-            ranked = np.argsort(messages.outlook(number), kind="stable")[:width].tolist()
-            kept.append(np.array([*dict.fromkeys((*proposed, *ranked))][:width]))
-        buckets: list[list[tuple[Sequence[int], Array]]] = [
-            [((n,), own[kept[n]])] for n, own in enumerate(messages.own)
+    def _ordered(self, pair: tuple[End, End]) -> tuple[End, End]:
+        return pair if self.rank[pair[0].owner] <= self.rank[pair[1].owner] else pair[::-1]
+
+    def improve(self, messages: Messages, ranked: Sequence[Picks], starts: Sequence[Picks], excusing: bool) -> Picks:
+        """No worse than the first start, nor, unless the graph is very dense, than the second."""
+        kept = [
+            np.arange(width) if width == domain else np.array([*dict.fromkeys((*own, *order[:width].tolist()))][:width])
+            for width, domain, order, own in zip(self.widths, self.domains, ranked, zip(*starts))
         ]
-        for pair in messages.pairs:
-            first, second = sorted(pair, key=lambda end: self.rank[end.owner])
-            rows, columns = (end.spread[kept[end.owner]] for end in (first, second))
+        buckets: Buckets = [[((n,), own[kept[n]])] for n, own in enumerate(messages.own)]
+        for first, second in map(self._ordered, messages.pairs):
+            rows, columns = first.spread[kept[first.owner]], second.spread[kept[second.owner]]
             share = 1 - first.edge.hidden * excusing
             if first.owner == second.owner:
                 buckets[first.owner].append(((first.owner,), share * second.costs[rows, columns]))
             else:
                 buckets[first.owner].append(((first.owner, second.owner), share * second.costs[rows][:, columns]))
-        for number, *rest in self.scopes:
-            total: Array = np.zeros(())
-            for members, table in sorted(buckets[number], key=lambda term: term[1].size):
-                total = total + table.reshape([self.widths[n] if n in members else 1 for n in (number, *rest)])
-            if rest:
-                buckets[rest[0]].append((rest, total.min(0)))
+        self._eliminate(buckets)
         picks: dict[int, int] = {}
         for number, *_ in reversed(self.scopes):
-            terms = (table.T[tuple(picks[n] for n in members[:0:-1])] for members, table in buckets[number])
-            picks[number] = int(np.argmin(sum(terms)))
-        return np.array([labels[picks[number]] for number, labels in enumerate(kept)], np.int64)
+            terms = (table.T[tuple([picks[n] for n in members[:0:-1]])] for members, table in buckets[number])
+            picks[number] = int(sum(terms).argmin())  # type: ignore[union-attr]
+        return np.array([own[picks[number]] for number, own in enumerate(kept)], np.int64)
+
+    def bound(self, messages: Messages, ranked: Sequence[Picks]) -> float:
+        """On the cost of any picks. Each class's last pick stands for all the rest, at the least of their costs.
+
+        Message passing alone lets a class be half one pick and half another, and this mostly does not.
+        """
+        groups, total = [np.arange(width) for width in self.widths], 0.0
+        buckets: Buckets = [
+            [((n,), np.minimum.reduceat(messages.belief(n)[order], groups[n]))] for n, order in enumerate(ranked)
+        ]
+        rows: dict[tuple[int, int], Array] = {}
+
+        def layouts(end: End) -> Array:
+            """Those of the picks that are kept, and then those of the rest, each once."""
+            if (key := (end.owner, id(end.spread))) not in rows:
+                kept, own = self.widths[end.owner] - 1, end.spread[ranked[end.owner]]
+                rows[key] = np.concatenate([own[:kept], np.bincount(own[kept:]).nonzero()[0]])
+            return rows[key]
+
+        for pair, is_counted in zip(messages.pairs, self.counted):
+            (first, second), a, b = (ends := self._ordered(pair)), ends[0].owner, ends[1].owner
+            if a == b or not is_counted:
+                total += second.reduced().min()
+                continue
+            costs = np.minimum.reduceat(second.reduced()[layouts(first)], groups[a])
+            buckets[a].append(((a, b), np.minimum.reduceat(costs[:, layouts(second)], groups[b], 1)))
+        return total + self._eliminate(buckets)
+
+    def _eliminate(self, buckets: Buckets) -> float:
+        least = 0.0
+        for scope in self.scopes:
+            total: Array = np.zeros(())
+            for members, table in sorted(buckets[scope[0]], key=lambda term: term[1].size):
+                total = total + table.reshape([self.widths[n] if n in members else 1 for n in scope])
+            if scope[1:]:
+                buckets[scope[1]].append((scope[1:], np.minimum.reduce(total)))
+            else:
+                least += total.min()
+        return least
 
 
 def _scopes(domains: Sequence[int], edges: Sequence[tuple[int, int]]) -> list[tuple[int, ...]]:

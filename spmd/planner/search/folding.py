@@ -1,4 +1,4 @@
-"""Puts the stations that play the same part in repeated layers into one class."""
+"""Puts the decisions that play the same part in repeated layers into one class."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Bundle(NamedTuple):
 
 
 class Folding(NamedTuple):
-    """`owners` leads from each station to the first of its aliases. `members` are the owners in each class."""
+    """`owners` leads from each decision to the first of its aliases. `members` are the owners in each class."""
 
     classes: list[int]
     owners: list[int]
@@ -31,10 +31,10 @@ class Folding(NamedTuple):
 
 
 def fold(network: Network) -> Folding:
-    problem, stations = network.problem, network.stations
+    problem, decisions = network.problem, network.decisions
     roles = network.roles
-    owners = [problem.aliases[x.choice][0] if x.kind == CHOICE else number for number, x in enumerate(stations)]
-    ends: list[list[int]] = [[] for _ in stations]
+    owners = [problem.aliases[x.choice][0] if x.kind == CHOICE else number for number, x in enumerate(decisions)]
+    ends: list[list[int]] = [[] for _ in decisions]
     places = []
     for (source, out), (target, into), *_ in network.links:
         first, second = ends[owners[source]], ends[owners[target]]
@@ -44,7 +44,7 @@ def fold(network: Network) -> Folding:
         places.append((place, len(second)))
 
     def key(number: int) -> Hashable:
-        kind, choice, var, optional = stations[number]
+        kind, choice, var, optional = decisions[number]
         role = tuple(roles[alias] for alias in problem.aliases[choice]) if kind == CHOICE else roles[choice]
         if var < 0:
             return kind, role, optional, tuple(ends[number])

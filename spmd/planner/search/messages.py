@@ -1,4 +1,4 @@
-"""Tree-reweighted message passing (TRW-S): good labels, and a lower bound on the cost of any labels.
+"""Tree-reweighted message passing (TRW-S): good picks, and a lower bound on the cost of any picks.
 
 A message moves cost from an edge to the class at one of its ends, which changes no total. So whatever the
 messages are, the least costs of all classes and edges add up to a lower bound. Sweeps raise it.
@@ -14,7 +14,8 @@ import numpy as np
 
 from spmd.mesh.block import Array
 from spmd.mesh.process_mesh import Ints
-from spmd.planner.search.model import Edge, Labels, Model
+from spmd.planner.search.footprint import Held
+from spmd.planner.search.model import Edge, Model, Picks
 
 _minimum, _minima = np.minimum.reduce, np.minimum.reduceat
 
@@ -31,13 +32,17 @@ class End:
         "other",
         "owner",
         "place",
+        "rough",
         "share",
         "side",
         "spread",
         "starts",
     )
     other: End
+    message: Array
     costs: Array
+    # The costs in float32, for speed. Any messages give a bound, however they were rounded.
+    rough: Array
 
     def __init__(self, edge: Edge, side: int, groupings: dict[int, tuple[Ints, ...]]) -> None:
         self.edge, self.owner, layouts = edge, edge.ends[side], edge.sockets[side].layouts
@@ -47,7 +52,7 @@ class End:
             groupings[id(layouts)] = used, np.searchsorted(used, layouts), order, starts
         self.layouts, self.spread, self.by_layout, self.starts = groupings[id(layouts)]
         self.side, self.place = side, edge.places[side]
-        self.message, self.share = np.zeros(len(self.layouts)), 0.0
+        self.message, self.share = np.zeros(len(self.layouts), np.float32), 0.0
 
     def offer(self) -> Array:
         """The least that the edge costs for each of our layouts."""
@@ -61,7 +66,7 @@ class Messages:
     """The bound holds for plans in which repeated layers differ from each other, too.
 
     The first layer's input comes by another edge than the other layers' do. Such edges are `shared`: they carry
-    the same message per link. So all the stations of a class have one belief, whose least cost bounds each of them.
+    the same message per link. So all the decisions of a class have one belief, whose least cost bounds each of them.
     """
 
     def __init__(self, model: Model) -> None:
@@ -98,18 +103,23 @@ class Messages:
         for end in self.ends[number]:
             end.share = end.edge.copies / max(links.values())
 
-    def reprice(self, penalties: Sequence[Array] = ()) -> None:
-        """Takes up the model's present prices, with extra costs for each class's labels."""
+    def reprice(self, penalties: Sequence[tuple[float, Held]] = ()) -> None:
+        """Takes up the model's present prices, with so many seconds for each byte that is held at some moments."""
         self.own = [variable.copies * variable.seconds() for variable in self.model.variables]
-        for own, extra in zip(self.own, penalties):
-            own += extra
-        made: dict[tuple[int, bytes, bytes, int], tuple[Array, Array]] = {}
+        made: dict[tuple[int, bytes, bytes, int], tuple[Array, ...]] = {}
         for source, target in self.pairs:
             table, scale = source.edge.sockets[0].table, source.edge.copies * source.edge.rounds
             if (key := (id(table), source.layouts.tobytes(), target.layouts.tobytes(), scale)) not in made:
-                costs = scale * table.seconds[source.layouts][:, target.layouts]
-                made[key] = np.ascontiguousarray(costs), np.ascontiguousarray(costs.T)
-            target.costs, source.costs = made[key]
+                costs = table.seconds[source.layouts][:, target.layouts]
+                costs = scale * costs if scale else np.zeros_like(costs)
+                made[key] = _forms(costs)
+            target.costs, source.costs, target.rough, source.rough = made[key]
+        for price, held in penalties:
+            for own, sizes in zip(self.own, held.variables):
+                own += price * sizes
+            for number, sizes in held.edges.items():
+                source, target = self.pairs[number]
+                target.costs, source.costs, target.rough, source.rough = _forms(target.costs + price * sizes)
 
     def belief(self, number: int) -> Array:
         belief = self.own[number]
@@ -117,12 +127,12 @@ class Messages:
             belief = belief + end.message[end.spread]
         return belief
 
-    def outlook(self, number: int) -> Array:
-        """How promising each label is: its belief, with all that the edges around it still hold."""
+    def ranked(self, number: int) -> Picks:
+        """The most promising picks first: by their belief, with all that the edges around them still hold."""
         outlook = self.own[number]
         for end in self.ends[number]:
-            outlook = outlook + end.offer()[end.spread]
-        return outlook
+            outlook = outlook + _minimum(end.rough - end.other.message[:, None])[end.spread]
+        return outlook.argsort(kind="stable")
 
     def sweep(self) -> None:
         """Forwards, then backwards: each class draws on the edges behind it, and passes shares to those ahead."""
@@ -132,12 +142,12 @@ class Messages:
         ):
             for number in order:
                 for end in behind[number]:
-                    end.message = _minimum(end.costs - end.other.message[:, None])
+                    end.message = _minimum(end.rough - end.other.message[:, None])
                 if self.shared[number]:
                     self._draw_together(number)
                 if ahead[number]:
                     belief = self.belief(number)
-                    belief = belief - _minimum(belief)
+                    belief = (belief - _minimum(belief)).astype(np.float32)
                     for end in ahead[number]:
                         end.message = end.message - end.share * _minima(belief[end.by_layout], end.starts)
                     for leader, *followers in self.shared[number]:
@@ -156,29 +166,38 @@ class Messages:
                 end.message = common * end.edge.copies
 
     def bound(self) -> float:
-        """On the cost of any labels, with the penalties."""
+        """On the cost of any picks, with the penalties."""
         classes = (_minimum(self.belief(number)) for number in self.order)
         return math.fsum((*classes, *(_minimum(source.offer() - source.message) for source, _ in self.pairs)))
 
-    def cost(self, labels: Labels) -> float:
-        """With the penalties, at the prices that were last taken up."""
-        edges = (b.costs[a.spread[labels[a.owner]], b.spread[labels[b.owner]]] for a, b in self.pairs)
-        return math.fsum((*(own[label] for own, label in zip(self.own, labels)), *edges))
+    def held(self, held: Held, picks: Picks) -> float:
+        pairs = ((sizes, *self.pairs[number]) for number, sizes in held.edges.items())
+        edges = (sizes[a.spread[picks[a.owner]], b.spread[picks[b.owner]]] for sizes, a, b in pairs)
+        return math.fsum((*(sizes[pick] for sizes, pick in zip(held.variables, picks.tolist())), *edges))
 
-    def decode(self) -> Labels:
-        """Each class in turn takes its best label, given those already taken and the messages from the others."""
-        labels = np.full(len(self.order), -1, np.int64)
+    def cost(self, picks: Picks) -> float:
+        """With the penalties, at the prices that were last taken up."""
+        edges = (b.costs[a.spread[picks[a.owner]], b.spread[picks[b.owner]]] for a, b in self.pairs)
+        return math.fsum((*(own[pick] for own, pick in zip(self.own, picks)), *edges))
+
+    def decode(self) -> Picks:
+        """Each class in turn takes its best pick, given those already taken and the messages from the others."""
+        picks = np.full(len(self.order), -1, np.int64)
         for number in self.order:
             costs = self.own[number]
             for end in self.ends[number]:
                 if end.other.owner == number:
                     costs = costs + end.costs[end.other.spread, end.spread] / 2
-                elif (theirs := labels[end.other.owner]) >= 0:
+                elif (theirs := picks[end.other.owner]) >= 0:
                     costs = costs + end.costs[end.other.spread[theirs]][end.spread]
                 else:
                     costs = costs + end.message[end.spread]
-            labels[number] = costs.argmin()
-        return labels
+            picks[number] = costs.argmin()
+        return picks
+
+
+def _forms(costs: Array) -> tuple[Array, ...]:
+    return costs, costs.T, np.ascontiguousarray(costs, np.float32), np.ascontiguousarray(costs.T, np.float32)
 
 
 def _closing_order(model: Model) -> list[int]:
@@ -186,7 +205,7 @@ def _closing_order(model: Model) -> list[int]:
     around: list[list[tuple[int, float]]] = [[] for _ in model.variables]
     for edge in model.edges:
         for a, b in (edge.ends, edge.ends[::-1]):
-            around[a].append((b, edge.copies * edge.rounds * float(edge.sockets[0].table.sizes.max())))
+            around[a].append((b, edge.weight))
     totals = [sum(weight for _, weight in edges) for edges in around]
     pulls, done = [0.0] * len(around), dict[int, None]()
     heap = sorted((0.0, -total, number) for number, total in enumerate(totals))

@@ -1,9 +1,8 @@
-"""A folded network as arrays: the labels that each class of stations can take, and what they cost."""
+"""A folded network as arrays: the picks that each class of decisions can take, and what they cost."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -15,26 +14,24 @@ from spmd.mesh.dialects import Dialect
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import Ints
 from spmd.planner.chosen import fits_a_bucket
-from spmd.planner.problem import Choice, Problem
+from spmd.planner.problem import Assignment, Choice, Problem
 from spmd.planner.search.folding import fold
-from spmd.planner.search.holdings import holdings
 from spmd.planner.search.network import AGAIN, CHOICE, FROM_KEPT, FROM_MAKER, Link, Network
-from spmd.planner.search.options import Options
-from spmd.planner.search.prices import Strategies
-from spmd.planner.search.reshards import Reshards
+from spmd.planner.search.options import Groups, Options, groupings
+from spmd.planner.search.prices import Reshards, Strategies
 from spmd.rules.ops.elementwise import copy
 from spmd.rules.strategies import Call, Strategy
 from spmd.rules.value import TensorType
 
-# A label for each class, or for each station.
-Labels = Ints
+# The number of a candidate strategy or layout for each variable, or for each decision.
+Picks = Ints
 # Among plans of nearly equal objective, those are preferred whose collectives can hide behind ops: this share of
 # such a collective's time is excused. The bound knows nothing of it.
 HIDDEN = 0.02
 
 
 class Socket(NamedTuple):
-    """The layout that each label gives a port, as an index into `table`."""
+    """The layout that each pick gives a port, as an index into `table`."""
 
     table: Reshards
     layouts: Ints
@@ -42,7 +39,7 @@ class Socket(NamedTuple):
 
 @dataclass
 class Variable:
-    """A class of `copies` stations. `runs` are the ops that each performs, and how often. Absence is the last label."""
+    """A class of `copies` decisions. `runs` are the ops that each performs, and how often. Absence is the last pick."""
 
     copies: int
     sockets: list[Socket]
@@ -50,7 +47,7 @@ class Variable:
     runs: list[tuple[Strategies, int]] = field(default_factory=list)
 
     def seconds(self) -> Array:
-        """For one station."""
+        """For one decision."""
         seconds = np.zeros(len(self.sockets[0].layouts))
         for prices, rounds in self.runs:
             seconds[: len(self.options)] += rounds * prices.seconds
@@ -67,17 +64,22 @@ class Edge(NamedTuple):
     places: tuple[int, int]
     hidden: float
 
-    def entry(self, labels: Labels) -> tuple[int, int]:
-        return self.sockets[0].layouts[labels[self.ends[0]]], self.sockets[1].layouts[labels[self.ends[1]]]
+    @property
+    def weight(self) -> float:
+        """The bytes that it carries at most."""
+        return self.copies * max(self.rounds, 1) * self.sockets[0].table.largest
+
+    def entry(self, picks: Picks) -> tuple[int, int]:
+        return self.sockets[0].layouts[picks[self.ends[0]]], self.sockets[1].layouts[picks[self.ends[1]]]
 
 
-def copied_results(problem: Problem, donated: Collection[str]) -> set[int]:
+def copied_results(problem: Problem) -> set[int]:
     """The results that are copied to own their memory: views, borrowed arguments, and values returned twice."""
     found, seen = set(), set()
     for index, choice in enumerate(problem.choices):
         if not choice.writes:
             maker = problem.choices[problem.makers[choice.reads[0]][0]]
-            if choice.reads in seen or (maker.node.op.view if maker.node else maker.name not in donated):
+            if choice.reads in seen or (maker.node.op.view if maker.node else maker.name not in problem.given.donated):
                 found.add(index)
             seen.add(choice.reads)
     return found
@@ -85,17 +87,28 @@ def copied_results(problem: Problem, donated: Collection[str]) -> set[int]:
 
 class Model:
     def __init__(
-        self, problem: Problem, cluster: Cluster, donated: Collection[str], dialect: Dialect | None = None
+        self,
+        problem: Problem,
+        cluster: Cluster,
+        groups: Groups | None = None,
+        dialect: Dialect | None = None,
+        seed: Assignment | None = None,
     ) -> None:
-        self.problem, self.cluster, self.donated = problem, cluster, donated
+        """The strategies of a `seed` are among the candidates."""
+        self.problem, self.cluster = problem, cluster
         self.network = network = Network(problem)
         self.folding = folding = fold(network)
         self.classes = np.array(folding.classes, np.int64)
-        self.copied = copied_results(problem, donated)
-        heads = [network.stations[group[0]] for group in folding.members]
+        self.copied = copied_results(problem)
+        heads = [network.decisions[group[0]] for group in folding.members]
         aliases = {x.choice: problem.aliases[x.choice] for x in heads if x.kind in (CHOICE, AGAIN)}
-        offered = Options(problem, (problem.choices[alias] for group in aliases.values() for alias in group), dialect)
+        groups = groupings(problem, cluster)[0] if groups is None else groups
+        offered = Options(
+            problem, (problem.choices[alias] for group in aliases.values() for alias in group), groups, dialect
+        )
         self._options = {index: offered.of(self._leader(group)) for index, group in aliases.items()}
+        if seed:
+            self._options = {i: tuple(dict.fromkeys((*x, seed.strategies[i]))) for i, x in self._options.items()}
         self.tables = self._tables(offered)
         self._bucketed: dict[tuple[Shape, int], Reshards] = {}
         self._prices: dict[tuple[Call, int], Strategies] = {}
@@ -103,7 +116,7 @@ class Model:
         self.variables = [self._variable(group) for group in folding.members]
         self.edges = []
         for link, copies, places in folding.bundles:
-            (a, out), (b, into) = ((folding.classes[station], port) for station, port in (link.source, link.target))
+            (a, out), (b, into) = ((folding.classes[decision], port) for decision, port in (link.source, link.target))
             sockets = self.variables[a].sockets[out], self.variables[b].sockets[into]
             table = self.table_for(link)
             sockets = sockets[0]._replace(table=table), sockets[1]._replace(table=table)
@@ -112,7 +125,6 @@ class Model:
                     (a, b), sockets, copies, link.rounds, places, HIDDEN * (cluster.overlap and network.can_hide(link))
                 )
             )
-        self.spans = holdings(network, bool(donated))
 
     def table_for(self, link: Link) -> Reshards:
         """What travels in a bucket is priced, in a table of its own, without latency."""
@@ -139,7 +151,7 @@ class Model:
         return {key: Reshards(offered.waypoints(layouts), key[1], self.cluster) for key, layouts in found.items()}
 
     def _variable(self, members: list[int]) -> Variable:
-        kind, index, var, optional = self.network.stations[members[0]]
+        kind, index, var, optional = self.network.decisions[members[0]]
         if kind in (CHOICE, AGAIN):
             options, call = self._options[index], self.problem.choices[index].call
             key = options, call.types + call.results, optional
@@ -171,35 +183,31 @@ class Model:
                 runs.append((self._prices[key], choice.rounds))
         return runs
 
-    def seconds(self, labels: Labels) -> float:
-        """The objective as far as it is known: exact once the labels are settled, and a lower bound before."""
+    def seconds(self, picks: Picks) -> float:
+        """The objective as far as it is known: exact once the picks are settled, and a lower bound before."""
         ops = (
-            x.copies * rounds * prices.seconds[label]
-            for x, label in zip(self.variables, labels.tolist())
-            if label < len(x.options)
+            x.copies * rounds * prices.seconds[pick]
+            for x, pick in zip(self.variables, picks.tolist())
+            if pick < len(x.options)
             for prices, rounds in x.runs
         )
-        moves = (x.copies * x.rounds * x.sockets[0].table.seconds[x.entry(labels)] for x in self.edges)
+        moves = (x.copies * x.rounds * x.sockets[0].table.seconds[x.entry(picks)] for x in self.edges if x.rounds)
         return math.fsum((*ops, *moves))
 
-    def excused(self, labels: Labels) -> float:
-        edges = (x for x in self.edges if x.hidden)
-        return math.fsum(x.hidden * x.copies * x.rounds * x.sockets[0].table.seconds[x.entry(labels)] for x in edges)
+    def excused(self, picks: Picks) -> float:
+        edges = (x for x in self.edges if x.hidden and x.rounds)
+        return math.fsum(x.hidden * x.copies * x.rounds * x.sockets[0].table.seconds[x.entry(picks)] for x in edges)
 
-    def settle(self, labels: Labels) -> float:
-        """Makes exact every price that these labels pay, and returns by how much their objective rose."""
-        before = self.seconds(labels)
-        edges = self.edges
-        while edges:
-            for edge in edges:
-                edge.sockets[0].table.settle(*edge.entry(labels))
-            edges = [edge for edge in edges if edge.sockets[0].table.is_stale]
-            for edge in edges:
-                edge.sockets[0].table.refresh()
-        for variable, label in zip(self.variables, labels.tolist()):
-            for prices, _ in variable.runs if label < len(variable.options) else ():
-                prices.settle(label)
-        return self.seconds(labels) - before
+    def settle(self, picks: Picks) -> float:
+        """Makes exact every price that these picks pay, and returns by how much their objective rose."""
+        before = self.seconds(picks)
+        entries = {(edge.sockets[0].table, *edge.entry(picks)): None for edge in self.edges if edge.rounds}
+        while any([table.settle(source, target) for table, source, target in entries]):  # noqa: C419
+            pass
+        for variable, pick in zip(self.variables, picks.tolist()):
+            for prices, _ in variable.runs if pick < len(variable.options) else ():
+                prices.settle(pick)
+        return self.seconds(picks) - before
 
     def forget(self) -> None:
         """Puts the lower bounds back, so that what follows does not depend on what was tried before."""
@@ -208,7 +216,25 @@ class Model:
         for prices in self._prices.values():
             prices.forget()
 
-    def layout(self, labels: Labels, port: tuple[int, int]) -> DistAttr | None:
-        """`labels` are by station."""
+    def layout(self, picks: Picks, port: tuple[int, int]) -> DistAttr | None:
+        """`picks` are by decision."""
         table, layouts = self.variables[self.folding.classes[port[0]]].sockets[port[1]]
-        return None if (number := layouts[labels[port[0]]]) == table.absent else table.layouts[number]
+        return None if (number := layouts[picks[port[0]]]) == table.absent else table.layouts[number]
+
+
+# What each unit of work takes on one core of an ordinary server.
+PER_EDGE, PER_ENTRY, PER_DECISION, PER_BRANCH = 2e-5, 4e-9, 4e-5, 4e-5
+
+
+@dataclass
+class Budget:
+    """A time limit that every rank reaches at the same point, because it counts work and reads no clock."""
+
+    seconds: float
+
+    def spend(self, edges: int = 0, entries: int = 0, decisions: int = 0, branches: int = 0) -> None:
+        self.seconds -= edges * PER_EDGE + entries * PER_ENTRY + decisions * PER_DECISION + branches * PER_BRANCH
+
+    @property
+    def is_spent(self) -> bool:
+        return self.seconds <= 0

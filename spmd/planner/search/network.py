@@ -1,4 +1,4 @@
-"""The decisions of a search, as stations joined by links. A link costs the reshard between its two ends.
+"""The decisions of a search, as decisions joined by links. A link costs the reshard between its two ends.
 
     maker -> SHARED -> readers in the forward pass
                |
@@ -8,25 +8,28 @@
 
 SHARED is the one layout from which a value's readers are served, so a gather that they share is paid once. KEPT is
 the layout in which the value waits for the backward pass, if it does. LATE takes it from there, or from AGAIN, a
-second run of its op, or from the argument that it is. Stations with nothing to decide are left out.
+second run of its op, or from the argument that it is. Decisions with nothing to decide are left out.
 """
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
-from spmd.graph.ir import Var
+from spmd.graph.ir import Layers, Var
 from spmd.planner.problem import Problem
-from spmd.planner.search.checkpoints import recomputable
 from spmd.planner.search.repeats import roles_of
 
 CHOICE, AGAIN, SHARED, KEPT, LATE = "choice", "again", "shared", "kept", "late"
-# An op's ports are its operands, then its results. Other stations have port 0, and LATE has these two for its sources.
+# An op's ports are its operands, then its results. Other decisions have port 0, and LATE has these two for its sources.
 FROM_KEPT, FROM_MAKER = 1, 2
+# What a link holds: its source, if it has a target or if it has none; its source unless that is reduced at once; or
+# a target that differs from its source.
+PLAIN, SOURCE, UNREAD, WAITING, COPY = range(5)
 
 
-class Station(NamedTuple):
-    """`choice` is the op, or the maker of `var`. An `optional` station may be absent from a plan."""
+class Decision(NamedTuple):
+    """`choice` is the op, or the maker of `var`. An `optional` decision may be absent from a plan."""
 
     kind: str
     choice: int
@@ -38,7 +41,7 @@ Port = tuple[int, int]
 
 
 class Link(NamedTuple):
-    """`reader` is the choice on whose behalf the value travels."""
+    """`reader` is the choice on whose behalf the value travels. With no `rounds` it only holds memory."""
 
     source: Port
     target: Port
@@ -48,30 +51,40 @@ class Link(NamedTuple):
 
 
 class Use(NamedTuple):
-    """A port that reads a value: at the earliest when choice `time` runs, and if it is `sure`, then."""
+    """A port that reads a value: at the earliest when choice `time` runs, and if it is `sure`, then.
+
+    One that is not sure reads it no later than at `latest`, if it is there at all.
+    """
 
     port: Port
     reader: int
     time: int
     sure: bool = True
     optional: bool = False
+    latest: float = math.inf
 
 
 class Span(NamedTuple):
-    """The value at a port is sure to be held while choices `first` to `last` run."""
+    """The value at a port is sure to be held while choices `first` to `last` run.
+
+    With a `kind` it is what the link to that port holds, from its feed or from `source`.
+    That depends on the layouts at both of its ends.
+    """
 
     port: Port
     var: Var
     first: int
     last: int
+    kind: int = PLAIN
+    source: Port | None = None
 
 
 class Network:
-    """The first stations are the problem's choices. `after` lists those that are filled once a choice has run."""
+    """The first decisions are the problem's choices. `after` lists those that are filled once a choice has run."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.choices = problem, problem.choices
-        self.stations = [Station(CHOICE, index) for index in range(len(self.choices))]
+        self.decisions = [Decision(CHOICE, index) for index in range(len(self.choices))]
         self.links: list[Link] = []
         self.after: dict[int, list[int]] = {}
         self.spans: list[Span] = []
@@ -81,14 +94,19 @@ class Network:
         self.roles = roles_of(problem)
         self._recomputable = recomputable(problem, self.roles)
         self._demands: dict[Var, list[Use]] = {}
-        self.carried = {var for loop in problem.graph.loops for c in loop.carries for var in (c.start, c.next)}
+        self.carried = {var for loop in problem.graph.scans for c in loop.carries for var in (c.start, c.next)}
         for index in reversed(range(len(self.choices))):
             self._route_results(index)
-        self.feeds = {link.target: link for link in self.links}
+        self.feeds = {link.target: link for link in self.links if link.rounds}
 
     def can_wait(self, link: Link) -> bool:
-        """Whether it can wait for others to share its messages: a new gradient can, and so can a result."""
-        is_last = self.stations[link.target[0]].kind == CHOICE and not self.choices[link.reader].writes
+        """Whether it can wait for others to share its messages: a new gradient can, and so can a result.
+
+        Not so in a loop, since each round sends its own.
+        """
+        if isinstance(self._scope(link.reader), tuple):
+            return False
+        is_last = self.decisions[link.target[0]].kind == CHOICE and not self.choices[link.reader].writes
         return link.reader > self._last_backward and (link.source[0] in self._backward or is_last)
 
     def can_hide(self, link: Link) -> bool:
@@ -98,12 +116,23 @@ class Network:
             return maker in self._backward
         return self.choices[maker].node is None
 
-    def _station(self, kind: str, choice: int, var: Var = -1, optional: bool = False) -> int:
-        self.stations.append(Station(kind, choice, var, optional))
-        return len(self.stations) - 1
+    def _decision(self, kind: str, choice: int, var: Var = -1, optional: bool = False) -> int:
+        self.decisions.append(Decision(kind, choice, var, optional))
+        return len(self.decisions) - 1
 
-    def _loops(self, choice: int) -> tuple[int, ...]:
-        return node.loops if (node := self.choices[choice].node) else ()
+    def layers_of(self, decision: int) -> Layers | None:
+        """Those that each make this decision for themselves, if any do."""
+        choice = self.decisions[decision].choice
+        aliases = self.problem.aliases[choice] if self.decisions[decision].kind == CHOICE else (choice,)
+        scope, *others = {self._scope(alias) for alias in aliases}
+        return scope if isinstance(scope, Layers) and not others else None
+
+    def _scope(self, index: int) -> object:
+        """The loops that a choice lies in. All scans over the same layers count as one."""
+        choice, graph = self.choices[index], self.problem.graph
+        if choice.loops:
+            return graph.scans[choice.loops[-1]].layers or choice.loops
+        return None if choice.reads else graph.layered.get(choice.writes[0])
 
     def _join(self, source: Port, uses: list[Use], var: Var) -> None:
         self.links += [Link(source, x.port, var, self.choices[x.reader].rounds, x.reader) for x in uses]
@@ -116,20 +145,20 @@ class Network:
         if not wanted:
             return
         optional, time = all(use.optional for *_, use in wanted), min(use.time for *_, use in wanted)
-        again = self._station(AGAIN, index, optional=optional)
+        again, latest = self._decision(AGAIN, index, optional=optional), min(use.latest for *_, use in wanted)
         for slot, var, use in wanted:
             self._join((again, slot), [use], var)
         for slot, var in enumerate(choice.reads):
-            self._demands.setdefault(var, []).append(Use((again, slot), index, time, False, optional))
+            self._demands.setdefault(var, []).append(Use((again, slot), index, time, False, optional, latest))
 
     def _route(self, var: Var, made: Port) -> Use | None:
         """Links a value to its readers. Returns the port, if any, that a second run of its op would feed."""
         maker, demands = made[0], self._demands.pop(var, [])
-        uses = [Use(port, port[0], port[0]) for port in self.problem.readers[var]]
+        uses = [Use(port, port[0], port[0], latest=port[0]) for port in self.problem.readers[var]]
         if var in self.carried:
             self._join(made, uses + demands, var)
             return None
-        if self.problem.graph.loops and any(self._loops(use.reader) != self._loops(maker) for use in uses):
+        if self.problem.graph.scans and any(self._scope(use.reader) != self._scope(maker) for use in uses):
             self._share(var, made, uses, demands, always=True)
             return None
         is_backward = maker in self._backward
@@ -156,8 +185,10 @@ class Network:
         windowed = any(signature.rule.windows for signature in self.choices[uses[0].reader].call.signatures)
         if len(uses) == 1 and not always and not (windowed and var in self.crossing):
             self._join(made, uses, var)
+            if var not in self.crossing:
+                self.spans.append(Span(uses[0].port, var, maker + 1, uses[0].time - 1, WAITING))
             return uses[0].port
-        shared = self._station(SHARED, maker, var), 0
+        shared = self._decision(SHARED, maker, var), 0
         self.links.append(Link(made, shared, var, self.choices[maker].rounds, uses[0].reader))
         uses = self._without_products(var, shared, uses) if maker in self._backward and not always else uses
         self._join(shared, uses + (demands or []), var)
@@ -168,14 +199,14 @@ class Network:
         return shared
 
     def _without_products(self, var: Var, shared: Port, uses: list[Use]) -> list[Use]:
-        """Gives the products that read a gradient one station of their own, and returns the uses that are left.
+        """Gives the products that read a gradient one decision of their own, and returns the uses that are left.
 
         So they can share a gather while a residual sum takes the gradient as it was made.
         """
         products = [use for use in uses if self.choices[use.reader].call.op.flops]
         if not 1 < len(products) < len(uses):
             return uses
-        theirs = self._station(SHARED, self.problem.makers[var][0], var), 0
+        theirs = self._decision(SHARED, self.problem.makers[var][0], var), 0
         self._join(theirs, products, var)
         return [use._replace(port=theirs) if use in products else use for use in uses if use not in products[1:]]
 
@@ -185,19 +216,65 @@ class Network:
         remade = node is None or var in self._recomputable
         # A view costs nothing to make again, and keeping it would count its base's memory twice.
         keepable = not (remade and node.op.view) if node else bool(early)
-        entry = first
+        entry = first = first._replace(latest=min([use.latest for use in late if use.sure], default=math.inf))
         if len(late) > 1 or (remade and keepable):
-            entry = first._replace(port=(self._station(LATE, maker, var, optional), 0), optional=optional)
+            entry = first._replace(port=(self._decision(LATE, maker, var, optional), 0), optional=optional)
             self._join(entry.port, late, var)
             if sure := [use.time for use in late if use.sure]:
                 self.spans.append(Span(entry.port, var, min(sure), max(sure) - 1))
+                if (early_use := min(late, key=lambda use: use.latest)).latest < min(sure):
+                    self.spans.append(Span(early_use.port, var, int(early_use.latest), min(sure) - 1, SOURCE))
         if keepable:
-            kept, time = self._station(KEPT, maker, var, optional or remade), early[-1].time if early else maker
+            kept, time = self._decision(KEPT, maker, var, optional or remade), early[-1].time if early else maker
             self.links.append(Link(left, (kept, 0), var, self.choices[maker].rounds, first.reader))
             self._join((kept, 0), [entry._replace(port=(entry.port[0], FROM_KEPT)) if remade else entry], var)
             self.after.setdefault(time, []).append(kept)
             self.spans.append(Span((kept, 0), var, time + 1, first.time - 1))
+            sooner, *others = sorted(late, key=lambda use: use.time)
+            if sooner.optional and others and others[0].sure:
+                self.links.append(Link((kept, 0), sooner.port, var, 0, sooner.reader))
+                self.spans.append(Span(sooner.port, var, sooner.time, others[0].time - 1, UNREAD, (kept, 0)))
             entry = entry._replace(port=(entry.port[0], FROM_MAKER), optional=True)
         if node is None:
             self._join(made, [entry], var)
         return entry if node and remade else None
+
+
+LONGEST_CHAIN = 24
+
+
+def recomputable(problem: Problem, roles: list[int]) -> set[Var]:
+    """All but the checkpoints, which bound how much is made again at once.
+
+    A checkpoint is a fork that is most of what the forward pass still has to read, as a residual stream is
+    between sub-blocks. Where there is no such fork, one ends each long chain. What is a checkpoint in one
+    layer is one in the layers after it.
+    """
+    choices, types = problem.choices, problem.graph.types
+    last = max((index for index, choice in enumerate(choices) if choice.node and choice.node.backward), default=0)
+    found: set[Var] = set()
+    checkpoints: set[int] = set()
+    chains: dict[Var, int] = {}
+    waiting: dict[Var, tuple[int, int]] = {}
+    for index, choice in enumerate(choices[:last]):
+        if (node := choice.node) is None or node.backward:
+            continue
+        for var in choice.reads:
+            if var in waiting and waiting[var][0] == index:
+                del waiting[var]
+        forks = set()
+        for var in choice.writes:
+            ahead = [i for i, _ in problem.readers[var] if i < last and not choices[i].node.backward]  # type: ignore[union-attr]
+            if ahead:
+                waiting[var] = max(ahead), math.prod(types[var].shape) * types[var].dtype.itemsize
+            if len(set(ahead)) > 1 and not node.op.view:
+                forks.add(var)
+        chain = max((chains.get(var, 0) for var in choice.reads), default=0) + (not node.op.view)
+        for var in choice.writes:
+            is_checkpoint = var in forks and 2 * waiting[var][1] > sum(size for _, size in waiting.values())
+            if is_checkpoint or chain > LONGEST_CHAIN or roles[index] in checkpoints:
+                checkpoints.add(roles[index])
+            elif len(problem.aliases[index]) == 1:
+                found.add(var)
+                chains[var] = chain
+    return found

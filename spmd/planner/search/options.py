@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 
 import numpy as np
 
-from spmd.errors import Error
 from spmd.graph.ir import Var
+from spmd.mesh.cluster import Cluster
 from spmd.mesh.dialects import Dialect
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import DimLayout, Factor, canonical, is_whole, size_of
-from spmd.mesh.process_mesh import ProcessMesh
+from spmd.mesh.process_mesh import Axes, ProcessMesh
 from spmd.planner.problem import Choice, Problem
 from spmd.planner.search.repeats import LARGE
 from spmd.rules.ops.elementwise import identity
@@ -22,7 +23,24 @@ from spmd.rules.value import TensorType
 
 # A dim seen as (outer)(split)(inner).
 Grain = tuple[int, int, int]
-MOST_LAYOUTS = 1000
+# Neighbouring mesh axes that the search keeps together, as if each group were one axis.
+Groups = tuple[Axes, ...]
+MOST_LAYOUTS, MOST_GROUPINGS = 1000, 6
+
+
+def groupings(problem: Problem, cluster: Cluster) -> list[Groups]:
+    """Each axis alone, if a tensor then has few enough layouts. Else ways to join axes, first of like links."""
+    mesh = problem.mesh
+    axes = tuple(axis for axis in mesh.names if mesh[axis] > 1)
+    dims = max((len(problem.graph.types[var].shape) for var in problem.makers), default=0)
+    # A group is replicated, is partial, or takes a place in the order of some dim's groups.
+    count = max(n for n in range(len(axes) + 1) if n < 2 or math.prod(range(dims + 2, dims + 2 + n)) <= MOST_LAYOUTS)
+    if count == len(axes):
+        return [tuple((axis,) for axis in axes)]
+    cuts = itertools.combinations(range(1, len(axes)), count - 1)
+    found = [tuple(axes[a:b] for a, b in itertools.pairwise((0, *each, len(axes)))) for each in cuts]
+    found.sort(key=lambda groups: sum(1 < cluster.neighbours(mesh, x) < mesh.count(x) for x in groups if x[1:]))
+    return found[:MOST_GROUPINGS]
 
 
 class Options:
@@ -31,15 +49,17 @@ class Options:
     `choices` need hold only one of each set of choices that are alike. A `dialect` leaves only what it can express.
     """
 
-    def __init__(self, problem: Problem, choices: Iterable[Choice], dialect: Dialect | None = None) -> None:
+    def __init__(
+        self, problem: Problem, choices: Iterable[Choice], groups: Groups, dialect: Dialect | None = None
+    ) -> None:
         self.problem, self.dialect, mesh = problem, dialect, problem.mesh
-        _refuse_too_many_layouts(problem)
         choices = list(choices)
         given = [choice.fixed.outputs[0] for choice in choices if choice.fixed]
-        self.meshes = tuple(dict.fromkeys([mesh, *(layout.mesh for layout in given)]))
-        self.grains = _grains(dict.fromkeys(choice.call for choice in choices))
-        self.given_dims = [(x.mesh, dim) for x in given for dim in x.dims if not is_whole(dim)]
+        others: dict[ProcessMesh, Groups] = {x.mesh: tuple((a,) for a in x.mesh.names if x.mesh[a] > 1) for x in given}
+        self.meshes = {mesh: groups} | {other: own for other, own in others.items() if other != mesh}
         self.is_small = len(problem.graph.nodes) < LARGE
+        self.grains = _grains(dict.fromkeys(choice.call for choice in choices), self.is_small)
+        self.given_dims = [(x.mesh, dim) for x in given for dim in x.dims if not is_whole(dim)]
         self.kinds = _partial_kinds(problem)
 
     def of(self, choice: Choice) -> tuple[Strategy, ...]:
@@ -51,8 +71,10 @@ class Options:
         sizes = sorted({signature.sizes[name] for signature in choice.call.signatures for name in signature.splittable})
         found = tuple(
             strategy
-            for mesh in self.meshes
-            for strategy in _strategies(choice.call, mesh, tuple((n, self._splits(n, mesh)) for n in sizes), kinds)
+            for mesh, groups in self.meshes.items()
+            for strategy in _strategies(
+                choice.call, mesh, groups, tuple((n, self._splits(n, mesh)) for n in sizes), kinds
+            )
         )
         return tuple(x for x in found if _is_expressed(x, choice, self.dialect)) if self.dialect else found
 
@@ -61,15 +83,19 @@ class Options:
         shape, kinds = next(iter(layouts)).shape, frozenset(x.reduction for x in layouts if x.partial)
         call = Call(identity, (TensorType(shape, np.dtype(np.float32)),))
         found = dict.fromkeys([*layouts, *(layout.reduced for layout in layouts)])
-        for mesh in self.meshes:
-            splits = tuple((size, tuple(_grained(((1, size, 1),), mesh, self.is_small))) for size in sorted({*shape}))
-            found |= dict.fromkeys(strategy.outputs[0] for strategy in _strategies(call, mesh, splits, kinds))
+        for mesh, groups in self.meshes.items():
+            splits = tuple(
+                (size, tuple(_grained(((1, size, 1),), mesh, groups, self.is_small))) for size in sorted({*shape})
+            )
+            found |= dict.fromkeys(strategy.outputs[0] for strategy in _strategies(call, mesh, groups, splits, kinds))
         return list(found)
 
     def _splits(self, size: int, mesh: ProcessMesh) -> tuple[DimLayout, ...]:
         given = (dim for on, dim in self.given_dims if on == mesh and size_of(dim) == size)
         return tuple(
-            dict.fromkeys((*_grained(((1, size, 1), *self.grains.get(size, ())), mesh, self.is_small), *given))
+            dict.fromkeys(
+                (*_grained(((1, size, 1), *self.grains.get(size, ())), mesh, self.meshes[mesh], self.is_small), *given)
+            )
         )
 
 
@@ -81,37 +107,26 @@ def _is_expressed(strategy: Strategy, choice: Choice, dialect: Dialect) -> bool:
     return not any(dialect.objection(x) for x in strategy.inputs + strategy.outputs if not x.has_halo)
 
 
-def _refuse_too_many_layouts(problem: Problem) -> None:
-    """Each axis is replicated, is partial, or takes a place in the order of some dim's axes."""
-    axes = sum(size > 1 for size in problem.mesh.shape)
-    dims = max((len(problem.graph.types[var].shape) for var in problem.makers), default=0)
-    if math.prod(range(dims + 2, dims + 2 + axes)) > MOST_LAYOUTS:
-        raise Error(
-            f"A tensor of {dims} dims has too many layouts on {problem.mesh} to search; the limit is about "
-            f"{MOST_LAYOUTS}. Merge mesh axes that have the same links, or give layouts in place of searching."
-        )
-
-
 @lru_cache(maxsize=1 << 10)
-def _grained(grains: tuple[Grain, ...], mesh: ProcessMesh, thorough: bool) -> list[DimLayout]:
-    orders = axis_orders(mesh)
+def _grained(grains: tuple[Grain, ...], mesh: ProcessMesh, groups: Groups, thorough: bool) -> list[DimLayout]:
+    orders = [(sum(order[:-1], ()), sum(order, ())) for order in axis_orders(groups)]
     return [
         canonical((Factor(outer), Factor(count, order), Factor(inner)), mesh)
         for number, (outer, count, inner) in enumerate(grains)
-        for order in orders
+        for earlier, order in orders
         # A grain must keep most ranks busy. In a large graph, each axis must also have something left to cut.
-        if (mesh.count(order) < 2 * count if number else thorough or mesh.count(order[:-1]) < count)
+        if (mesh.count(order) < 2 * count if number else thorough or mesh.count(earlier) < count)
     ]
 
 
-def _grains(calls: Iterable[Call]) -> dict[int, list[Grain]]:
+def _grains(calls: Iterable[Call], thorough: bool) -> dict[int, list[Grain]]:
     """By a dim's size, how ops see it: a fused QKV dim of 2304 is (3)(768), and 768 is 12 heads of 64."""
     found: dict[int, dict[Grain, None]] = {}
     for signature in (signature for call in calls for signature in call.signatures):
         for dim in (dim for dims in signature.inputs + signature.outputs for dim in dims if len(dim) > 1):
             sizes = [signature.sizes[name] for name in dim]
-            at = next((i for i, name in enumerate(dim) if name in signature.splittable and sizes[i] > 1), None)
-            if at is not None and 0 < sizes[at] < math.prod(sizes):
+            places = [i for i, name in enumerate(dim) if name in signature.splittable and sizes[i] > 1]
+            for at in (at for at in places[: None if thorough else 1] if 0 < sizes[at] < math.prod(sizes)):
                 grain = math.prod(sizes[:at]), sizes[at], math.prod(sizes[at + 1 :])
                 found.setdefault(math.prod(sizes), {})[grain] = None
     for size in sorted(found):
@@ -153,10 +168,14 @@ def _own_kinds(call: Call) -> frozenset[str]:
 
 @lru_cache(maxsize=1 << 10)
 def _strategies(
-    call: Call, mesh: ProcessMesh, splits: tuple[tuple[int, tuple[DimLayout, ...]], ...], kinds: frozenset[str]
+    call: Call,
+    mesh: ProcessMesh,
+    groups: Groups,
+    splits: tuple[tuple[int, tuple[DimLayout, ...]], ...],
+    kinds: frozenset[str],
 ) -> tuple[Strategy, ...]:
     passing = [linear for linear in call.passing if linear.reduction in kinds]
-    may_pass, by_size = {axis: passing for axis in mesh.names if mesh[axis] > 1}, dict(splits)
+    may_pass, by_size = dict.fromkeys(groups, passing), dict(splits)
     found: dict[Strategy, None] = {}
     for signature in call.signatures:
         for chosen in disjoint_choices({name: by_size[signature.sizes[name]] for name in signature.splittable}):

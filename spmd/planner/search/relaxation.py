@@ -6,92 +6,115 @@ that fit. The best price is that at which a plan that fits and one that does not
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from spmd.planner.search.budget import Budget
 from spmd.planner.search.elimination import Elimination
 from spmd.planner.search.footprint import Footprint
 from spmd.planner.search.messages import Messages
-from spmd.planner.search.model import Labels, Model
+from spmd.planner.search.model import Budget, Model, Picks
 
 SWEEPS_PER_ROUND = 5
 
 
-class Candidate(NamedTuple):
-    """Labels by class, their objective less the seconds that are `excused`, and the peak of their footprint."""
+class Proposal(NamedTuple):
+    """Picks by class, their objective less the `excused` seconds, and their footprint: its peak, and by moment."""
 
-    labels: Labels
+    picks: Picks
     seconds: float
     peak: float
     excused: float
+    held: dict[int, float]
 
 
 class Relaxation:
     def __init__(self, model: Model, footprint: Footprint, elimination: Elimination, budget: Budget) -> None:
         self.model, self.footprint, self.elimination, self.budget = model, footprint, elimination, budget
-        self.messages, self.moments = Messages(model), list[int]()
-        self.bytes = footprint.mean_at([])
-        self.is_exact = elimination.is_exact and all(variable.copies == 1 for variable in model.variables)
+        self.messages, self._at = Messages(model), cache(footprint.at)
+        self.moments: Sequence[int] = ()
+        self.known: set[int] = set()
+        is_folded = any(variable.copies > 1 for variable in model.variables)
+        self.is_exact = elimination.is_exact and not is_folded
+        self.bounding = None if is_folded else Elimination(model, heavy_only=True)
         # An exact minimum is also the bound, so nothing may be excused in it.
         self.excusing = not self.is_exact
-        # Each station's first label has it present and whole, which is always a plan.
-        self.candidates = [self._candidate(np.zeros(len(model.variables), np.int64))]
+        # Each decision's first pick has it present and whole, which is always a plan.
+        self.proposals = [self._proposal(np.zeros(len(model.variables), np.int64))]
 
-    def _candidate(self, labels: Labels) -> Candidate:
-        self.model.settle(labels)
+    def _proposal(self, picks: Picks) -> Proposal:
+        self.model.settle(picks)
         peak, excused = (
-            self.footprint.over_time(labels[self.model.classes]).max(),
-            self.model.excused(labels) * self.excusing,
+            self.footprint.over_time(picks[self.model.classes]).max(),
+            self.model.excused(picks) * self.excusing,
         )
-        return Candidate(labels, self.model.seconds(labels) - excused, peak, excused)
+        return Proposal(picks, self.model.seconds(picks) - excused, peak, excused, {})
 
-    def held(self, candidate: Candidate) -> float:
+    def held(self, proposal: Proposal, moments: Sequence[int] | None = None) -> float:
         """The bytes that are priced: the mean over the moments that are watched."""
-        return math.fsum(sizes[label] for sizes, label in zip(self.bytes, candidate.labels.tolist()))
+        moments = self.moments if moments is None else moments
+        for moment in (moment for moment in moments if moment not in proposal.held):
+            proposal.held[moment] = self.messages.held(self._at(moment), proposal.picks)
+        return sum(proposal.held[moment] for moment in moments) / max(len(moments), 1)
 
-    def watch(self, candidate: Candidate) -> bool:
-        """Prices memory at the candidate's fullest moment too. Returns whether that is a new one."""
-        if (moment := self.footprint.fullest_moment(candidate.labels[self.model.classes])) in self.moments:
-            return False
-        self.moments.append(moment)
-        self.bytes = self.footprint.mean_at(self.moments)
-        return True
+    def watch(self, *proposals: Proposal, room: float = 0.0) -> None:
+        """Prices memory at those of the fullest moments so far at which the proposals are furthest from fitting."""
+        self.known |= {self.footprint.fullest_moment(x.picks[self.model.classes]) for x in proposals}
 
-    def round(self, price: float) -> tuple[Candidate, float]:
-        """A good candidate at this many seconds per byte, and a lower bound on any plan's cost at that price."""
-        messages, penalties = self.messages, [price * sizes for sizes in self.bytes]
+        def least(moments: Sequence[int]) -> tuple[float, float]:
+            """The seconds of the best mixture that fits then, and the least that any proposal holds."""
+            points = [x._replace(peak=self.held(x, moments)) for x in self.proposals]
+            fast, lean = _bracket(points, room)
+            return (mixed_seconds(fast, lean, room), 0) if lean else (math.inf, min(x.peak for x in points))
+
+        known = sorted(self.known)
+        self.moments = max([*itertools.combinations(known, 1), *itertools.combinations(known, 2), (*known,)], key=least)
+
+    def round(self, price: float) -> tuple[Proposal, float]:
+        """A good proposal at this many seconds per byte, and a lower bound on any plan's cost at that price."""
+        messages, penalties = self.messages, [(price / len(self.moments), self._at(x)) for x in self.moments if price]
         messages.reprice(penalties)
-        best = min(self.candidates, key=lambda x: x.seconds + price * self.held(x)).labels
+        best = min(self.proposals, key=lambda x: x.seconds + price * self.held(x)).picks
         if self.is_exact:
-            while self.model.settle(best := self._improved([best])) > 0 and not self.budget.is_spent:
+            while (
+                self.model.settle(best := self._improved([best], [best] * len(best))) > 0 and not self.budget.is_spent
+            ):
                 messages.reprice(penalties)
             bound = messages.cost(best)
         else:
             for _ in range(SWEEPS_PER_ROUND):
                 messages.sweep()
             self.budget.spend((SWEEPS_PER_ROUND + 2) * len(messages.pairs), (SWEEPS_PER_ROUND + 2) * messages.entries)
-            bound, best = messages.bound(), self._improved([best, messages.decode()])
-        self.candidates.append(self._candidate(best))
-        return self.candidates[-1], bound
+            ranked = [*map(messages.ranked, range(len(best)))]
+            # Folded layers may differ from each other, which only message passing allows for.
+            bound = self.bounding.bound(messages, ranked) if self.bounding else messages.bound()
+            best = self._improved([best, messages.decode()], ranked)
+        self.proposals.append(self._proposal(best))
+        return self.proposals[-1], bound
 
-    def _improved(self, proposals: list[Labels]) -> Labels:
+    def _improved(self, starts: list[Picks], ranked: list[Picks]) -> Picks:
         self.budget.spend(3 * len(self.messages.pairs), self.elimination.entries + self.messages.entries)
-        return self.elimination.improve(self.messages, proposals, self.excusing)
+        return self.elimination.improve(self.messages, ranked, starts, self.excusing)
 
-    def bracket(self, room: float) -> tuple[Candidate, Candidate | None]:
-        """The candidates on either side of `room` whose mixture is cheapest. If the fastest fits, it is both."""
-        fastest = min(self.candidates, key=lambda x: (x.seconds, x.peak))
-        fitting = [x for x in self.candidates if x.peak <= room]
-        if fastest.peak <= room or not fitting:
-            return fastest, fastest if fitting else None
-        pairs = ((fast, lean) for fast in self.candidates if fast.peak > room for lean in fitting)
-        return min(pairs, key=lambda pair: mixed_seconds(pair[0], pair[1], room))
+    def bracket(self, room: float) -> tuple[Proposal, Proposal | None]:
+        return _bracket(self.proposals, room)
 
 
-def mixed_seconds(fast: Candidate, lean: Candidate, room: float) -> float:
+def _bracket(proposals: Sequence[Proposal], room: float) -> tuple[Proposal, Proposal | None]:
+    """The proposals on either side of `room` whose mixture is cheapest. If the fastest fits, it is both."""
+    fastest = min(proposals, key=lambda x: (x.seconds, x.peak))
+    fitting = [x for x in proposals if x.peak <= room]
+    if fastest.peak <= room or not fitting:
+        return fastest, fastest if fitting else None
+    pairs = ((fast, lean) for fast in proposals if fast.peak > room for lean in fitting)
+    return min(pairs, key=lambda pair: mixed_seconds(pair[0], pair[1], room))
+
+
+def mixed_seconds(fast: Proposal, lean: Proposal, room: float) -> float:
     if fast is lean:
         return fast.seconds
     return lean.seconds - max(lean.seconds - fast.seconds, 0) * (room - lean.peak) / (fast.peak - lean.peak)

@@ -47,7 +47,7 @@ def _repeats(tokens: Ints) -> Ints:
 def roles_of(problem: Problem) -> list[int]:
     """A number for each choice, the same for those that are alike and in the same place in their layers."""
     choices = problem.choices
-    if len(problem.graph.nodes) < LARGE:
+    if len(problem.graph.nodes) < LARGE or problem.graph.layered:
         return list(range(len(choices)))
     likenesses = {call: _likeness(call) for call in {choice.call for choice in choices}}
     numbers = dict(zip(likenesses, numbered(likenesses.values())))

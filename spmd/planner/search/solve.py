@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections.abc import Collection
 
+from spmd.graph.ir import Layers
 from spmd.mesh.cluster import Cluster
 from spmd.mesh.dialects import Dialect
 from spmd.planner.chosen import Chosen, Finish
-from spmd.planner.problem import Problem
-from spmd.planner.search.blending import blend
+from spmd.planner.layers import split
+from spmd.planner.lower import lower
+from spmd.planner.problem import Assignment, Problem
+from spmd.planner.search.assigning import assignment_of
+from spmd.planner.search.blending import Blend, blend
 from spmd.planner.search.branching import Limits, within
-from spmd.planner.search.budget import Budget
 from spmd.planner.search.elimination import Elimination
-from spmd.planner.search.emit import emit
 from spmd.planner.search.footprint import Footprint
-from spmd.planner.search.model import Labels, Model
-from spmd.planner.search.relaxation import Candidate, Relaxation, mixed_seconds
-from spmd.rules.ops.elementwise import identity
+from spmd.planner.search.model import Budget, Model, Picks
+from spmd.planner.search.options import groupings
+from spmd.planner.search.relaxation import Proposal, Relaxation, mixed_seconds
 
 # The search ends at this gap, or when so many rounds have narrowed it by less than this share of it.
 GAP, PATIENCE, PROGRESS = 0.007, 3, 0.1
@@ -26,10 +26,10 @@ GAP, PATIENCE, PROGRESS = 0.007, 3, 0.1
 CHEAP_SECONDS, FINE_GAP = 0.25, 2e-4
 # The first price makes all memory worth this share of the time. It grows until something fits.
 FIRST_SHARE, GROWTH, LAST_SHARE = 0.1, 3.0, 1e3
-# What a plan is first taken to hold beyond its footprint, as a share of the cap.
+# What a plan whose layers are slow to lower is first taken to hold beyond its footprint, as a share of the cap.
 MARGIN = 0.01
 MOST_CHECKS = 6
-# Graphs with no more stations than this are searched exhaustively, for at most so many seconds.
+# Graphs with no more decisions than this are searched exhaustively, for at most so many seconds.
 SMALL, EXHAUSTIVE_SECONDS = 40, 3.0
 ROUNDING = 1e-9
 
@@ -38,21 +38,21 @@ def search(
     problem: Problem,
     cluster: Cluster,
     cap: int | None,
-    donated: Collection[str],
     time_limit: float,
     finish: Finish,
     dialect: Dialect | None = None,
+    seed: Assignment | None = None,
 ) -> Chosen:
     """The fastest plan found that fits the cap, or if there is none, the leanest."""
-    state = _Search(Model(simplified(problem), cluster, donated, dialect), cap or math.inf, time_limit, finish)
-    chosen = state.run()
-    chosen.cap, chosen.lower_bound = cap, max(0.0, min(state.bound, chosen.objective))
+    ways, found, bound = groupings(problem, cluster), list[Chosen](), math.inf
+    for groups in ways:
+        state = _Search(Model(problem, cluster, groups, dialect, seed), cap or math.inf, time_limit / len(ways), finish)
+        state.best = min((x.objective for x in found), default=math.inf)
+        found += filter(None, [state.run()])
+        bound = min(bound, state.bound)
+    chosen = min(found, key=lambda x: x.objective) if found else state.leanest()
+    chosen.cap, chosen.lower_bound = cap, max(0.0, min(bound, chosen.objective))
     return chosen
-
-
-def simplified(problem: Problem) -> Problem:
-    """Without identities, each of which would be one more place to reshard at."""
-    return dataclasses.replace(problem, graph=problem.graph.without(lambda node: node.op is identity))
 
 
 class _Search:
@@ -60,20 +60,26 @@ class _Search:
         self.model, self.cap, self.time_limit, self.finish = model, cap, time_limit, finish
         self.footprint, self.elimination, self.budget = Footprint(model), Elimination(model), Budget(time_limit)
         self.relaxation = Relaxation(model, self.footprint, self.elimination, self.budget)
-        self.is_small = len(model.network.stations) <= SMALL
-        self.bound, self.price = 0.0, 0.0
+        self.is_small = len(model.network.decisions) <= SMALL
+        # `best` is the objective of a plan that was found with other groups of axes.
+        self.bound, self.price, self.best = 0.0, 0.0, math.inf
 
-    def run(self) -> Chosen:
+    def run(self) -> Chosen | None:
         chosen = self._fitting()
         if self.is_small and not (chosen and self.bound >= chosen.objective * (1 - ROUNDING)):
             chosen = self._exhaust(chosen)
-        return chosen or self._leanest()
+        return chosen
 
-    def _lowered(self, labels: Labels) -> Chosen:
-        """`labels` are by station."""
-        self.budget.spend(stations=len(labels) + 10)
-        program = emit(self.model, labels)
-        return Chosen(program, self.finish(program))
+    def _lowered(self, picks: Picks, lean: Picks | None = None, count: int = 0) -> Chosen:
+        """Of a `Blend`."""
+        model = self.model
+        self.budget.spend(decisions=len(picks) + 10)
+        assignment = fast = assignment_of(model, picks)
+        if lean is not None:
+            slim = assignment_of(model, lean)
+            assignment = split(fast, lambda x: [(Layers(x.start, count), slim), (Layers(count, x.stop), fast)])
+        program = lower(assignment, model.cluster)
+        return Chosen(program, self.finish(program), assignment=assignment)
 
     def _fits(self, chosen: Chosen) -> bool:
         return self.cap == math.inf or chosen.memory.peak_bytes <= self.cap
@@ -85,27 +91,28 @@ class _Search:
             fast, lean = self._converge(room)
             if lean is None:
                 return None
-            labels = fast.labels[self.model.classes]
+            mixed = Blend(fast.picks[self.model.classes])
             if fast is not lean:
-                aim = room if measured else room * (1 - MARGIN)
-                labels, _ = blend(self.model, self.footprint, fast.labels, lean.labels, aim)
-            if self._fits(chosen := self._lowered(labels)):
+                aim = room if measured or self.model.problem.graph.layered else room * (1 - MARGIN)
+                mixed = blend(self.model, self.footprint, fast.picks, lean.picks, aim)
+            if self._fits(chosen := self._lowered(*mixed)):
                 return chosen
             excess = chosen.memory.peak_bytes - self.cap
-            room, measured = self.footprint.over_time(labels).max() - excess * (1 + measured), True
+            room, measured = self.footprint.over_time(*mixed).max() - excess * (1 + measured), True
         return None
 
-    def _converge(self, room: float) -> tuple[Candidate, Candidate | None]:
+    def _converge(self, room: float) -> tuple[Proposal, Proposal | None]:
         relaxation, gaps = self.relaxation, list[float]()
         while True:
             latest, bound = relaxation.round(self.price)
             self.bound = max(self.bound, bound - (self.price * self.cap if self.price else 0))
             fast, lean = relaxation.bracket(room)
+            if self.bound >= self.best * (1 - GAP):
+                return fast, lean
             if lean is None:
                 if not fast.peak or self.price * fast.peak >= LAST_SHARE * fast.seconds:
                     return fast, None
-                if relaxation.held(latest) <= room:
-                    relaxation.watch(latest)
+                relaxation.watch(latest, room=room)
                 self.price = max(self.price * GROWTH, FIRST_SHARE * fast.seconds / fast.peak)
                 continue
             seconds = mixed_seconds(fast, lean, room) + max(fast.excused, lean.excused)
@@ -115,12 +122,12 @@ class _Search:
             goal = ROUNDING if self.is_small else FINE_GAP if is_cheap else GAP
             if gaps[-1] <= goal or is_stuck or self.budget.is_spent:
                 return fast, lean
-            if fast is not lean and relaxation.held(fast) <= relaxation.held(lean):
-                relaxation.watch(fast)
+            if fast is not lean:
+                relaxation.watch(fast, lean, room=room)
             saved = relaxation.held(fast) - relaxation.held(lean)
             self.price = max(lean.seconds - fast.seconds, 0) / saved if saved > 0 else 0.0
 
-    def _leanest(self) -> Chosen:
+    def leanest(self) -> Chosen:
         """It starts afresh and ignores the cap, so the memory that it names is sure to be accepted as one."""
         self.model.forget()
         self.budget = Budget(self.time_limit)
@@ -129,21 +136,21 @@ class _Search:
         share = FIRST_SHARE
         while share < LAST_SHARE and latest.peak:
             relaxation.watch(latest)
-            latest, _ = relaxation.round(share * relaxation.candidates[1].seconds / latest.peak)
+            latest, _ = relaxation.round(share * relaxation.proposals[1].seconds / latest.peak)
             share *= GROWTH
-        distinct = {x.labels.tobytes(): x for x in sorted(relaxation.candidates, key=lambda x: (x.peak, x.seconds))}
+        distinct = {x.picks.tobytes(): x for x in sorted(relaxation.proposals, key=lambda x: (x.peak, x.seconds))}
         best = None
-        for candidate in list(distinct.values())[:MOST_CHECKS]:
-            if best is None or candidate.peak < best.memory.peak_bytes:
-                chosen = self._lowered(candidate.labels[self.model.classes])
+        for proposal in list(distinct.values())[:MOST_CHECKS]:
+            if best is None or proposal.peak < best.memory.peak_bytes:
+                chosen = self._lowered(proposal.picks[self.model.classes])
                 best = chosen if best is None or chosen.memory.peak_bytes < best.memory.peak_bytes else best
         assert best is not None
         if self.is_small:
             self.budget = Budget(min(self.time_limit, EXHAUSTIVE_SECONDS))
             limits = Limits(math.inf, best.memory.peak_bytes - 1)
             leaner = within(limits, relaxation.messages, self.footprint, self.budget, lean_first=True)
-            for labels in () if self._fits(best) else leaner:
-                if (chosen := self._lowered(labels[self.model.classes])).memory.peak_bytes <= limits.bytes:
+            for picks in () if self._fits(best) else leaner:
+                if (chosen := self._lowered(picks[self.model.classes])).memory.peak_bytes <= limits.bytes:
                     best, limits.bytes = chosen, chosen.memory.peak_bytes - 1
                     if self._fits(best):
                         break
@@ -153,10 +160,10 @@ class _Search:
         """Tries the plans that may beat `best`, the fastest first."""
         self.budget = Budget(min(self.time_limit, EXHAUSTIVE_SECONDS))
         limits = Limits(best.objective * (1 - ROUNDING) if best else math.inf, self.cap)
-        for labels in within(limits, self.relaxation.messages, self.footprint, self.budget):
-            self.model.settle(labels)
-            is_faster = self.model.seconds(labels) < limits.seconds
-            if is_faster and self._fits(chosen := self._lowered(labels[self.model.classes])):
-                best, limits.seconds = chosen, self.model.seconds(labels) * (1 - ROUNDING)
+        for picks in within(limits, self.relaxation.messages, self.footprint, self.budget):
+            self.model.settle(picks)
+            is_faster = self.model.seconds(picks) < limits.seconds
+            if is_faster and self._fits(chosen := self._lowered(picks[self.model.classes])):
+                best, limits.seconds = chosen, self.model.seconds(picks) * (1 - ROUNDING)
         self.bound = max(self.bound, min(limits.reached, limits.seconds))
         return best

@@ -9,7 +9,7 @@ from spmd.errors import ranges_text
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import chunk_spans
 from spmd.report.figures import argument_bytes, costliest, figures
-from spmd.report.names import MOST_RANGES, trees_of
+from spmd.report.names import MOST_RANGES, layer_numbers, trees_of
 from spmd.report.origins import Origins
 from spmd.report.reasons import aliases
 from spmd.report.sections import Section, sections_of
@@ -70,10 +70,11 @@ def _nanoseconds(seconds: float) -> int:
 
 def _section(view: View, section: Section) -> dict[str, Any]:
     stems = {layer.rpartition(".")[0] for layer in section.layers}
-    numbers = ranges_text((int(layer.rpartition(".")[2]) for layer in section.layers), MOST_RANGES)
-    loops = [loop.rounds for loop in view.rows[section.first].loops]
+    numbers = ranges_text((number for layer in section.layers for number in layer_numbers(layer)), MOST_RANGES)
+    loops = [loop.rounds for loop in view.rows[section.first].loops if not loop.is_layers]
+    scanned = sum(loop.rounds for loop in view.rows[section.first].loops if loop.is_layers)
     label, stage = f"{stems.pop()}.{numbers}" if len(stems) == 1 else "", view.stages.get(view.rows[section.first].home)
-    return section._asdict() | {"label": label, "loops": loops, "stage": stage}
+    return section._asdict() | {"label": label, "loops": loops, "scanned": scanned, "stage": stage}
 
 
 def _rows(view: View, text: _Numbers) -> dict[str, Any]:

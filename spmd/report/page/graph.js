@@ -37,6 +37,7 @@ function grouped(sections) {
     const whole = {
       ...head,
       times: 1,
+      scanned: 0,
       length: last.first + last.length * last.times - head.first,
       label: [...new Set([layers[0], layers.at(-1)])].join(" to "),
       stage: own.every(({ stage }) => stage === head.stage) ? head.stage : null,
@@ -50,7 +51,7 @@ function sectionOf(section) {
   const { first, length, times, layers } = section;
   const body = make("div");
   const chooser = Object.assign(make("select"), { ariaLabel: "Layer", onchange: () => open(chooser.selectedIndex) });
-  const element = make(times > 1 ? "details.fold" : "details", summaryOf(section));
+  const element = make(times > 1 || section.scanned ? "details.fold" : "details", summaryOf(section));
   if (times > 1)
     element.append(make("div.chooser.note", "Showing ", chooser, `, one of ${times} with the same ops and layouts`));
   element.append(body);
@@ -72,7 +73,7 @@ function sectionOf(section) {
   return { element, open };
 }
 
-function summaryOf({ first, length, times, phase, label, loops, stage }) {
+function summaryOf({ first, length, times, phase, label, loops, scanned, stage }) {
   const own = range(first, first + length);
   const [counts, lengths] = [new Map(), new Map()];
   for (const row of own.filter(isCollective)) {
@@ -80,6 +81,7 @@ function summaryOf({ first, length, times, phase, label, loops, stage }) {
     lengths.set(titleOf(row), (lengths.get(titleOf(row)) ?? 0) + rows.time[row]);
   }
   const kinds = [...counts].sort(([a], [b]) => lengths.get(b) - lengths.get(a));
+  const copies = times * (scanned || 1);
   const chips = loops.length ? 1 : MOST_CHIPS;
   const ops = own.filter((row) => !rows.isMove[row]);
   const hidden = sum(kinds.slice(chips).map(([, count]) => count));
@@ -90,13 +92,13 @@ function summaryOf({ first, length, times, phase, label, loops, stage }) {
     make("b", phase, stage !== null && `, stage ${stage}`),
     make(
       "span.mono",
-      label && (times > 1 || stage !== null)
+      label && (times > 1 || scanned || stage !== null)
         ? label
         : `${longestOps(ops) || "reshards only"}${label && ` with ${label}`}`,
     ),
     make(
       "span.note",
-      `${times > 1 ? `${times} × ` : ""}${ops.length ? counted(ops.length, "op") : counted(length, "step")}`,
+      `${copies > 1 ? `${copies} × ` : ""}${ops.length ? counted(ops.length, "op") : counted(length, "step")}`,
     ),
     loops.map((rounds) => make("span.note", stage === null ? `in a loop of ${rounds}` : `for ${rounds} micro-batches`)),
     kinds.slice(0, chips).map(([title, count]) => make("span.chip", `◆ ${count} ${title}`)),

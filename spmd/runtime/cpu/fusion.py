@@ -9,7 +9,7 @@ from typing import Any
 from spmd.graph.ir import Graph, Node
 from spmd.graph.matcher import Matcher
 from spmd.planner.buckets import fill_buckets
-from spmd.planner.program import Compute, Fusion, Program, Repeat, Step, slots_read
+from spmd.planner.program import Compute, Fusion, Program, Repeat, Step, slots_read, walk
 from spmd.rules.op import Op, freeze
 from spmd.rules.ops.creation import constant
 from spmd.rules.signature import Rule
@@ -31,19 +31,27 @@ def fuse_locally(program: Program, graph: Graph) -> Program:
 
 def _as_node(step: Step) -> Node:
     if isinstance(step, Repeat):
+        if step.layers:
+            made = tuple(slot for inner, _ in walk(step.steps) for slot in inner.writes)
+            return Node(OPAQUE, tuple({*slots_read(step)}.difference(made)), made)
         return Node(OPAQUE, tuple(slots_read(step)), tuple(start for start, _ in step.carried))
     if isinstance(step, Compute):
         return Node(step.op, step.reads, step.writes, step.attrs)
     return Node(OPAQUE, step.reads, step.writes)
 
 
-def _fused(program: Program, steps: Sequence[Step], wanted: Collection[int], fused: list[Fusion]) -> tuple[Step, ...]:
-    steps = [
-        x._replace(steps=_fused(program, x.steps, {slot for _, slot in x.carried}, fused))
-        if isinstance(x, Repeat)
-        else x
-        for x in steps
-    ]
+def _fused(
+    program: Program, steps: Sequence[Step], wanted: Collection[int], fused: list[Fusion], layers: int = 1
+) -> tuple[Step, ...]:
+    later, steps = {*wanted}, [*steps]
+    for index, x in reversed([*enumerate(steps)]) if any(isinstance(x, Repeat) for x in steps) else ():
+        if isinstance(x, Repeat):
+            own, count = list[Fusion](), x.rounds if x.layers else 1
+            steps[index] = x._replace(
+                steps=_fused(program, x.steps, later.union(new for _, new in x.carried), own, count)
+            )
+            fused[:0] = own * count
+        later.update(slots_read(x))
     nodes = dict(enumerate(map(_as_node, steps)))
     numbers = {node.outputs[0]: dict(node.attrs)["value"].array for node in nodes.values() if node.op is constant}
     gradients = {slot for x in steps if isinstance(x, Compute) and x.backward for slot in x.writes}
@@ -71,7 +79,7 @@ def _fused(program: Program, steps: Sequence[Step], wanted: Collection[int], fus
         )
         fused.append(Fusion(match.pattern.name, first.source))
     steps = [*merged(_needed([step for group in placed for step in group], wanted), fused)]
-    return tuple(fill_buckets(program, fuse_chains(program, steps, wanted, fused)))
+    return tuple(fill_buckets(program, fuse_chains(program, steps, wanted, fused), layers))
 
 
 def _needed(steps: Sequence[Step], wanted: Collection[int]) -> list[Step]:

@@ -11,6 +11,7 @@ import numpy as np
 from spmd.errors import Error
 from spmd.frontend.numpy import layers as nn
 from spmd.frontend.numpy.layers import named
+from spmd.graph.ir import Layers
 from spmd.rules.recorder import Tensor
 from spmd.train.model import HEAD, MAX_LAYERS, PLAIN, STREAM, Config, Style, Weight, layer_end
 
@@ -110,7 +111,7 @@ class GPT2:
         def added(x: Tensor, branch: Tensor) -> Tensor:
             return x + style.dropout(branch, residual, random)
 
-        def block(x: Tensor, layer: int) -> Tensor:
+        def block(x: Tensor, layer: int | Layers) -> Tensor:
             at = f"transformer.h.{layer}"
             qkv = linear(style.cheap(norm)(x, f"{at}.ln_1"), f"{at}.attn.c_attn")
             q, k, v = (part.reshape(batch, seq, self.heads, -1) for part in np.split(qkv, 3, -1))
@@ -122,6 +123,5 @@ class GPT2:
         table = params[TOKENS]
         x = nn.embedding(table, ids) + params[POSITIONS][:seq]
         x = named(style.dropout(x, embedding, random), layer_end(-1))
-        for layer in range(self.layers):
-            x = named(style.layer(layer, block)(x, layer), layer_end(layer))
+        x = style.layers(self.layers, block, x, random)
         return norm(x, "transformer.ln_f") @ (table if self.tied else params[HEAD]).T

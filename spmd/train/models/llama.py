@@ -12,6 +12,7 @@ import numpy as np
 from spmd.errors import Error
 from spmd.frontend.numpy import layers as nn
 from spmd.frontend.numpy.layers import named
+from spmd.graph.ir import Layers
 from spmd.rules.ops.attention import rotary
 from spmd.rules.ops.contraction import einsum
 from spmd.rules.recorder import Tensor
@@ -143,7 +144,7 @@ class Llama:
             y = einsum(x, params[f"{at}.{name}.weight"], equation="bsk,nk->bsn")
             return y + params[f"{at}.{name}.bias"] if name in self.biased else y
 
-        def block(x: Tensor, layer: int) -> Tensor:
+        def block(x: Tensor, layer: int | Layers) -> Tensor:
             at = f"model.layers.{layer}"
             normal = style.cheap(norm)(x, f"{at}.input_layernorm")
             q, k, v = (linear(normal, at, name).reshape(batch, seq, -1, 2 * len(self.frequencies)) for name in QKV)
@@ -156,8 +157,7 @@ class Llama:
 
         table = params[TOKENS]
         x = named(_embedded(table, ids, self.pad), layer_end(-1))
-        for layer in range(self.layers):
-            x = named(style.layer(layer, block)(x, layer), layer_end(layer))
+        x = style.layers(self.layers, block, x, random)
         return einsum(norm(x, "model.norm"), table if self.tied else params[HEAD], equation="bsk,nk->bsn")
 
 

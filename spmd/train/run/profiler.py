@@ -25,7 +25,7 @@ class Profiler:
         self.plan, self.reporter, self.stopwatch = (
             plan,
             reporter or Reporter(),
-            Stopwatch(plan._shown.program, plan._communicator),
+            Stopwatch(plan._lowered.program, plan._communicator),
         )
         plan._watch = self.stopwatch.watch
 
@@ -40,11 +40,11 @@ class Profiler:
         if not (steady := runs[WARM_UP_STEPS:] or runs[-1:]):
             return None
         seconds, waiting, total = (np.mean(each, 0) for each in zip(*steady))
-        content = profile_content(self.plan._view, seconds, waiting, float(total), len(steady))
+        content = profile_content(self.plan._view_of(self.plan._lowered), seconds, waiting, float(total), len(steady))
         self.reporter.show(profile_lines(content))
         return content
 
     def write_trace(self, path: Path, team: Team) -> None:
-        view, spans = self.plan._view, self.stopwatch.last_run()
+        view, spans = self.plan._view_of(self.plan._lowered), self.stopwatch.last_run()
         team.once(lambda: write_trace(path, [*measured_events(view, spans), *predicted_events(view)]), "")
         self.reporter.say(f"Wrote the last step's timeline, and the predicted one, to {path}.")

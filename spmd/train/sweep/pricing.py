@@ -10,8 +10,8 @@ from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reductions import dtype_named
 from spmd.planner.costs import hop_seconds
 from spmd.planner.pipeline.balance import Floats, Load, balanced
-from spmd.planner.pipeline.schedules import Order
 from spmd.planner.pipeline.stages import relocated, transfer
+from spmd.planner.schedules import Order
 from spmd.train.sweep.layouts import Layout, Sizes
 from spmd.train.sweep.samples import Costs, Samples
 

@@ -147,7 +147,7 @@ class Samples:
             ),
             cluster=self.question.cluster,  # type: ignore[arg-type]
             fuse=False,
-        )._shown
+        )._lowered
         assert made.problem
         marks = made.problem.given.marks.items()
         self._streams[cp, tp, rows] = next(x for var, x in marks if made.graph.labels.get(var) == layer_end(0))
@@ -196,7 +196,7 @@ class Samples:
             layouts[f"grads.{name}"] = used.with_partial(x for x in parallel.mesh.names if x not in used.split_axes)
         grads = {name: ArraySpec(weight.shape, step.master_dtype) for name, weight in weights.items()}
         planning: dict[str, Any] = {"mesh": parallel.mesh, "layouts": layouts, "cluster": self.question.cluster}
-        program = plan(update, state, grads, donate="state", **planning)._shown.program
+        program = plan(update, state, grads, donate="state", **planning)._lowered.program
         sizes = {name: program.slots[slot].nbytes for name, slot in program.inputs.items()}
         looped = sum(size for name, size in sizes.items() if name.startswith(("grads.", "state.params.")))
         return program, looped, sum(sizes.values()) - looped
@@ -212,7 +212,7 @@ class Samples:
 
     def _plan_whole(self, sizes: tuple[int, ...], sharding: str, recompute: str, layers: int) -> Lowered:
         step = self._step(layers, self.question.batch, self.question.model.tied, recompute=recompute)
-        return step.plan(self._parallel(sharding, sizes), cluster=self.question.cluster)._shown
+        return step.plan(self._parallel(sharding, sizes), cluster=self.question.cluster)._lowered
 
     def without_loop(self, layout: Layout, mesh: ProcessMesh) -> Costs:
         """One micro-batch and one stage, where gradients are reduced while the backward pass goes on."""

@@ -8,20 +8,19 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from spmd.mesh.block import Array
 from spmd.mesh.cluster import Cluster, Link
 from spmd.mesh.dist_attr import DistAttr
-from spmd.mesh.factors import DimLayout, axes_of, without
+from spmd.mesh.factors import DimLayout, axes_of, bounds, without
 from spmd.mesh.overlap import common, held
 from spmd.mesh.process_mesh import Axes, ProcessMesh
-
-NONE, MOVE, REDUCE_SCATTER, ALL_REDUCE, TO_PARTIAL = range(5)
 
 
 class _Tariff(NamedTuple):
@@ -40,13 +39,16 @@ class _Tariffs(NamedTuple):
     all_to_all: _Tariff
     permute: _Tariff
     exchange: _Tariff
+    # A reduce-scatter along one axis after another, by the bytes that it leaves on a rank.
+    in_stages: _Tariff
 
 
 def _long_axes(mesh: ProcessMesh) -> Axes:
     return tuple(axis for axis in mesh.names if mesh[axis] > 1)
 
 
-def _mask(mesh: ProcessMesh, axes: Iterable[str]) -> int:
+@lru_cache(maxsize=1 << 10)
+def _mask(mesh: ProcessMesh, axes: Axes) -> int:
     return sum(1 << _long_axes(mesh).index(axis) for axis in axes)
 
 
@@ -65,48 +67,71 @@ def _tariffs(mesh: ProcessMesh, cluster: Cluster) -> _Tariffs:
         others = mesh.count(axes) - 1
         far = (others + 1 - cluster.neighbours(mesh, axes)) / max(others, 1)
         direct = ((others, far), (1, float(far > 0)), (others, float(far > 0)))
-        return cluster.ring_seconds(mesh, axes, size), *(cluster.direct_seconds(size, *x) for x in direct)
+        stages = min(
+            sum(
+                cluster.ring_seconds(mesh, (axis,), size * mesh.count(order[:n]) * (mesh[axis] - 1))
+                for n, axis in enumerate(order)
+            )
+            for order in itertools.permutations(axes)
+        )
+        return cluster.ring_seconds(mesh, axes, size), *(cluster.direct_seconds(size, *x) for x in direct), stages
 
     large = 2.0**60
     latency, per_byte = (np.array([times(axes, size) for axes in groups]).T / max(size, 1) for size in (0, large))
     return _Tariffs(np.array([mesh.count(axes) for axes in groups]), *map(_Tariff, latency, per_byte))
 
 
-def _at_corners(counts: Any, mesh: ProcessMesh) -> Array:
+def _corners(mesh: ProcessMesh) -> Array:
     """The corners of the mesh stand for its ranks: whatever one of them lacks is a bound on what any lacks."""
     corners = tuple(slice(None, None, max(size - 1, 1)) for size in mesh.shape)
-    return np.broadcast_to(counts, mesh.shape)[corners].ravel().astype(float)
+    return np.arange(mesh.size).reshape(mesh.shape)[corners].ravel()
 
 
 @lru_cache(maxsize=1 << 10)
 def _dim_tables(dims: tuple[DimLayout, ...], mesh: ProcessMesh) -> tuple[Array, Array, Array, Array]:
     """For each pair: the indices that corner ranks keep, the axes that move, whether any arrive, and if none need."""
-    alone, count = [DistAttr(mesh, (dim,)) for dim in dims], len(dims)
-    shared = np.empty((count, count, 1 << len(_long_axes(mesh))))
-    moved, crossed, inside = (np.zeros((count, count), dtype) for dtype in (int, bool, bool))
-    for i, j in itertools.combinations_with_replacement(range(count), 2):
+    count, corners = len(dims), _corners(mesh)
+    shared, inside = np.empty((count, count, 1 << len(_long_axes(mesh)))), np.empty((count, count), bool)
+    # Most dims are one range for each rank. Others are compared pair by pair.
+    plain = [number for number, dim in enumerate(dims) if len(dim) == 1]
+    ranges = [[np.broadcast_to(x, mesh.shape) for x in bounds(dims[n][0], mesh, mesh.all_coords)] for n in plain]
+    starts, stops = np.array(ranges).reshape(len(plain), 2, mesh.size).swapaxes(0, 1)
+    low, high = starts[:, corners], stops[:, corners]
+    shared[np.ix_(plain, plain)] = (np.minimum(high[:, None], high) - np.maximum(low[:, None], low)).clip(0)
+    for number, start, stop in zip(plain, starts, stops):
+        inside[number, plain] = ((start <= starts) & (stops <= stop) | (starts >= stops)).all(1)
+    alone = [DistAttr(mesh, (dim,)) for dim in dims]
+    for i, j in ((i, j) for i in range(count) if len(dims[i]) > 1 for j in range(count) if j >= i or j in plain):
         both = common(alone[i], alone[j])
-        shared[i, j] = shared[j, i] = _at_corners(both, mesh)
-        for a, b in ((i, j), (j, i)):
-            old, new = axes_of(dims[a]), axes_of(dims[b])
-            inside[a, b] = np.all(both == held(alone[b]))
-            kept = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(old, new)))
-            moved[a, b], crossed[a, b] = _mask(mesh, old[kept:]), len(old) > kept < len(new)
-            if without(dims[a], gathered := {*old} - {*new}, mesh) == dims[b]:
-                moved[a, b], crossed[a, b] = _mask(mesh, gathered), False
-    return shared, moved, crossed, inside
+        shared[i, j] = shared[j, i] = np.broadcast_to(both, mesh.shape).ravel()[corners]
+        inside[i, j], inside[j, i] = np.all(both == held(alone[j])), np.all(both == held(alone[i]))
+    orders, index = {dim: axes_of(dim) for dim in dims}, {dim: number for number, dim in enumerate(dims)}
+    distinct = {order: number for number, order in enumerate(dict.fromkeys(orders.values()))}
+    table = np.array([[_moving(mesh, old, new) for new in distinct] for old in distinct])
+    moved, crossed = table[np.ix_(*[[distinct[order] for order in orders.values()]] * 2)].transpose(2, 0, 1)
+    for dim, order in orders.items():
+        for gathered in (x for size in range(len(order) + 1) for x in itertools.combinations(order, size)):
+            if (rest := index.get(without(dim, gathered, mesh))) is not None:
+                moved[index[dim], rest], crossed[index[dim], rest] = _mask(mesh, gathered), False
+    return shared, moved, crossed > 0, inside
 
 
-def hop_floors(layouts: Sequence[DistAttr], itemsize: int, cluster: Cluster) -> tuple[Array, Array]:
-    """For layouts of one shape on one mesh: the kind of hop from each to each, and a bound on its seconds."""
+@lru_cache(maxsize=1 << 12)
+def _moving(mesh: ProcessMesh, old: Axes, new: Axes) -> tuple[int, bool]:
+    kept = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(old, new)))
+    return _mask(mesh, old[kept:]), len(old) > kept < len(new)
+
+
+def hop_bounds(layouts: Sequence[DistAttr], itemsize: int, cluster: Cluster) -> Array:
+    """For layouts of one shape on one mesh: a bound on the seconds of one hop from each to each, if there is one."""
     mesh, count, device = layouts[0].mesh, len(layouts), cluster.device
     tariffs = _tariffs(mesh, cluster)
     shared = np.full((count, count, len(tariffs.counts)), float(itemsize))
     moved, crossed, inside = (np.full((count, count), start) for start in (0, False, True))
     for column in zip(*(layout.dims for layout in layouts)):
         dims = tuple(sorted(set(column)))
-        index = np.array([dims.index(dim) for dim in column])
-        tables = [table[index][:, index] for table in _dim_tables(dims, mesh)]
+        index = np.array([*map({dim: number for number, dim in enumerate(dims)}.get, column)])
+        tables = [table.take(index, 0).take(index, 1) for table in _dim_tables(dims, mesh)]
         shared, moved, crossed, inside = shared * tables[0], moved | tables[1], crossed | tables[2], inside & tables[3]
     lacking = (shared[np.arange(count), np.arange(count)] - shared).max(-1)
     sizes = np.array([layout.largest_block * itemsize for layout in layouts], float)
@@ -124,16 +149,20 @@ def hop_floors(layouts: Sequence[DistAttr], itemsize: int, cluster: Cluster) -> 
         sent = np.where(applies, tariff.seconds(moved, lacking), sent)
     copied = device.latency + (np.minimum(sizes[:, None], sizes) + sizes) / device.bandwidth
     others, reduces = tariffs.counts[pending] - 1, (pending > 0) & (opened == 0) & inside & ~halo
-    hops = {
-        MOVE: ((pending | opened == 0) & ~np.eye(count, dtype=bool), np.where(inside, copied * ~halo, sent)),
-        REDUCE_SCATTER: (reduces & (pending & split == pending), tariffs.ring.seconds(pending, sizes * others)),
-        ALL_REDUCE: (
+    scattered = tariffs.ring.seconds(pending, sizes * others)
+    even = math.prod(layouts[0].shape) * itemsize / tariffs.counts[split]
+    # Only uneven blocks are scattered in stages.
+    scattered = np.where(sizes > even, np.minimum(scattered, tariffs.in_stages.seconds(pending, even)), scattered)
+    hops = (
+        ((pending | opened == 0) & ~np.eye(count, dtype=bool), np.where(inside, copied * ~halo, sent)),
+        # A reduce-scatter, and an all-reduce.
+        (reduces & (pending & split == pending), scattered),
+        (
             reduces & inside.T & (split[:, None] == split),
             2 * tariffs.ring.seconds(pending, sizes * others / (others + 1)),
         ),
         # A split along an axis is already a partial along it, once the gaps are filled.
-        TO_PARTIAL: ((pending == 0) & (opened > 0) & inside.T & (split == split[:, None] & ~opened) & ~halo, copied),
-    }
+        ((pending == 0) & (opened > 0) & inside.T & (split == split[:, None] & ~opened) & ~halo, copied),
+    )
     # A halo may leave gaps, so nothing else can be made from it.
-    cases = [applies & ~halo[:, None] for applies, _ in hops.values()]
-    return np.select(cases, list(hops), NONE), np.select(cases, [seconds for _, seconds in hops.values()], np.inf)
+    return np.select([applies & ~halo[:, None] for applies, _ in hops], [seconds for _, seconds in hops], np.inf)

@@ -1,0 +1,98 @@
+"""Layers that are planned as one scan give the plan and the numbers of layers that are traced one by one."""
+
+import json
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from spmd.mesh.process_mesh import parse_mesh
+from spmd.planner.program import Repeat
+from spmd.train import step as steps
+from spmd.train.hub.weights import random_reader
+from spmd.train.models.gpt2 import GPT2
+from spmd.train.models.llama import Llama
+from spmd.train.step import TrainStep
+from spmd.train.strategies import parallelism
+from spmd.train.trainer import Trainer
+
+TIED = GPT2(layers=4, hidden=12, heads=3, inner=20, vocab=37, max_seq=16)
+UNTIED = Llama(layers=5, hidden=16, heads=4, kv_heads=2, inner=20, vocab=37, max_seq=16, frequencies=(1.0, 0.1))
+LARGE = replace(UNTIED, layers=6, hidden=1024, heads=256, kv_heads=8, inner=4096, vocab=8192, max_seq=2048)
+
+
+def scans(plan):
+    return [step.layers for step in plan._shown.program.steps if isinstance(step, Repeat)]
+
+
+def both_ways(monkeypatch, make):
+    scanned = make()
+    monkeypatch.setattr(steps, "FEWEST_SCANNED", 1000)
+    return scanned, make()
+
+
+@pytest.mark.parametrize(
+    ("model", "mesh", "strategy", "settings"),
+    [
+        (TIED, "dp=2,tp=2", "fsdp+tp+sp", {"dropout": 0.2, "flash": False}),
+        (UNTIED, "zero=2,cp=2", None, {"recompute": "full"}),
+        (TIED, "x=2", "auto", {"dropout": 0.1, "recompute": "selective"}),
+    ],
+)
+def test_the_steps_are_the_same(monkeypatch, model, mesh, strategy, settings):
+    ids, labels = np.random.default_rng(0).integers(37, size=(2, 4, 8), dtype=np.int32)
+
+    def trained():
+        step, parallel = TrainStep(model, 4, 8, dtype="float64", **settings), parallelism(strategy, parse_mesh(mesh))
+        trainer = Trainer(step, parallel, random_reader(model, 0, step.master_dtype), auto=parallel.auto)
+        return bool(scans(trainer.plan)), [trainer.step({"ids": ids, "labels": labels}) for _ in range(3)]
+
+    (is_scanned, found), (other_is, wanted) = both_ways(monkeypatch, trained)
+    assert is_scanned and not other_is
+    np.testing.assert_allclose(found, wanted, rtol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "strategy", "recompute"),
+    [("dp=8", "dp", "none"), ("dp=4,tp=2", "fsdp+tp+sp", "selective"), ("zero=4,cp=2", None, "full")],
+)
+def test_the_figures_are_the_same(monkeypatch, mesh, strategy, recompute):
+    step, parallel = (
+        TrainStep(LARGE, 8, 2048, dtype="bfloat16", recompute=recompute),
+        parallelism(strategy, parse_mesh(mesh)),
+    )
+    scanned, flat = both_ways(monkeypatch, lambda: step.plan(parallel, cluster="h100"))
+    assert scans(scanned) and scanned.bytes_received == flat.bytes_received
+    assert scanned.peak_bytes == pytest.approx(flat.peak_bytes, rel=1e-3)
+    assert scanned.objective_s == pytest.approx(flat.objective_s, rel=1e-3)
+    # One call updates all the layers that are written out, and their weights are gathered only after it.
+    assert scanned.step_s == pytest.approx(flat.step_s, rel=0.02)
+
+
+def test_a_plan_is_no_larger_for_more_layers():
+    parallel = parallelism("fsdp+tp", parse_mesh("dp=2,tp=2"))
+    few, many = (TrainStep(replace(LARGE, layers=n), 8, 64).plan(parallel)._shown.program for n in (3, 3000))
+    assert len(few.slots) == len(many.slots)
+
+
+def test_under_a_cap_some_layers_are_leaner_than_others():
+    model, parallel = replace(TIED, layers=8, hidden=48, inner=192), parallelism("auto", parse_mesh("x=2"))
+    step = TrainStep(model, 32, 16, dtype="float64", keep_grads=True)
+    cap = int(0.8 * step.plan(parallel, auto=True).peak_bytes)
+    trainer = Trainer(step, parallel, random_reader(model, 0, step.master_dtype), auto=True, memory=cap)
+    assert len({*scans(trainer.plan)}) == 2 and trainer.plan.peak_bytes <= cap
+    batch = dict(zip(("ids", "labels"), np.random.default_rng(0).integers(37, size=(2, 32, 16), dtype=np.int32)))
+    before = trainer.snapshot()
+    trainer.step(batch)
+    assert trainer.check(before, batch) < 1e-10
+
+
+def test_the_trace_has_the_bars_of_every_layer(tmp_path):
+    parallel = parallelism("fsdp+tp+sp", parse_mesh("dp=8,tp=2"))
+    plan = TrainStep(replace(LARGE, layers=20), 8, 2048, dtype="bfloat16").plan(parallel, cluster="h100")
+    plan.write_trace(tmp_path / "trace.json")
+    bars = [x for x in json.loads((tmp_path / "trace.json").read_text())["traceEvents"] if x["ph"] == "X"]
+    counts = Counter(x["args"]["collective"] for x in bars if "collective" in x["args"])
+    assert 20 in counts.values() and all(plan.collectives[number].count == n for number, n in counts.items())
+    assert max(x["ts"] + x["dur"] for x in bars) == pytest.approx(1e6 * plan.step_s, rel=0.01)
