@@ -49,7 +49,7 @@ NEEDS_paddle := paddlepaddle==3.3.1 setuptools
 
 $(PEERS)/%/installed:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet $(NEEDS_$*)
+	$(@D)/bin/pip install --quiet msgspec $(NEEDS_$*)
 	touch $@
 
 test-peers: .venv/installed $(PEERS)/torch/installed $(PEERS)/jax/installed $(PEERS)/paddle/installed

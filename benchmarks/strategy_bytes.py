@@ -7,7 +7,6 @@ Each case is one `spmd plan`. A process of each checkout plans it in turn, and i
 
 import argparse
 import contextlib
-import io
 import itertools
 import json
 import os
@@ -45,28 +44,30 @@ MODELS = {
 def serve():
     """Plans each line of arguments that it reads."""
     import spmd
-    from spmd.cli.main import app
+    from spmd.cli.main import main as command
 
-    print(json.dumps(spmd.__file__), flush=True)
+    print(json.dumps({"file": spmd.__file__}), flush=True)
     for line in sys.stdin:
         start = time.process_time()
-        with contextlib.redirect_stdout(io.StringIO()) as printed:
-            app(["plan", *json.loads(line), "--json"], standalone_mode=False)
-        seconds, plan = time.process_time() - start, json.loads(printed.getvalue().splitlines()[-1])
-        print(json.dumps({"seconds": seconds, "bytes": plan["bytes_received"], "peak": plan["peak_bytes"]}), flush=True)
+        sys.argv[1:] = ["plan", *json.loads(line), "--json"]
+        with contextlib.suppress(SystemExit):
+            command()
+        print(json.dumps({"seconds": time.process_time() - start}), flush=True)
 
 
 def start(checkout, stack):
     line, environment = [sys.executable, "-P", __file__, checkout, "--serve"], {"PYTHONPATH": str(checkout)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     job = stack.enter_context(subprocess.Popen(line, env=os.environ | environment, **pipes))
-    if not Path(found := answer(job)).is_relative_to(checkout / "spmd"):
+    if not Path(found := answer(job)["file"]).is_relative_to(checkout / "spmd"):
         sys.exit(f"{found} was imported, which is not in {checkout}.")
     return job
 
 
 def answer(job):
-    return json.loads(job.stdout.readline() or sys.exit("Planning failed."))
+    """The next line of JSON."""
+    found = next((json.loads(line) for line in job.stdout if line[0] == "{"), {"error": "Planning failed."})
+    return sys.exit(found["error"]) if "error" in found else found
 
 
 def measure(model, target, jobs):
@@ -76,7 +77,8 @@ def measure(model, target, jobs):
         for side, job in jobs.items():
             words = f"--mesh {mesh} --dtype {dtype} {options}".split()
             print(json.dumps([target, *words]), file=job.stdin, flush=True)
-            pair[side] = answer(job)
+            plan = answer(job)
+            pair[side] = {"bytes": plan["bytes_received"], "peak": plan["peak_bytes"], **answer(job)}
         pairs.append(pair)
         ratios = (f"{key} {pair['new'][key] / pair['old'][key]:.4f}" for key in ("bytes", "peak", "seconds"))
         print(f"{model:12} {mesh:48} {dtype:9} new / old:", *ratios, sep="  ", flush=True)

@@ -8,14 +8,16 @@ import numbers
 import os
 import re
 import tomllib
-from collections.abc import Collection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
 
 from spmd.errors import Error, suggest
-from spmd.files import read_json, read_text, refuse_deep
+from spmd.files import read_json, read_text, refuse_deep, write_text
 from spmd.mesh.cluster import ONE_HOST, Cluster, Device, Link
 from spmd.mesh.process_mesh import MAX_RANKS
+from spmd.schemas import Schema, validated
 
 
 class Rates(NamedTuple):
@@ -66,7 +68,6 @@ VERSION = 1
 MAX_PROFILE_BYTES = 1 << 20
 SMALLEST, LARGEST = 1e-12, 1e21
 TABLES = ("device", "within_node", "between_nodes")
-KEYS = ("version", "base", "ranks_per_node", "memory", "overlap", *TABLES, "slowdowns")
 UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base ** (power + 1)
     for power, prefix in enumerate("kmgtp")
@@ -114,47 +115,40 @@ def _parsed(path: Path) -> dict[str, Any]:
     return content
 
 
+class Profile(Schema):
+    """What it leaves out is as in the preset `base`."""
+
+    version: int = VERSION
+    base: str = ONE_HOST.name
+    ranks_per_node: Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)] | None = None
+    memory: float | str | None = None
+    overlap: bool | None = None
+    device: dict[str, float] = {}
+    within_node: dict[str, float] = {}
+    between_nodes: dict[str, float] = {}
+    slowdowns: dict[str, float] = {}
+
+
 def cluster_from(content: dict[str, Any], name: str) -> Cluster:
-    _refuse_unknown(content, KEYS, "")
-    if type(version := content.get("version", VERSION)) is not int:
-        raise Error(f"version is {version!r}. Give the whole number {VERSION}, without quotes.")
-    if version != VERSION:
-        raise Error(f"version is {version!r}, but this spmd reads version {VERSION}. Correct it, or upgrade spmd.")
-    if not isinstance(preset := content.get("base", ONE_HOST.name), str) or preset.lower() not in PRESETS:
-        raise Error(f"base is {preset!r}, which is no preset. {suggest(str(preset), PRESETS)}")
+    if type(version := content.get("version")) is int and version != VERSION:
+        raise Error(f"version is {version}, but this spmd reads version {VERSION}. Correct it, or upgrade spmd.")
+    profile = validated(content, Profile, "Correct it; a number has no quotes.")
+    if (base := PRESETS.get(profile.base.lower())) is None:
+        raise Error(f"base is {profile.base!r}, which is no preset. {suggest(profile.base, PRESETS)}")
     if not content.keys() - {"version"}:
         raise Error('It describes nothing. Start from a preset with base = "h100", or run spmd calibrate.')
-    base = PRESETS[preset.lower()]
-    changes: dict[str, Any] = {"name": name}
-    for key in TABLES:
-        given, part = _numbers(content, key), getattr(base, key)
-        _refuse_unknown(given, vars(part), f"{key}.")
-        changes[key] = dataclasses.replace(part, **given)
-    changes["slowdowns"] = tuple(sorted((dict(base.slowdowns) | _numbers(content, "slowdowns")).items()))
-    ranks = changes["ranks_per_node"] = content.get("ranks_per_node", base.ranks_per_node)
-    if type(ranks) is not int or not 1 <= ranks <= MAX_RANKS:
-        raise Error(f"ranks_per_node is {ranks!r}. Give a whole number from 1 to {MAX_RANKS}.")
-    overlap = changes["overlap"] = content.get("overlap", base.overlap)
-    if not isinstance(overlap, bool):
-        raise Error(f"overlap is {overlap!r}. Give true or false.")
-    if "memory" in content:
-        changes["memory"] = parse_bytes(content["memory"])
-    return dataclasses.replace(base, **changes)
-
-
-def _refuse_unknown(given: Collection[str], known: Collection[str], prefix: str) -> None:
-    for key in given:
-        if key not in known:
-            raise Error(f"{prefix + key!r} is no key of a cluster profile. {suggest(key, known)}")
-
-
-def _numbers(content: dict[str, Any], table: str) -> dict[str, float]:
-    if not isinstance(entries := content.get(table, {}), dict):
-        raise Error(f"{table} is {entries!r}. Give a table of names and numbers.")
-    for key, value in entries.items():
-        if type(value) not in (int, float) or not (SMALLEST <= value <= LARGEST or (key, value) == ("latency", 0)):
-            raise Error(f"{table}.{key} is {value!r}. Give a number from {SMALLEST} to {LARGEST}, without quotes.")
-    return {key: float(value) for key, value in entries.items()}
+    changes = {key: x for key in ("ranks_per_node", "overlap") if (x := getattr(profile, key)) is not None}
+    for table in (*TABLES, "slowdowns"):
+        given, known = getattr(profile, table), vars(getattr(base, table)) if table in TABLES else None
+        for key, value in given.items():
+            if known and key not in known:
+                raise Error(f"{table} has the unknown key {key!r}. {suggest(key, known)}")
+            if not (SMALLEST <= value <= LARGEST or (key, value) == ("latency", 0)):
+                raise Error(f"{table}.{key} is {value:g}. Give a number from {SMALLEST} to {LARGEST}.")
+        changes |= {table: dataclasses.replace(getattr(base, table), **given)} if known else {}
+    changes["slowdowns"] = tuple(sorted((dict(base.slowdowns) | profile.slowdowns).items()))
+    changes["memory"] = base.memory if profile.memory is None else parse_bytes(profile.memory)
+    return dataclasses.replace(base, name=name, **changes)
 
 
 def as_profile(cluster: Cluster) -> dict[str, Any]:
@@ -180,7 +174,4 @@ def write_profile(cluster: Cluster, path: Path) -> None:
         else:
             lines.append(f"{key} = {json.dumps(value)}")
     text = json.dumps(content, indent=2) if path.suffix.lower() == ".json" else "\n".join(lines)
-    try:
-        path.write_text(text + "\n", "utf-8")
-    except OSError as error:
-        raise Error(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+    write_text(path, text + "\n")

@@ -13,7 +13,7 @@ REDUCTIONS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.m
 
 def dtype_named(name: Any) -> DType:
     if isinstance(name, str) and name == "bfloat16":
-        # Importing it teaches NumPy the name, and takes over a second.
+        # Importing it teaches NumPy the name.
         import ml_dtypes  # noqa: F401
     return np.dtype(name)
 

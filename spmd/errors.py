@@ -81,11 +81,17 @@ def user_line() -> Source | None:
     return Source(frame.f_code.co_filename, frame.f_lineno)
 
 
+def nearest(word: str, known: Iterable[str], likeness: float = 0.6) -> str | None:
+    """The known name that a slip of the hand or of case most likely made into this word."""
+    lowered = {name.lower(): name for name in known}
+    return next((lowered[x] for x in difflib.get_close_matches(word.lower(), lowered, 1, likeness)), None)
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists some."""
     names = list(known)
-    if nearest := difflib.get_close_matches(word, names, n=1):
-        return f"Did you mean {nearest[0]!r}?"
+    if meant := nearest(word, names):
+        return f"Did you mean {meant!r}?"
     if not names:
         return "There are none to choose from."
     return f"Choose from: {', '.join(names[:12])}{', ...' * (len(names) > 12)}."

@@ -8,14 +8,13 @@ import shlex
 import pytest
 
 import spmd
-from spmd.cli import mistakes
-from spmd.cli.main import app
+from spmd.cli.main import run
 
 
 def printed(line):
     """The output of a command that succeeds."""
     with contextlib.redirect_stdout(io.StringIO()) as output, pytest.raises(SystemExit) as ended:
-        mistakes.run(app, shlex.split(line))
+        run(shlex.split(line))
     assert not ended.value.code, output.getvalue()
     return output.getvalue()
 
@@ -26,5 +25,5 @@ def facts(line):
 
 def refusal(line):
     with pytest.raises(spmd.Error) as refused:
-        mistakes.run(app, shlex.split(line))
+        run(shlex.split(line))
     return refused.value.message

@@ -15,12 +15,10 @@ import sys
 
 import numpy as np
 import pytest
-import typer
 from commands import printed
 
 import spmd
-from spmd.cli.main import app
-from spmd.cli.mistakes import parse
+from spmd.cli.parsing import COMMANDS, group_of, parse
 from support import ROOT, run_cli, run_ranks
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -72,8 +70,8 @@ def test_the_code_on_a_page_runs_and_prints_what_the_page_says(page, tmp_path, m
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_command_has_the_options_that_a_page_gives_it(page, monkeypatch):
-    monkeypatch.setattr("spmd.cli.mistakes.SPELLED", {})
-    commands = typer.main.get_command(app).commands
+    monkeypatch.setattr("spmd.cli.parsing.SPELLED", {})
+    commands = group_of(*COMMANDS).commands
     for kind, block in blocks(page):
         if kind == "python":
             ast.parse(block)
@@ -88,7 +86,7 @@ def test_the_reference_names_every_command_and_public_name():
     members = [name for kind in (spmd.Plan, spmd.ShardedArray) for name in dir(kind) if not name.startswith("_")]
     members = [name for name in members if not hasattr(np.ndarray, name)]
     names = *spmd.__all__, *spmd.nn.__all__, *spmd.optim.__all__, *members
-    assert [name for name in typer.main.get_command(app).commands if f"`spmd {name}" not in cli] == []
+    assert [name for name in COMMANDS if f"`spmd {name}" not in cli] == []
     assert [x for x in names if not re.search(rf"[`.]{x}\b", api)] == []
 
 

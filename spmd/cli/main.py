@@ -5,36 +5,29 @@ from __future__ import annotations
 import gc
 import json
 import sys
+from collections.abc import Sequence
 
-import typer
-
-from spmd.cli import mistakes
-from spmd.cli.commands import calibrate, check, doctor, export, plan, reshard, rule, sweep, train
 from spmd.cli.output import Stdout
-from spmd.errors import CheckError, Error
+from spmd.cli.parsing import COMMANDS, group_of, parse
+from spmd.errors import CheckError, Error, suggest
 from spmd.launch import failures
 from spmd.launch.environment import launched_rank
 
-app = typer.Typer(
-    help="Plan the sharding of a NumPy function or a model, run it under mpirun, and check it.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for command in (
-    plan.plan,
-    check.check,
-    train.train,
-    sweep.sweep,
-    export.export,
-    rule.rule,
-    reshard.reshard,
-    calibrate.calibrate,
-    doctor.doctor,
-):
-    app.command()(command)
+
+def run(words: Sequence[str]) -> None:
+    """Runs the command that the words name, and exits with its status."""
+    words = [*words[1:2], "--help"] if not words or words[0] == "help" else [*words]
+    if words == ["--version"]:
+        from importlib.metadata import version
+
+        print(f"spmd {version('spmd-planner')}")
+    elif words[0] in ("-h", "--help"):
+        group_of(*COMMANDS).main(words, prog_name="spmd")
+    elif words[0] in COMMANDS:
+        parse((group := group_of(words[0])).commands[words[0]], words[1:])
+        group.main(words, prog_name="spmd")
+    else:
+        raise Error(f"There is no command {words[0]!r}. {suggest(words[0], COMMANDS)} The command comes first.")
 
 
 def main() -> None:
@@ -43,7 +36,7 @@ def main() -> None:
     failures.report_error = _report
     stdout = Stdout.installed()
     try:
-        mistakes.run(app)
+        run(sys.argv[1:])
     except SystemExit as ended:
         if ended.code or not stdout.failure:
             raise

@@ -13,7 +13,7 @@ from typing import Any
 from spmd.api.planning import Plan, load_plan
 from spmd.api.saving import FromFile, is_saved_plan
 from spmd.cli import options, targets
-from spmd.cli.mistakes import parse
+from spmd.cli.parsing import parse
 from spmd.destinations import profile_files
 from spmd.errors import Error
 from spmd.mesh.process_mesh import ProcessMesh, parse_mesh

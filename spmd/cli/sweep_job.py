@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from spmd.api.choosing import goal_of, no_collection
-from spmd.cli.mistakes import parse
 from spmd.cli.output import say, say_json, show
+from spmd.cli.parsing import group_of, parse
 from spmd.cli.request import Request, other_request
 from spmd.destinations import refuse_clashes, require_writable
 from spmd.errors import Error
@@ -102,7 +102,8 @@ class Job:
     @property
     def _sequel(self) -> Any:
         """The command that is given a row."""
-        return self.context.parent.command.get_command(self.context.parent, "export" if self.exported else "plan")
+        name = "export" if self.exported else "plan"
+        return group_of(name).commands[name]
 
     def _question(self) -> Question:
         goal, model = goal_of(False, self.memory, self.cluster, None), find_model(self.model, with_weights=False).model

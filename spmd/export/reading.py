@@ -1,4 +1,4 @@
-"""Reads what `spmd export` wrote. It needs nothing but Python, so it works beside any framework."""
+"""Reads what `spmd export` wrote. It needs no NumPy, so it works beside any framework."""
 
 from __future__ import annotations
 
@@ -9,8 +9,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from spmd.errors import Error, suggest
 from spmd.files import read_json
+from spmd.schemas import Count, Schema
 
 FORMAT, VERSION = "spmd export", 1
 SECTIONS = ("parameters", "optimizer", "inputs", "activations", "outputs")
@@ -24,6 +27,19 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
     splits: tuple[tuple[str, ...], ...]
     again: bool
+
+
+class _Mesh(Schema):
+    names: tuple[str, ...]
+    shape: tuple[Count, ...]
+    ranks: list[Count]
+
+
+class _Entry(msgspec.Struct):
+    shape: tuple[Count, ...]
+    spec: list[str | tuple[str, ...] | None] = []
+    placements: list[str] = []
+    again: bool = False
 
 
 class Export:
@@ -43,29 +59,25 @@ class Export:
             raise Error(f"{self.origin} has striped sequences, which this helper cannot make. Plan without a cp axis.")
         part = "mesh"
         try:
-            self._read_mesh(**content["mesh"])
+            mesh = msgspec.convert(content.get("mesh"), _Mesh)
+            names, shape, ranks = self.names, self.shape, self.ranks = mesh.names, mesh.shape, mesh.ranks
+            if not 0 < len({*names}) == len(names) == len(shape) or not len({*ranks}) == len(ranks) == math.prod(shape):
+                raise ValueError("its names, shape and ranks do not agree")
             self.sections: dict[str, dict[str, Tensor]] = {title: {} for title in SECTIONS}
             for title, tensors in self.sections.items():
                 part = title
                 for part, entry in content.get(title, {}).items():
-                    tensors[part] = self._tensor(entry, framework)
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
+                    tensors[part] = self._tensor(msgspec.convert(entry, _Entry), framework)
+        except (AttributeError, IndexError, ValueError, msgspec.ValidationError) as error:
             raise Error(f"{self.origin}: cannot read {part} ({error!r}). Correct it, or export again.") from None
 
-    def _read_mesh(self, names: list[str], shape: list[int], ranks: list[int]) -> None:
-        self.names, self.shape, self.ranks = tuple(names), tuple(shape), list(ranks)
-        if {*map(type, names)} != {str} or {*map(type, shape + ranks)} != {int} or min(shape + ranks) < 0:
-            raise ValueError("it needs names and whole numbers")
-        if not len({*names}) == len(names) == len(shape) or not len({*ranks}) == len(ranks) == math.prod(shape) > 0:
-            raise ValueError("its names, shape and ranks do not agree")
-
-    def _tensor(self, entry: Mapping[str, Any], framework: str) -> Tensor:
-        shape = tuple(map(int, entry["shape"]))
+    def _tensor(self, entry: _Entry, framework: str) -> Tensor:
+        shape = entry.shape
         if framework == "jax":
-            splits = [(axes,) if isinstance(axes, str) else tuple(axes or ()) for axes in entry["spec"]]
+            splits = [(axes,) if isinstance(axes, str) else tuple(axes or ()) for axes in entry.spec]
         else:
             ordered: list[list[tuple[int, int]]] = [[] for _ in shape]
-            for axis, text in zip(range(len(self.names)), entry["placements"], strict=True):
+            for axis, text in zip(range(len(self.names)), entry.placements, strict=True):
                 if not (match := _PLACEMENT.fullmatch(text)) or (match[2] and framework != "paddle"):
                     raise ValueError(f"{text} is no placement")
                 if match[1]:
@@ -74,7 +86,7 @@ class Export:
         used = [axis for axes in splits for axis in axes]
         if len(splits) != len(shape) or len({*used} & {*self.names}) != len(used):
             raise ValueError("it needs one entry for each dim, and may use each axis of the mesh once")
-        return Tensor(shape, tuple(splits), entry.get("again") is True)
+        return Tensor(shape, tuple(splits), entry.again)
 
     def find(self, name: str) -> Tensor:
         for tensors in self.sections.values():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
+from typing import Any
 
 from spmd.errors import Error, Source, suggest
 from spmd.frontend.numpy.fallback import NumpyCall, gathered_op

@@ -8,42 +8,100 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from spmd.errors import Error, suggest
+from msgspec import UNSET, UnsetType
+
+from spmd.errors import Error
+from spmd.schemas import Count, Schema, validated
 
 FORMAT, VERSION = "spmd plan", 1
 MAX_BYTES, MAX_DEPTH = 64 << 20, 200
 Json = dict[str, Any]
 
-# A key that ends in ? may be left out. A list holds any number of its one entry, and a tuple just its entries.
-_PLACE = {"id": int, "layout": str, "mesh?": int}
-_VALUE = {"name": str, "dtype": str, "shape": [int], **_PLACE}
-_ORIGIN = {"at?": (str, int), "backward?": bool}
-_CALL = {"declared?": bool, "call?": list, "attrs?": dict}
-_STEPS: dict[str, Json] = {
-    "op": {"op": str, **_CALL, "reads": [int], "makes": [_VALUE], "place?": int, **_ORIGIN},
-    "reshard": {"reshard": int, "makes": _PLACE, "why?": str, **_ORIGIN},
-    "repeat": {"repeat": int, "carries": [(int, int)], "steps": [dict]},
-}
-_MESH = {"axes": str, "ranks?": [int]}
-_FILE = {
-    "format": str,
-    "version": int,
-    "name": str,
-    "digest": str,
-    "meshes": [_MESH],
-    "pipeline?": {"mesh": _MESH, "axis": str, "cuts": [int], "ties": [(str, str)]},
-    "cluster": {"name": str, "profile?": dict},
-    "fuse": bool,
-    "rewrites": [{"pattern": str, "at?": (str, int)}],
-    "arguments": [str],
-    "fixed": dict,
-    "donated": [str],
-    "inputs": [_VALUE],
-    "steps": [dict],
-    "outputs": [(str, int)],
-    "results": object,
-}
-_KINDS = {int: "a whole number from 0", str: "text", bool: "true or false", dict: "an object", list: "a list"}
+REMEDY = "Undo the change, or save the plan again."
+
+
+class Place(Schema):
+    id: Count
+    layout: str
+    mesh: Count = 0
+
+
+class Value(Place, kw_only=True):
+    name: str
+    dtype: str
+    shape: list[Count]
+
+
+class Located(Schema):
+    at: tuple[str, Count] = ("", 0)
+
+
+class OpStep(Located, kw_only=True):
+    op: str
+    reads: list[Count]
+    makes: list[Value]
+    declared: bool = False
+    call: list[Any] = []
+    attrs: Json = {}
+    place: Count = 0
+    backward: bool = False
+
+
+class ReshardStep(Located, kw_only=True):
+    reshard: Count
+    makes: Place
+    why: str = ""
+    backward: bool = False
+
+
+class RepeatStep(Schema):
+    repeat: Count
+    carries: list[tuple[Count, Count]]
+    steps: list[Json]
+
+
+class Rewrite(Located, kw_only=True):
+    pattern: str
+
+
+class Mesh(Schema):
+    axes: str
+    ranks: list[Count] = []
+
+
+class Stages(Schema):
+    mesh: Mesh
+    axis: str
+    cuts: list[Count]
+    ties: list[tuple[str, str]]
+
+
+class Machines(Schema):
+    name: str
+    profile: Json = {}
+
+
+class File(Schema):
+    format: str
+    version: Count
+    name: str
+    digest: str
+    meshes: list[Mesh]
+    cluster: Machines
+    fuse: bool
+    rewrites: list[Rewrite]
+    arguments: list[str]
+    fixed: Json
+    donated: list[str]
+    inputs: list[Value]
+    steps: list[Json]
+    outputs: list[tuple[str, Count]]
+    results: Any
+    pipeline: Stages | UnsetType = UNSET
+
+
+# A step is known by one of its keys.
+STEPS: dict[str, type[Schema]] = {"op": OpStep, "reshard": ReshardStep, "repeat": RepeatStep}
 
 
 def check_schema(content: Any) -> None:
@@ -52,17 +110,18 @@ def check_schema(content: Any) -> None:
             f'It is no saved plan, which has "format": "{FORMAT}". Make one with plan.save or spmd plan --save.'
         )
     check_depth(content)
-    _check(version := content.get("version"), int, "version")
-    if version != VERSION:
+    if (version := validated(content.get("version"), int, REMEDY, "version")) != VERSION:
         raise Error(f"Its version is {version}, but this spmd reads version {VERSION}. Upgrade spmd.")
-    _check(content, _FILE, "")
+    validated(content, File, REMEDY)
     _check_steps(content["steps"], "steps")
 
 
 def check_depth(content: Json) -> None:
     level: list[Any] = [content]
     for _ in range(MAX_DEPTH):
-        inner = itertools.chain.from_iterable(x.values() if type(x) is dict else x for x in level)
+        inner = [*itertools.chain.from_iterable(x.values() if type(x) is dict else x for x in level)]
+        if any(type(x) is str and not x.isascii() and x != x.encode(errors="replace").decode() for x in inner):
+            raise damaged("A text in it has half of a character")
         if not (level := [x for x in inner if type(x) in (dict, list)]):
             return
     raise Error(f"It is nested more than {MAX_DEPTH} deep, which is the limit. Flatten its arguments and results.")
@@ -70,35 +129,14 @@ def check_depth(content: Json) -> None:
 
 def _check_steps(steps: list[Json], path: str) -> None:
     for number, step in enumerate(steps):
-        if not (kinds := [kind for kind in _STEPS if kind in step]):
-            raise damaged(f"{path}[{number}] has none of the keys {', '.join(_STEPS)}")
-        _check(step, _STEPS[kinds[0]], f"{path}[{number}]")
+        if not (kinds := [kind for kind in STEPS if kind in step]):
+            raise damaged(f"{path}[{number}] has none of the keys {', '.join(STEPS)}")
+        validated(step, STEPS[kinds[0]], REMEDY, f"{path}[{number}]")
         _check_steps(step.get("steps", []), f"{path}[{number}].steps")
 
 
-def _check(thing: Any, shape: Any, path: str) -> None:
-    kind: Any = shape if isinstance(shape, type) else dict if isinstance(shape, dict) else list
-    if kind is not object and (type(thing) is not kind or (kind is int and not 0 <= thing < 2**63)):
-        raise damaged(f"{path} is {json.dumps(thing)[:40]}, where {_KINDS[kind]} belongs")
-    if kind is str and not (thing.isascii() or thing == thing.encode(errors="replace").decode()):
-        raise damaged(f"{path} has half of a character")
-    if isinstance(shape, dict):
-        for key, value in thing.items():
-            if (inner := shape.get(f"{key}?") or (not key.endswith("?") and shape.get(key))) in (None, False):
-                known = [name.rstrip("?") for name in shape]
-                raise Error(f"{path or 'It'} has the unknown key {key[:40]!r}. {suggest(key[:40], known)}")
-            _check(value, inner, f"{path}.{key}".lstrip("."))
-        if missing := [key for key in shape if key not in thing and not key.endswith("?")]:
-            raise damaged(f"{path or 'It'} lacks the key {missing[0]!r}")
-    elif isinstance(shape, tuple | list):
-        if isinstance(shape, tuple) and len(thing) != len(shape):
-            raise damaged(f"{path} has {len(thing)} entries, where {len(shape)} belong")
-        for number, (item, inner) in enumerate(zip(thing, itertools.cycle(shape))):
-            _check(item, inner, f"{path}[{number}]")
-
-
 def damaged(fault: str) -> Error:
-    return Error(f"{fault}. Undo the change, or save the plan again.")
+    return Error(f"{fault}. {REMEDY}")
 
 
 def digest_of(content: Json) -> str:

@@ -9,11 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from spmd.errors import Error
 from spmd.files import read_json
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.notation import parse_layout
 from spmd.mesh.process_mesh import ProcessMesh
+from spmd.schemas import Count
 from spmd.train.checkpoints.tensor_files import CODES
 
 FORMAT, VERSION, INDEX = "spmd-checkpoint", 2, "index.json"
@@ -50,6 +53,26 @@ class Index:
         return json.dumps(content | {"index_crc32": _crc(content)}).encode() + b"\n"
 
 
+class _Mesh(msgspec.Struct):
+    axes: list[tuple[str, Count]]
+    ranks: list[Count]
+
+
+class _Tensor(msgspec.Struct):
+    dtype: str
+    shape: tuple[Count, ...]
+    mesh: Count
+    layout: str
+
+
+class _File(msgspec.Struct):
+    step: Count
+    notes: dict[str, Any]
+    crc32: dict[Count, Count]
+    meshes: list[_Mesh]
+    tensors: dict[str, _Tensor]
+
+
 def read_index(folder: Path) -> Index:
     content = read_json(path := folder / INDEX)
     if content.get("format") != FORMAT:
@@ -59,25 +82,16 @@ def read_index(folder: Path) -> Index:
     if (version := content.get("version")) not in range(1, VERSION + 1):
         raise TooNew(f"{path} has format version {version!r}; this spmd reads up to {VERSION}. Upgrade spmd.")
     try:
-        meshes = [ProcessMesh(x["ranks"], **dict(x["axes"])) for x in content["meshes"]]
-        tensors = {
-            name: (x["dtype"], parse_layout(x["layout"], meshes[x["mesh"]], tuple(map(_count, x["shape"])), name))
-            for name, x in content["tensors"].items()
-        }
+        file = msgspec.convert(content, _File, str_keys=True)
+        meshes = [ProcessMesh(x.ranks, **dict(x.axes)) for x in file.meshes]
+        tensors = {n: (x.dtype, parse_layout(x.layout, meshes[x.mesh], x.shape, n)) for n, x in file.tensors.items()}
         if any(dtype not in CODES or layout.partial or layout.has_halo for dtype, layout in tensors.values()):
-            raise ValueError("a dtype or layout that is never saved")
-        crcs = {_count(int(rank)): _count(crc) for rank, crc in content["crc32"].items()}
-        return Index(_count(content["step"]), tensors, crcs, dict(content["notes"]), content["version"])
-    except (Error, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise Error(f"{path} is malformed ({type(error).__name__}: {error}).") from None
+            raise Error("a dtype or layout that is never saved")
+    except (Error, IndexError, TypeError, msgspec.ValidationError) as error:
+        raise Error(f"{path} is malformed ({error}).") from None
+    return Index(file.step, tensors, file.crc32, file.notes, content["version"])
 
 
 def _crc(content: Mapping[str, Any]) -> int:
     """Of the content and not the bytes, so that the file may be reformatted."""
     return zlib.crc32(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
-
-
-def _count(value: Any) -> int:
-    if type(value) is not int or not 0 <= value < 2**63:
-        raise ValueError(f"{value!r} is no count")
-    return value

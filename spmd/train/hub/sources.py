@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -10,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from spmd.errors import Error, suggest
+from spmd.errors import Error, nearest, suggest
 from spmd.files import read_json
 from spmd.train.data.tokenizer_files import SETTINGS, TOKENIZER, TokenizerFiles
 from spmd.train.defaults import PRESETS
@@ -194,7 +193,7 @@ class Consulted(dict[str, Any]):
             alike = sorted(other for other in absent if abs(len(other) - len(key)) <= 2 and key not in self.asked)
             # Configs have many of these, and they differ by a letter or two.
             alike *= not key.endswith("_token_id")
-            if meant := difflib.get_close_matches(key.lower(), alike, n=1, cutoff=0.82):
-                raise Error(f"{origin} has the unknown key {key!r}. Did you mean {meant[0]!r}? Correct or remove it.")
+            if meant := nearest(key, alike, 0.82):
+                raise Error(f"{origin} has the unknown key {key!r}. Did you mean {meant!r}? Correct or remove it.")
             if isinstance(value, Consulted):
                 value.refuse_misspellings(f"{origin}: {key}")
