@@ -10,11 +10,11 @@ import numpy as np
 
 from spmd.errors import Error
 from spmd.mesh.pieces import shared_pieces, view
-from spmd.planner.program import Compute, Move, Program, Repeat, Step
+from spmd.planner.program import Compute, Move, Program, Repeat, Step, walk
 from spmd.rules.op import Site
 from spmd.runtime.backend import Backend, Calls
 from spmd.runtime.collectives import Leg, carry_out
-from spmd.runtime.commands import IMMEDIATE, CommandBuffer
+from spmd.runtime.commands import IMMEDIATE, Action, CommandBuffer
 from spmd.runtime.communicator import Blocks, Communicator
 
 # Called after each step, in a loop too, with a slot that it wrote and that slot's blocks.
@@ -63,17 +63,36 @@ class Binder:
         self._changing = {*program.outputs.values(), *_carried(program.steps)}
 
     def record(self, steps: Sequence[Step]) -> Calls:
-        calls: Calls = []
-        for group in _together(steps):
-            step, self.commands.calls = group[-1], []
-            with self.commands.scope():
-                perform([(step, partial(self._record, group))])
-            calls += [(step, call) for call in self.commands.calls]
-            if self._is_quiet and not self._compiles_small_ops:
-                self._compiles_small_ops = any(map(self.backend.is_batched, self.commands.calls))
-            if self.watch and not isinstance(step, Repeat):
-                calls += [(x, partial(self._show, x, slot)) for x in group for slot in x.writes]
+        return [*self.backend.batches([call for group in _together(steps) for call in self._calls(group)])]
+
+    def _calls(self, group: list[Any]) -> Calls:
+        step, self.commands.calls = group[-1], []
+        with self.commands.scope():
+            perform([(step, partial(self._record, group))])
+        calls: Calls = [(step, call) for call in self.commands.calls]
+        if self._is_quiet and not self._compiles_small_ops:
+            self._compiles_small_ops = any(map(self.backend.is_batched, self.commands.calls))
+        if self.watch and not isinstance(step, Repeat):
+            calls += [(x, partial(self._show, x, slot)) for x in group for slot in x.writes]
+        return calls
+
+    def record_releasing(self, steps: Sequence[Step], births: Mapping[int, Sequence[Action]]) -> Calls:
+        """A loose slot gets its memory from its `births` just before it is written, and is let go once it is read."""
+        groups = [*_together(steps)]
+        touched = [[slot for x, _ in walk(group) for slot in x.reads + x.writes] for group in groups]
+        last = {slot: number for number, slots in enumerate(touched) for slot in slots}
+        calls, unborn, kept = Calls(), dict(births), {*self.program.outputs.values()}
+        for number, (group, slots) in enumerate(zip(groups, touched)):
+            calls += [(group[-1], birth) for slot in slots for birth in unborn.pop(slot, ())]
+            calls += self._calls(group)
+            if spent := [slot for slot in slots if last[slot] == number and slot in self.loose and slot not in kept]:
+                calls.append((group[-1], partial(self._release, spent)))
         return [*self.backend.batches(calls)]
+
+    def _release(self, slots: Sequence[int]) -> None:
+        for arrays in self.arrays.values():
+            for slot in slots:
+                arrays[slot] = None
 
     def blocks(self, slot: int) -> dict[int, Any]:
         mesh = self.program.slots[slot].layout.mesh

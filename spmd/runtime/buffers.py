@@ -30,9 +30,10 @@ class Buffers:
     arena_bytes: int
 
 
-def assign_buffers(program: Program) -> Buffers:
+def assign_buffers(program: Program, largest: float = math.inf) -> Buffers:
+    """The arena takes the temporaries of up to `largest` bytes."""
     owners, spans, steps = lifetimes(program)
-    pooled = [owner for owner, (born, end) in spans.items() if born >= 0 and end < steps]
+    pooled = [x for x, (born, end) in spans.items() if born >= 0 and end < steps and program.slots[x].nbytes <= largest]
     offsets, size = _pack([(program.slots[slot].nbytes, *spans[slot]) for slot in pooled])
     return Buffers(owners, dict(zip(pooled, offsets)), size)
 

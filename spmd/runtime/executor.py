@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from operator import getitem, is_
 from typing import Any, NamedTuple
 
@@ -16,11 +18,15 @@ from spmd.rules.recorder import RECORDER
 from spmd.runtime.backend import Backend, Calls
 from spmd.runtime.binding import SMALL, Binder, Watch, perform
 from spmd.runtime.buffers import BufferPool, assign_buffers
+from spmd.runtime.commands import Action
 from spmd.runtime.communicator import Blocks, Communicator
 
 
 class _Passage(NamedTuple):
-    """One rank's memory that enters as the argument `name`, or leaves as a `result`, or both."""
+    """One rank's memory that enters as the argument `name`, or leaves as a `result`, or both, or is a part's own.
+
+    The first of its `slots` is the first to use it.
+    """
 
     rank: int
     slots: list[int]
@@ -28,6 +34,12 @@ class _Passage(NamedTuple):
     name: str
     result: str
     is_small: bool
+
+
+def _place(passage: _Passage, arrays: Mapping[int, list[Any]], inputs: Mapping[str, Blocks]) -> None:
+    array = inputs[passage.name][passage.rank] if passage.name else passage.pool.take()
+    for slot in passage.slots:
+        arrays[passage.rank][slot] = array
 
 
 class _Recording(NamedTuple):
@@ -50,12 +62,17 @@ class Executor:
     """A plan bound to a communicator: kernels chosen, routes worked out, memory laid out.
 
     If it `keeps` memory between runs, it holds on to donated arrays that come back, and to one buffer for each result.
+    One that `is_part` of a pipeline has no arena, which would lie idle while the others run. It holds each array
+    only from its first step to its last, and empties the dict of arguments that it is given.
     """
 
-    def __init__(self, program: Program, backend: Backend, communicator: Communicator, keeps: bool = True) -> None:
-        self.program, self.backend, self.communicator, self._keeps = program, backend, communicator, keeps
+    def __init__(
+        self, program: Program, backend: Backend, communicator: Communicator, keeps: bool = True, is_part: bool = False
+    ) -> None:
+        self.program, self.backend, self.communicator = program, backend, communicator
+        self._keeps, self._is_part = keeps, is_part
         self.ranks = [rank for rank in communicator.ranks if rank in program.mesh]
-        buffers = assign_buffers(program)
+        buffers = assign_buffers(program, SMALL if is_part else math.inf)
         self._arena: dict[int, list[Any]] = {rank: [None] * len(program.slots) for rank in self.ranks}
         for rank, arrays in self._arena.items():
             arena, places = backend.allocate(buffers.arena_bytes), {}
@@ -82,14 +99,14 @@ class Executor:
     def _find_passages(self, owners: Mapping[int, int]) -> list[_Passage]:
         sharers: dict[int, list[int]] = {}
         for index, owner in owners.items():
-            sharers.setdefault(owner, []).append(index)
+            sharers.setdefault(owner, [owner]).extend([index] * (index != owner))
         names = {index: name for name, index in self.program.inputs.items()}
         results = {owners[index]: name for name, index in self.program.outputs.items()}
         found = []
         for owner, slots in sharers.items():
             slot, ends = self.program.slots[owner], (names.get(owner, ""), results.get(owner, ""))
             for rank in (rank for rank in self.ranks if rank in slot.layout.mesh):
-                pool = BufferPool(slot.layout.block(rank).shape, slot.dtype, self._keeps)
+                pool = BufferPool(slot.layout.block(rank).shape, slot.dtype, self._keeps and bool(ends[1]))
                 found.append(_Passage(rank, slots, pool, *ends, slot.nbytes <= SMALL))
         return found
 
@@ -103,13 +120,15 @@ class Executor:
             for (rank, _, _, name, _, _), own in recording.copied:
                 if name:
                     own[...] = inputs[name][rank]
-            for rank, slots, pool, name, result, _ in recording.loose:
-                array = inputs[name][rank] if name else pool.take()
-                for slot in slots:
-                    recording.arrays[rank][slot] = array
-                if not name:
-                    results[result][rank] = array
+            for passage in recording.loose:
+                if passage.name or not self._is_part:
+                    _place(passage, recording.arrays, inputs)
+            if self._is_part and isinstance(inputs, dict):
+                inputs.clear()
             perform(recording.calls)
+            for rank, _, _, name, result, _ in recording.loose:
+                if result and not name:
+                    results[result][rank] = recording.arrays[rank][self.program.outputs[result]]
             for (rank, _, _, name, result, _), own in recording.copied:
                 if result and name:
                     results[result][rank][...] = own
@@ -157,7 +176,13 @@ class Executor:
         binder = Binder(
             self.program, self.backend, self.communicator, arrays, loose_slots, commands, watch, self._is_quiet
         )
-        calls = binder.record(self.program.steps)
+        if self._is_part:
+            births = defaultdict[int, list[Action]](list)
+            for passage in (x for x in loose if not x.name):
+                births[passage.slots[0]].append(partial(_place, passage, arrays, {}))
+            calls = binder.record_releasing(self.program.steps, births)
+        else:
+            calls = binder.record(self.program.steps)
         if commands.scratch_bytes > self._scratch_bytes:
             # Now that the need is known, all the steps can share one piece of scratch memory.
             self._scratch_bytes = commands.scratch_bytes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -44,18 +44,18 @@ class PipelineExecutor(Executor):
             raise Error(f"The pipeline has more than {MAX_TASKS} passes in one step. Use fewer micro-batches.")
         *parts, last = parts_of(program)
         # Activations and running totals that these are done with must be let go.
-        self._first, *self._parts = (Executor(part, backend, communicator, keeps=False) for part in parts)
-        self._last = Executor(last, backend, communicator)
+        self._first, *self._parts = (Executor(x, backend, communicator, keeps=False, is_part=True) for x in parts)
+        self._last = Executor(last, backend, communicator, is_part=True)
         here = [any(rank in mesh for rank in communicator.ranks) for mesh in loop.schedule.meshes]
         readers: defaultdict[int, list[int]] = defaultdict(list)
         for number, part in enumerate(self._parts):
             for slot in (*part.program.inputs.values(), *(send.reads[0] for send in self._passes[number].sends)):
                 readers[slot].append(number)
         # What each pass is the last to read, and the sends that it is the first to wait for.
-        self._spent: list[list[int]] = [[] for _ in self._passes]
+        self._spent: list[set[int]] = [set() for _ in self._passes]
         self._awaited: list[list[Move]] = [[] for _ in self._passes]
         for slot, numbers in readers.items():
-            self._spent[numbers[-1]].append(slot)
+            self._spent[numbers[-1]].add(slot)
         for send in (send for x in self._passes for send in x.sends):
             self._awaited[readers[send.writes[0]][0]].append(send)
         self._is_here = [here[order.stage(number)] for number in range(order.passes)]
@@ -72,7 +72,7 @@ class PipelineExecutor(Executor):
 
     def run(self, inputs: Mapping[str, Blocks], watch: Watch | None = None) -> dict[str, dict[int, Array]]:
         shared = {slot: inputs[name] for name, slot in self.program.inputs.items()}
-        shared |= _performed(self._first, shared, {}, watch)
+        shared |= _performed(self._first, shared, {}, (), watch)
         # By stage and micro-batch: the values that a later pass reads. By slot and micro-batch: those to be sent.
         held: dict[int, dict[int, dict[int, Blocks]]] = {stage: {} for stage in self._stages}
         outbox: dict[tuple[int, int], Blocks] = {}
@@ -83,12 +83,12 @@ class PipelineExecutor(Executor):
                 if not self._is_here[number]:
                     continue
                 stage, part = self._stages[number], self._passes[number]
-                own = held[stage].setdefault(batch, {})
+                own, sent = held[stage].setdefault(batch, {}), {send.reads[0] for send in part.sends}
                 for send in self._awaited[number]:
                     own[send.writes[0]] = arrived.pop((send.writes[0], batch))
                     if watch:
                         watch(send, send.writes[0], own[send.writes[0]])
-                own |= _performed(self._parts[number], shared, own, watch)
+                own |= _performed(self._parts[number], shared, own, self._spent[number] - sent, watch)
                 self.most_held[stage] = max(self.most_held.get(stage, 0), len(held[stage]))
                 shared |= {start: own.pop(following) for start, following in part.carried}
                 outbox |= {(send.writes[0], batch): own[send.reads[0]] for send in part.sends}
@@ -97,8 +97,10 @@ class PipelineExecutor(Executor):
                 if not own:
                     del held[stage][batch]
                 del own
-        shared |= _performed(self._last, shared, {}, watch)
-        return {name: dict(shared[slot]) for name, slot in self.program.outputs.items()}
+        results = {slot: shared[slot] for slot in self.program.outputs.values() if slot in shared}
+        shared = {slot: shared[slot] for slot in self._last.program.inputs.values()}
+        results |= _performed(self._last, {}, shared, [*shared], watch)
+        return {name: dict(results[slot]) for name, slot in self.program.outputs.items()}
 
     def _holders(self, slot: int) -> list[int]:
         return [rank for rank in self.communicator.ranks if rank in self.program.slots[slot].layout.mesh]
@@ -123,7 +125,10 @@ class PipelineExecutor(Executor):
 
 
 def _performed(
-    part: Executor, shared: Mapping[int, Blocks], own: Mapping[int, Blocks], watch: Watch | None
+    part: Executor, shared: Mapping[int, Blocks], own: dict[int, Blocks], spent: Collection[int], watch: Watch | None
 ) -> dict[int, Blocks]:
+    """Takes the `spent` arguments out of `own` first, so that each is freed as soon as the part has read it."""
     given = {name: own[slot] if slot in own else shared[slot] for name, slot in part.program.inputs.items()}
+    for slot in spent:
+        own.pop(slot, None)
     return {part.program.outputs[name]: blocks for name, blocks in part.run(given, watch).items()}

@@ -24,9 +24,12 @@ def parts_of(program: Program) -> list[Program]:
     wanted.update(*taken, *(send.reads for x in passes for send in x.sends))
     # Only the last part may use up the plan's donated arguments, and it may use up all that the others made.
     lent = {slot for name, slot in program.inputs.items() if name not in program.donated}
+    # A pass may use up its running totals, and the activations that it is the last to read.
+    saved = {slot for own in written[1:-1] for slot in own} - {send.reads[0] for x in passes for send in x.sends}
+    readers = {slot: number for number, reads in enumerate(taken) for slot in reads if slot in saved}
     spent = [
         (),
-        *({start for start, _ in x.carried} for x in passes),
+        *({*dict(x.carried), *(slot for slot in taken[n] if readers.get(slot) == n)} for n, x in enumerate(passes, 1)),
         taken[-1].keys() - lent - {*program.outputs.values()},
     ]
 
