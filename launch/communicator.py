@@ -26,11 +26,11 @@ from spmd.runtime.communicator import Blocks, Message
 BYTES_IN_FLIGHT = 4 << 20
 # Within a host, MPI's own messages and all-reduce win only while latency dominates.
 SMALL_MESSAGE = 1 << 14
-# Says that a tray is full, or has been read.
+# Says that a mailbox is full, or has been read.
 NOTICE = np.empty(0, np.uint8)
 
 
-class Parcel(NamedTuple):
+class Packet(NamedTuple):
     """At most a chunk, to or from one peer: the messages' arrays, or parts of them, and their `take`s."""
 
     peer: int
@@ -79,23 +79,23 @@ class MpiCommunicator:
         self, sends: Sequence[Message], receives: Sequence[Message], commands: CommandBuffer = IMMEDIATE
     ) -> None:
         # A rank sends to the one k places on while it receives from the one k places back. Every rank
-        # takes (k, parcel) in ascending order, so the lowest unfinished pair can always finish.
-        outgoing, incoming = self._parcels(sends), self._parcels(receives)
-        batch: tuple[list[Parcel], list[Parcel]] = [], []
+        # takes (k, packet) in ascending order, so the lowest unfinished pair can always finish.
+        outgoing, incoming = self._packets(sends), self._packets(receives)
+        batch: tuple[list[Packet], list[Packet]] = [], []
         packed = 0
         for turn in sorted({*outgoing, *incoming}):
-            for side, parcels in zip(batch, (outgoing, incoming)):
-                if parcel := parcels.get(turn):
-                    side.append(parcel)
-                    # A tray holds one parcel at a time.
-                    packed += BYTES_IN_FLIGHT if self._by_tray(parcel) else 1024 if parcel.is_bare else parcel.nbytes
+            for side, packets in zip(batch, (outgoing, incoming)):
+                if packet := packets.get(turn):
+                    side.append(packet)
+                    # A mailbox holds one packet at a time.
+                    packed += BYTES_IN_FLIGHT if self._by_mailbox(packet) else 1024 if packet.is_bare else packet.nbytes
             if packed >= BYTES_IN_FLIGHT:
                 self._transfer(*batch, commands)
                 batch, packed = ([], []), 0
         if any(batch):
             self._transfer(*batch, commands)
 
-    def _parcels(self, messages: Sequence[Message]) -> dict[tuple[int, int], Parcel]:
+    def _packets(self, messages: Sequence[Message]) -> dict[tuple[int, int], Packet]:
         by_pair: defaultdict[tuple[int, int], list[Message]] = defaultdict(list)
         for message in messages:
             by_pair[message.sender, message.receiver].append(message)
@@ -103,29 +103,29 @@ class MpiCommunicator:
         for (sender, receiver), group in by_pair.items():
             takes = {id(message.array): message.take for message in group}
             for number, arrays in enumerate(in_chunks([message.array for message in group])):
-                parcel = Parcel(sender + receiver - self.rank, arrays, [takes.get(id(x)) for x in arrays])
-                found[(receiver - sender) % self.comm.size, number] = parcel
+                packet = Packet(sender + receiver - self.rank, arrays, [takes.get(id(x)) for x in arrays])
+                found[(receiver - sender) % self.comm.size, number] = packet
         return found
 
-    def _by_tray(self, parcel: Parcel) -> bool:
-        return parcel.nbytes > SMALL_MESSAGE and parcel.peer in self._window.trays
+    def _by_mailbox(self, packet: Packet) -> bool:
+        return packet.nbytes > SMALL_MESSAGE and packet.peer in self._window.mailboxes
 
-    def _transfer(self, sends: list[Parcel], receives: list[Parcel], commands: CommandBuffer) -> None:
-        def home(parcel: Parcel, sender: int) -> Array:
-            if self._by_tray(parcel):
-                return self._window.trays[sender]
-            return parcel.arrays[0] if parcel.is_bare else commands.scratch((parcel.nbytes,), np.uint8)
+    def _transfer(self, sends: list[Packet], receives: list[Packet], commands: CommandBuffer) -> None:
+        def home(packet: Packet, sender: int) -> Array:
+            if self._by_mailbox(packet):
+                return self._window.mailboxes[sender]
+            return packet.arrays[0] if packet.is_bare else commands.scratch((packet.nbytes,), np.uint8)
 
-        def wire(parcels: list[Parcel], homes: list[Array]) -> list[tuple[Any, int]]:
-            buffers = (NOTICE if self._by_tray(x) else y.reshape(-1).view(np.uint8) for x, y in zip(parcels, homes))
-            return [([buffer, MPI.BYTE], x.peer) for buffer, x in zip(buffers, parcels)]
+        def wire(packets: list[Packet], homes: list[Array]) -> list[tuple[Any, int]]:
+            buffers = (NOTICE if self._by_mailbox(x) else y.reshape(-1).view(np.uint8) for x, y in zip(packets, homes))
+            return [([buffer, MPI.BYTE], x.peer) for buffer, x in zip(buffers, packets)]
 
-        def packing(parcels: list[Parcel], homes: list[Array]) -> Iterator[tuple[Array, Any, Array]]:
-            for parcel, packed in zip(parcels, homes):
-                if packed is not parcel.arrays[0]:
-                    yield from zip(parcel.arrays, parcel.takes, parcel.places(packed))
+        def packing(packets: list[Packet], homes: list[Array]) -> Iterator[tuple[Array, Any, Array]]:
+            for packet, packed in zip(packets, homes):
+                if packed is not packet.arrays[0]:
+                    yield from zip(packet.arrays, packet.takes, packet.places(packed))
 
-        is_light = all(x.nbytes <= SMALL_MESSAGE or self._by_tray(x) for x in sends + receives)
+        is_light = all(x.nbytes <= SMALL_MESSAGE or self._by_mailbox(x) for x in sends + receives)
         with commands.scope():
             sources, targets = [home(x, self.rank) for x in sends], [home(x, x.peer) for x in receives]
             commands.copy_each([(x, place) for x, _, place in packing(sends, sources)])
@@ -135,7 +135,7 @@ class MpiCommunicator:
             for _, take, arrived in arrivals:
                 if take:
                     take(arrived)
-        receipts = [[([NOTICE, MPI.BYTE], x.peer) for x in side if self._by_tray(x)] for side in (receives, sends)]
+        receipts = [[([NOTICE, MPI.BYTE], x.peer) for x in side if self._by_mailbox(x)] for side in (receives, sends)]
         if any(receipts):
             commands.call(self._swap, *receipts, 1, True)
 

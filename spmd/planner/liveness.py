@@ -120,10 +120,10 @@ def _reuse_donated(
     free: dict[object, list[int]] = {}
     for slot in sorted(donated, key=lambda slot: -spans[slot][1]):
         free.setdefault((program.slots[slot].dtype, program.slots[slot].layout), []).append(slot)
-    heirs = {}
+    donors = {}
     for born, owner in sorted((born, owner) for owner, (born, end) in spans.items() if born >= 0 and end == steps):
         options = free.get((program.slots[owner].dtype, program.slots[owner].layout))
         if options and spans[options[-1]][1] < born:
-            heirs[owner] = options.pop()
-            spans[heirs[owner]] = -1, spans.pop(owner)[1]
-    owners |= {slot: heirs[owner] for slot, owner in owners.items() if owner in heirs}
+            donors[owner] = options.pop()
+            spans[donors[owner]] = -1, spans.pop(owner)[1]
+    owners |= {slot: donors[owner] for slot, owner in owners.items() if owner in donors}

@@ -135,15 +135,15 @@ class _Total:
 
 def in_chunks(arrays: Sequence[Array]) -> Iterator[list[Array]]:
     """Cuts large arrays and joins small ones, into lists of at most a chunk. Equal shapes are cut alike."""
-    parcel, size = list[Array](), 0
+    packet, size = list[Array](), 0
     for chunk in (chunk for x in arrays if x.size for chunk in chunks(x, CHUNK_BYTES // x.itemsize)):
         if size + chunk.nbytes > CHUNK_BYTES:
-            yield parcel
-            parcel, size = [], 0
-        parcel.append(chunk)
+            yield packet
+            packet, size = [], 0
+        packet.append(chunk)
         size += chunk.nbytes
-    if parcel:
-        yield parcel
+    if packet:
+        yield packet
 
 
 def reduce_scatter(
@@ -157,8 +157,8 @@ def reduce_scatter(
     outgoing = {(a, b): list(in_chunks(arrays)) for a, row in parts.items() for b, arrays in row.items()}
     places = {rank: list(in_chunks(arrays)) for rank, arrays in totals.items()}
     for turn in range(max(map(len, outgoing.values()))):
-        due = {pair: parcels[turn] for pair, parcels in outgoing.items() if turn < len(parcels)}
-        sends, receives = [Message(a, b, x) for (a, b), parcel in due.items() if a != b for x in parcel], []
+        due = {pair: packets[turn] for pair, packets in outgoing.items() if turn < len(packets)}
+        sends, receives = [Message(a, b, x) for (a, b), packet in due.items() if a != b for x in packet], []
         with commands.scope():
             for rank in (rank for rank in places if (rank, rank) in due):
                 others = [other for other in parts[rank] if other != rank]

@@ -88,7 +88,7 @@ def require_same(communicator: Communicator, occasion: str, key: str = "", advic
 
 
 class Turn:
-    """Holds the communicator's lock for a call. If that fails before it meets the other ranks, it fails on them too.
+    """Holds the communicator's lock for a call. If that fails before its consistency check, it fails on them too.
 
     They would otherwise take this rank's next call for this one.
     """

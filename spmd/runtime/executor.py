@@ -22,7 +22,7 @@ from spmd.runtime.commands import Action
 from spmd.runtime.communicator import Blocks, Communicator
 
 
-class _Passage(NamedTuple):
+class _External(NamedTuple):
     """One rank's memory that enters as the argument `name`, or leaves as a `result`, or both, or is a part's own.
 
     The first of its `slots` is the first to use it.
@@ -36,24 +36,24 @@ class _Passage(NamedTuple):
     is_small: bool
 
 
-def _place(passage: _Passage, arrays: Mapping[int, list[Any]], inputs: Mapping[str, Blocks]) -> None:
-    array = inputs[passage.name][passage.rank] if passage.name else passage.pool.take()
-    for slot in passage.slots:
-        arrays[passage.rank][slot] = array
+def _place(external: _External, arrays: Mapping[int, list[Any]], inputs: Mapping[str, Blocks]) -> None:
+    array = inputs[external.name][external.rank] if external.name else external.pool.take()
+    for slot in external.slots:
+        arrays[external.rank][slot] = array
 
 
 class _Recording(NamedTuple):
-    """`pinned` are the donated arrays that its calls are bound to, by their passages' numbers.
+    """`pinned` are the donated arrays that its calls are bound to, by their externals' numbers.
 
-    Of the other passages, the small are `copied` through memory of its own, and the `loose` are bound in each run
+    Of the other externals, the small are `copied` through memory of its own, and the `loose` are bound in each run
     and `forgotten` after it.
     """
 
     calls: Calls
     arrays: dict[int, list[Any]]
     pinned: dict[int, Array]
-    copied: list[tuple[_Passage, Array]]
-    loose: list[_Passage]
+    copied: list[tuple[_External, Array]]
+    loose: list[_External]
     forgotten: list[tuple[list[Any], int]]
     watch: Watch | None
 
@@ -83,11 +83,11 @@ class Executor:
                     places[owner] = arena[start : start + size].view(slot.dtype).reshape(shape)
             for index, owner in buffers.owners.items():
                 arrays[index] = places.get(owner)
-        self._passages = self._find_passages({x: y for x, y in buffers.owners.items() if y not in buffers.offsets})
+        self._externals = self._find_externals({x: y for x, y in buffers.owners.items() if y not in buffers.offsets})
         # The results that leave in a donated argument's memory.
-        self._heirs = {x.result: x.name for x in self._passages if x.name and x.result}
-        self._fresh = [name for name in program.outputs if name not in self._heirs]
-        self._pinnable = {n: x for n, x in enumerate(self._passages) if x.name and x.result and keeps}
+        self._donors = {x.result: x.name for x in self._externals if x.name and x.result}
+        self._fresh = [name for name in program.outputs if name not in self._donors]
+        self._pinnable = {n: x for n, x in enumerate(self._externals) if x.name and x.result and keeps}
         self._pinnable_names = [x.name for x in self._pinnable.values()]
         self._pinnable_ranks = [x.rank for x in self._pinnable.values()]
         self._last_given: list[weakref.ref[Array]] = []
@@ -96,7 +96,7 @@ class Executor:
         # Whether the plan is fused, and all its calls so far have had NumPy's floating-point warnings off.
         self._is_quiet = bool(program.fused)
 
-    def _find_passages(self, owners: Mapping[int, int]) -> list[_Passage]:
+    def _find_externals(self, owners: Mapping[int, int]) -> list[_External]:
         sharers: dict[int, list[int]] = {}
         for index, owner in owners.items():
             sharers.setdefault(owner, [owner]).extend([index] * (index != owner))
@@ -107,12 +107,12 @@ class Executor:
             slot, ends = self.program.slots[owner], (names.get(owner, ""), results.get(owner, ""))
             for rank in (rank for rank in self.ranks if rank in slot.layout.mesh):
                 pool = BufferPool(slot.layout.block(rank).shape, slot.dtype, self._keeps and bool(ends[1]))
-                found.append(_Passage(rank, slots, pool, *ends, slot.nbytes <= SMALL))
+                found.append(_External(rank, slots, pool, *ends, slot.nbytes <= SMALL))
         return found
 
     def run(self, inputs: Mapping[str, Blocks], watch: Watch | None = None) -> dict[str, dict[int, Array]]:
         """Donated inputs must be writable and in C order."""
-        results: dict[str, Any] = dict(zip(self._heirs, map(inputs.__getitem__, self._heirs.values())))
+        results: dict[str, Any] = dict(zip(self._donors, map(inputs.__getitem__, self._donors.values())))
         results |= {name: {} for name in self._fresh}
         token, recording = RECORDER.set(None), None
         try:
@@ -120,9 +120,9 @@ class Executor:
             for (rank, _, _, name, _, _), own in recording.copied:
                 if name:
                     own[...] = inputs[name][rank]
-            for passage in recording.loose:
-                if passage.name or not self._is_part:
-                    _place(passage, recording.arrays, inputs)
+            for external in recording.loose:
+                if external.name or not self._is_part:
+                    _place(external, recording.arrays, inputs)
             if self._is_part and isinstance(inputs, dict):
                 inputs.clear()
             perform(recording.calls)
@@ -164,22 +164,22 @@ class Executor:
             self.backend.commands(self._scratch_bytes),
         )
         copied, loose = [], []
-        for number, passage in enumerate(self._passages):
+        for number, external in enumerate(self._externals):
             array = pinned.get(number)
-            if array is None and passage.is_small:
-                copied.append((passage, array := passage.pool.take()))
+            if array is None and external.is_small:
+                copied.append((external, array := external.pool.take()))
             elif array is None:
-                loose.append(passage)
-            for slot in passage.slots:
-                arrays[passage.rank][slot] = array
-        loose_slots = {slot for passage in loose for slot in passage.slots}
+                loose.append(external)
+            for slot in external.slots:
+                arrays[external.rank][slot] = array
+        loose_slots = {slot for external in loose for slot in external.slots}
         binder = Binder(
             self.program, self.backend, self.communicator, arrays, loose_slots, commands, watch, self._is_quiet
         )
         if self._is_part:
             births = defaultdict[int, list[Action]](list)
-            for passage in (x for x in loose if not x.name):
-                births[passage.slots[0]].append(partial(_place, passage, arrays, {}))
+            for external in (x for x in loose if not x.name):
+                births[external.slots[0]].append(partial(_place, external, arrays, {}))
             calls = binder.record_releasing(self.program.steps, births)
         else:
             calls = binder.record(self.program.steps)
@@ -188,6 +188,6 @@ class Executor:
             self._scratch_bytes = commands.scratch_bytes
             del calls, binder, commands
             return self._record(pinned, watch)
-        forgotten = [(arrays[passage.rank], slot) for passage in loose for slot in passage.slots]
+        forgotten = [(arrays[external.rank], slot) for external in loose for slot in external.slots]
         forgotten += [(own, slot) for own in arrays.values() for slot in binder.loose - loose_slots]
         return _Recording(calls, arrays, pinned, copied, loose, forgotten, watch)

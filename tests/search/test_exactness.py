@@ -144,7 +144,7 @@ def strategy_seconds(call, strategy, cluster):
 def every_plan(problem, cluster):
     """The time and the true peak of each plan that the search could return, found by lowering it."""
     model = Model(problem, cluster)
-    domains, footprint = [range(len(x.sockets[0].layouts)) for x in model.variables], Footprint(model)
+    domains, footprint = [range(len(x.ports[0].layouts)) for x in model.variables], Footprint(model)
     if math.prod(map(len, domains)) > MOST_PLANS:
         return []
     found = []
@@ -161,7 +161,7 @@ def fastest_plans(problem, cluster):
     model = Model(problem, cluster)
     if len(decisions := model.network.decisions) > SMALL:
         return
-    for table in {edge.sockets[0].table for edge in model.edges}:
+    for table in {edge.ports[0].table for edge in model.edges}:
         for pair in itertools.permutations(range(table.absent), 2):
             table.settle(*pair)
     own, order = [x.seconds() for x in model.variables], Messages(model).order
@@ -178,11 +178,11 @@ def fastest_plans(problem, cluster):
         picks[new] = np.arange(len(own[new]))
         total = seconds - own[new].min() + own[new]
         for edge in (x for x in model.edges if x.rounds and new in x.ends and picks.keys() >= {*x.ends}):
-            total = total + edge.sockets[0].table.seconds[edge.entry(picks)]
+            total = total + edge.ports[0].table.seconds[edge.entry(picks)]
             # A value that is kept or made again for no reader is no plan of its own.
             outgoing = [x for x in model.edges if x.rounds and x.ends[0] == edge.ends[0]]
             if decisions[model.folding.members[edge.ends[0]][0]].optional and all(x.ends[1] in picks for x in outgoing):
-                read = sum(x.entry(picks)[1] != x.sockets[1].table.absent for x in outgoing)
+                read = sum(x.entry(picks)[1] != x.ports[1].table.absent for x in outgoing)
                 total = np.where((picks[edge.ends[0]] < len(own[edge.ends[0]]) - 1) & (read == 0), np.inf, total)
         for pick in np.flatnonzero(total < np.inf).tolist():
             heapq.heappush(heap, (round(total[pick], 10), -len(taken), (*taken, pick)))

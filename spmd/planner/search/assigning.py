@@ -24,7 +24,7 @@ class _Rewrite:
     def __init__(self, model: Model, picks: Picks) -> None:
         self.model, self.network, self.picks, self.graph = model, model.network, picks, model.problem.graph
         # A new variable's number follows from its port, so that it is the same whatever the picks.
-        ports = np.array([len(variable.sockets) for variable in model.variables])[model.classes]
+        ports = np.array([len(variable.ports) for variable in model.variables])[model.classes]
         self.firsts = (len(self.graph.types) + np.cumsum([0, *ports])).tolist()
         self.types = [*self.graph.types, *self.graph.types[:1] * (self.firsts[-1] - self.firsts[0])]
         self.layered, self.originals = dict(self.graph.layered), dict[Var, Var]()

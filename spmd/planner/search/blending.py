@@ -67,7 +67,7 @@ def _islands(model: Model, fast: Picks, lean: Picks) -> tuple[Picks, Picks]:
     changes = {}
     for number, edge in enumerate(model.edges):
         if edge.rounds and (old := edge.entry(fast)) != (new := edge.entry(lean)):
-            prices = edge.sockets[0].table.seconds
+            prices = edge.ports[0].table.seconds
             changes[number] = old[0] != new[0], old[1] != new[1], edge.rounds * (prices[new] - prices[old])
     for link, number in zip(links, folding.bundle_of):
         if number in changes:

@@ -23,7 +23,7 @@ from spmd.mesh.overlap import common, held
 from spmd.mesh.process_mesh import Axes, ProcessMesh
 
 
-class _Tariff(NamedTuple):
+class _AlphaBeta(NamedTuple):
     """Seconds per message and per byte, indexed by a set of mesh axes as a bit mask."""
 
     latency: Array
@@ -33,14 +33,14 @@ class _Tariff(NamedTuple):
         return (self.latency[axes] + received * self.per_byte[axes]) * (received > 0)
 
 
-class _Tariffs(NamedTuple):
+class _CollectiveCosts(NamedTuple):
     counts: Array
-    ring: _Tariff
-    all_to_all: _Tariff
-    permute: _Tariff
-    exchange: _Tariff
+    ring: _AlphaBeta
+    all_to_all: _AlphaBeta
+    permute: _AlphaBeta
+    exchange: _AlphaBeta
     # A reduce-scatter along one axis after another, by the bytes that it leaves on a rank.
-    in_stages: _Tariff
+    in_stages: _AlphaBeta
 
 
 def _long_axes(mesh: ProcessMesh) -> Axes:
@@ -53,7 +53,7 @@ def _mask(mesh: ProcessMesh, axes: Axes) -> int:
 
 
 @lru_cache(maxsize=8)
-def _tariffs(mesh: ProcessMesh, cluster: Cluster) -> _Tariffs:
+def _collective_costs(mesh: ProcessMesh, cluster: Cluster) -> _CollectiveCosts:
     names = _long_axes(mesh)
     if cluster.neighbours(mesh, names) < mesh.size:
         # The bounds assume that leaving a node never makes a message faster.
@@ -78,7 +78,7 @@ def _tariffs(mesh: ProcessMesh, cluster: Cluster) -> _Tariffs:
 
     large = 2.0**60
     latency, per_byte = (np.array([times(axes, size) for axes in groups]).T / max(size, 1) for size in (0, large))
-    return _Tariffs(np.array([mesh.count(axes) for axes in groups]), *map(_Tariff, latency, per_byte))
+    return _CollectiveCosts(np.array([mesh.count(axes) for axes in groups]), *map(_AlphaBeta, latency, per_byte))
 
 
 def _corners(mesh: ProcessMesh) -> Array:
@@ -125,8 +125,8 @@ def _moving(mesh: ProcessMesh, old: Axes, new: Axes) -> tuple[int, bool]:
 def hop_bounds(layouts: Sequence[DistAttr], itemsize: int, cluster: Cluster) -> Array:
     """For layouts of one shape on one mesh: a bound on the seconds of one hop from each to each, if there is one."""
     mesh, count, device = layouts[0].mesh, len(layouts), cluster.device
-    tariffs = _tariffs(mesh, cluster)
-    shared = np.full((count, count, len(tariffs.counts)), float(itemsize))
+    costs = _collective_costs(mesh, cluster)
+    shared = np.full((count, count, len(costs.counts)), float(itemsize))
     moved, crossed, inside = (np.full((count, count), start) for start in (0, False, True))
     for column in zip(*(layout.dims for layout in layouts)):
         dims = tuple(sorted(set(column)))
@@ -140,26 +140,26 @@ def hop_bounds(layouts: Sequence[DistAttr], itemsize: int, cluster: Cluster) -> 
     kept = partial[:, None] & partial * (reductions[:, None] == reductions)
     pending, opened, stay = partial[:, None] & ~kept, partial & ~kept, moved & split
 
-    sent = tariffs.exchange.seconds(moved, lacking)
-    for tariff, applies in (
-        (tariffs.permute, (sizes[:, None] == sizes) | halo),
-        (tariffs.all_to_all, (stay == moved) & ~crossed & ~halo),
-        (tariffs.ring, (stay == 0) & ~crossed & ~halo),
+    sent = costs.exchange.seconds(moved, lacking)
+    for cost, applies in (
+        (costs.permute, (sizes[:, None] == sizes) | halo),
+        (costs.all_to_all, (stay == moved) & ~crossed & ~halo),
+        (costs.ring, (stay == 0) & ~crossed & ~halo),
     ):
-        sent = np.where(applies, tariff.seconds(moved, lacking), sent)
+        sent = np.where(applies, cost.seconds(moved, lacking), sent)
     copied = device.latency + (np.minimum(sizes[:, None], sizes) + sizes) / device.bandwidth
-    others, reduces = tariffs.counts[pending] - 1, (pending > 0) & (opened == 0) & inside & ~halo
-    scattered = tariffs.ring.seconds(pending, sizes * others)
-    even = math.prod(layouts[0].shape) * itemsize / tariffs.counts[split]
+    others, reduces = costs.counts[pending] - 1, (pending > 0) & (opened == 0) & inside & ~halo
+    scattered = costs.ring.seconds(pending, sizes * others)
+    even = math.prod(layouts[0].shape) * itemsize / costs.counts[split]
     # Only uneven blocks are scattered in stages.
-    scattered = np.where(sizes > even, np.minimum(scattered, tariffs.in_stages.seconds(pending, even)), scattered)
+    scattered = np.where(sizes > even, np.minimum(scattered, costs.in_stages.seconds(pending, even)), scattered)
     hops = (
         ((pending | opened == 0) & ~np.eye(count, dtype=bool), np.where(inside, copied * ~halo, sent)),
         # A reduce-scatter, and an all-reduce.
         (reduces & (pending & split == pending), scattered),
         (
             reduces & inside.T & (split[:, None] == split),
-            2 * tariffs.ring.seconds(pending, sizes * others / (others + 1)),
+            2 * costs.ring.seconds(pending, sizes * others / (others + 1)),
         ),
         # A split along an axis is already a partial along it, once the gaps are filled.
         ((pending == 0) & (opened > 0) & inside.T & (split == split[:, None] & ~opened) & ~halo, copied),

@@ -92,8 +92,8 @@ def _waste_test(model: Model, rank: Ints) -> Callable[[int, Picks], bool]:
 
     def is_wasteful(last: int, picks: Picks) -> bool:
         return any(
-            picks[number] < len(model.variables[number].sockets[0].layouts) - 1
-            and all(edge.entry(picks)[1] == edge.sockets[1].table.absent for edge in edges)
+            picks[number] < len(model.variables[number].ports[0].layouts) - 1
+            and all(edge.entry(picks)[1] == edge.ports[1].table.absent for edge in edges)
             for number, edges in decided.get(last, ())
         )
 

@@ -27,7 +27,7 @@ class Elimination:
     """`scopes` has, for each class in the order of elimination, itself and the later ones that it is joined to."""
 
     def __init__(self, model: Model, heavy_only: bool = False) -> None:
-        self.domains = [len(variable.sockets[0].layouts) for variable in model.variables]
+        self.domains = [len(variable.ports[0].layouts) for variable in model.variables]
         least = heavy_only * LIGHT * max((edge.weight for edge in model.edges), default=0)
         self.counted = [edge.weight >= least for edge in model.edges]
         self.scopes = _scopes(self.domains, [edge.ends for edge in model.edges if edge.weight >= least])

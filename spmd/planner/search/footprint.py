@@ -51,10 +51,10 @@ class Footprint:
         )
         keys = np.stack([model.classes[self.decisions], ports, edges, self.kinds], 1)
         self.terms, self.term_of = np.unique(keys, axis=0, return_inverse=True)
-        sockets = [socket for variable in model.variables for socket in variable.sockets]
-        firsts = np.cumsum([0, *(len(variable.sockets) for variable in model.variables)])
-        starts = np.cumsum([0, *(len(socket.layouts) for socket in sockets)])
-        self._facts = np.concatenate([np.zeros((3, 0)), *(x.table.facts[:, x.layouts] for x in sockets)], 1)
+        every = [port for variable in model.variables for port in variable.ports]
+        firsts = np.cumsum([0, *(len(variable.ports) for variable in model.variables)])
+        starts = np.cumsum([0, *(len(port.layouts) for port in every)])
+        self._facts = np.concatenate([np.zeros((3, 0)), *(x.table.facts[:, x.layouts] for x in every)], 1)
         self._starts = [
             starts[firsts[model.classes[at]] + port]
             for at, port in ((self._sources, source_ports), (self.decisions, ports))
@@ -104,24 +104,24 @@ class Footprint:
     def at(self, moment: int) -> Held:
         """A term counts only if it does in every layer."""
         model = self.model
-        held = Held([np.zeros(len(variable.sockets[0].layouts)) for variable in model.variables], {})
+        held = Held([np.zeros(len(variable.ports[0].layouts)) for variable in model.variables], {})
         counts = np.bincount(self.term_of, self.live(moment), len(self.terms))
         for term in np.flatnonzero(counts).tolist():
             (number, port, edge, kind), count = self.terms[term].tolist(), counts[term]
             if kind:
-                source, target = (x.table.facts[:, np.unique(x.layouts)] for x in model.edges[edge].sockets)
+                source, target = (x.table.facts[:, np.unique(x.layouts)] for x in model.edges[edge].ports)
                 sizes = (count - count % model.edges[edge].copies) * _held(kind, source[:, :, None], target[:, None])
                 held.edges[edge] = held.edges.get(edge, 0) + sizes
             else:
-                table, layouts = model.variables[number].sockets[port]
+                table, layouts = model.variables[number].ports[port]
                 held.variables[number] += (count - count % self._copies[number]) * table.sizes[layouts]
         return held
 
     def by_pick(self) -> list[Array]:
         """For each class, the bytes that each pick makes it hold at each moment, whatever the others pick."""
-        found = [np.zeros((len(variable.sockets[0].layouts), self.moments)) for variable in self.model.variables]
+        found = [np.zeros((len(variable.ports[0].layouts), self.moments)) for variable in self.model.variables]
         for (number, port, _, kind), first, last in zip(self.terms[self.term_of].tolist(), self.firsts, self.lasts):
-            table, layouts = self.model.variables[number].sockets[port]
+            table, layouts = self.model.variables[number].ports[port]
             found[number][:, first : last + 1] += table.sizes[layouts][:, None] * (kind == PLAIN)
         return found
 

@@ -45,7 +45,7 @@ class End:
     rough: Array
 
     def __init__(self, edge: Edge, side: int, groupings: dict[int, tuple[Ints, ...]]) -> None:
-        self.edge, self.owner, layouts = edge, edge.ends[side], edge.sockets[side].layouts
+        self.edge, self.owner, layouts = edge, edge.ends[side], edge.ports[side].layouts
         if id(layouts) not in groupings:
             order = np.argsort(layouts, kind="stable")
             used, starts = np.unique(layouts[order], return_index=True)
@@ -108,7 +108,7 @@ class Messages:
         self.own = [variable.copies * variable.seconds() for variable in self.model.variables]
         made: dict[tuple[int, bytes, bytes, int], tuple[Array, ...]] = {}
         for source, target in self.pairs:
-            table, scale = source.edge.sockets[0].table, source.edge.copies * source.edge.rounds
+            table, scale = source.edge.ports[0].table, source.edge.copies * source.edge.rounds
             if (key := (id(table), source.layouts.tobytes(), target.layouts.tobytes(), scale)) not in made:
                 costs = table.seconds[source.layouts][:, target.layouts]
                 costs = scale * costs if scale else np.zeros_like(costs)

@@ -30,7 +30,7 @@ Picks = Ints
 HIDDEN = 0.02
 
 
-class Socket(NamedTuple):
+class PortLayouts(NamedTuple):
     """The layout that each pick gives a port, as an index into `table`."""
 
     table: Reshards
@@ -42,13 +42,13 @@ class Variable:
     """A class of `copies` decisions. `runs` are the ops that each performs, and how often. Absence is the last pick."""
 
     copies: int
-    sockets: list[Socket]
+    ports: list[PortLayouts]
     options: tuple[Strategy, ...] = ()
     runs: list[tuple[Strategies, int]] = field(default_factory=list)
 
     def seconds(self) -> Array:
         """For one decision."""
-        seconds = np.zeros(len(self.sockets[0].layouts))
+        seconds = np.zeros(len(self.ports[0].layouts))
         for prices, rounds in self.runs:
             seconds[: len(self.options)] += rounds * prices.seconds
         return seconds
@@ -58,7 +58,7 @@ class Edge(NamedTuple):
     """`copies` links that each run `rounds` times, between two classes. A `hidden` share of the time is excused."""
 
     ends: tuple[int, int]
-    sockets: tuple[Socket, Socket]
+    ports: tuple[PortLayouts, PortLayouts]
     copies: int
     rounds: int
     places: tuple[int, int]
@@ -67,10 +67,10 @@ class Edge(NamedTuple):
     @property
     def weight(self) -> float:
         """The bytes that it carries at most."""
-        return self.copies * max(self.rounds, 1) * self.sockets[0].table.largest
+        return self.copies * max(self.rounds, 1) * self.ports[0].table.largest
 
     def entry(self, picks: Picks) -> tuple[int, int]:
-        return self.sockets[0].layouts[picks[self.ends[0]]], self.sockets[1].layouts[picks[self.ends[1]]]
+        return self.ports[0].layouts[picks[self.ends[0]]], self.ports[1].layouts[picks[self.ends[1]]]
 
 
 def copied_results(problem: Problem) -> set[int]:
@@ -112,18 +112,16 @@ class Model:
         self.tables = self._tables(offered)
         self._bucketed: dict[tuple[Shape, int], Reshards] = {}
         self._prices: dict[tuple[Call, int], Strategies] = {}
-        self._sockets: dict[tuple[tuple[Strategy, ...], tuple[TensorType, ...], bool], list[Socket]] = {}
+        self._ports: dict[tuple[tuple[Strategy, ...], tuple[TensorType, ...], bool], list[PortLayouts]] = {}
         self.variables = [self._variable(group) for group in folding.members]
         self.edges = []
         for link, copies, places in folding.bundles:
             (a, out), (b, into) = ((folding.classes[decision], port) for decision, port in (link.source, link.target))
-            sockets = self.variables[a].sockets[out], self.variables[b].sockets[into]
+            ports = self.variables[a].ports[out], self.variables[b].ports[into]
             table = self.table_for(link)
-            sockets = sockets[0]._replace(table=table), sockets[1]._replace(table=table)
+            ports = ports[0]._replace(table=table), ports[1]._replace(table=table)
             self.edges.append(
-                Edge(
-                    (a, b), sockets, copies, link.rounds, places, HIDDEN * (cluster.overlap and network.can_hide(link))
-                )
+                Edge((a, b), ports, copies, link.rounds, places, HIDDEN * (cluster.overlap and network.can_hide(link)))
             )
 
     def table_for(self, link: Link) -> Reshards:
@@ -155,10 +153,10 @@ class Model:
         if kind in (CHOICE, AGAIN):
             options, call = self._options[index], self.problem.choices[index].call
             key = options, call.types + call.results, optional
-            if key not in self._sockets:
+            if key not in self._ports:
                 columns = zip(*(option.inputs + option.outputs for option in options))
-                self._sockets[key] = [self._socket(*pair, optional) for pair in zip(key[1], columns)]
-            return Variable(len(members), self._sockets[key], options, self._runs(index, options))
+                self._ports[key] = [self._port(*pair, optional) for pair in zip(key[1], columns)]
+            return Variable(len(members), self._ports[key], options, self._runs(index, options))
         tensor = self.problem.graph.types[var]
         table = self.tables[tensor.shape, tensor.dtype.itemsize]
         plain = [number for number, layout in enumerate(table.layouts) if not layout.has_halo]
@@ -166,11 +164,11 @@ class Model:
         ports = {0: plain}
         if (members[0], FROM_KEPT) in self.network.feeds:
             ports = {0: plain + plain, FROM_KEPT: plain + nothing, FROM_MAKER: nothing + plain}
-        return Variable(len(members), [Socket(table, np.array(layouts + last)) for layouts in ports.values()])
+        return Variable(len(members), [PortLayouts(table, np.array(layouts + last)) for layouts in ports.values()])
 
-    def _socket(self, kind: TensorType, layouts: tuple[DistAttr, ...], optional: bool) -> Socket:
+    def _port(self, kind: TensorType, layouts: tuple[DistAttr, ...], optional: bool) -> PortLayouts:
         table = self.tables[kind.shape, kind.dtype.itemsize]
-        return Socket(table, np.array([*map(table.index.__getitem__, layouts), *[table.absent] * optional]))
+        return PortLayouts(table, np.array([*map(table.index.__getitem__, layouts), *[table.absent] * optional]))
 
     def _runs(self, index: int, options: tuple[Strategy, ...]) -> list[tuple[Strategies, int]]:
         runs = []
@@ -191,17 +189,17 @@ class Model:
             if pick < len(x.options)
             for prices, rounds in x.runs
         )
-        moves = (x.copies * x.rounds * x.sockets[0].table.seconds[x.entry(picks)] for x in self.edges if x.rounds)
+        moves = (x.copies * x.rounds * x.ports[0].table.seconds[x.entry(picks)] for x in self.edges if x.rounds)
         return math.fsum((*ops, *moves))
 
     def excused(self, picks: Picks) -> float:
         edges = (x for x in self.edges if x.hidden and x.rounds)
-        return math.fsum(x.hidden * x.copies * x.rounds * x.sockets[0].table.seconds[x.entry(picks)] for x in edges)
+        return math.fsum(x.hidden * x.copies * x.rounds * x.ports[0].table.seconds[x.entry(picks)] for x in edges)
 
     def settle(self, picks: Picks) -> float:
         """Makes exact every price that these picks pay, and returns by how much their objective rose."""
         before = self.seconds(picks)
-        entries = {(edge.sockets[0].table, *edge.entry(picks)): None for edge in self.edges if edge.rounds}
+        entries = {(edge.ports[0].table, *edge.entry(picks)): None for edge in self.edges if edge.rounds}
         while any([table.settle(source, target) for table, source, target in entries]):  # noqa: C419
             pass
         for variable, pick in zip(self.variables, picks.tolist()):
@@ -218,7 +216,7 @@ class Model:
 
     def layout(self, picks: Picks, port: tuple[int, int]) -> DistAttr | None:
         """`picks` are by decision."""
-        table, layouts = self.variables[self.folding.classes[port[0]]].sockets[port[1]]
+        table, layouts = self.variables[self.folding.classes[port[0]]].ports[port[1]]
         return None if (number := layouts[picks[port[0]]]) == table.absent else table.layouts[number]
 
 

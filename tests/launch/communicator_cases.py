@@ -1,4 +1,4 @@
-"""Runs on four MPI ranks; `test_transport.py` starts it under each MPI library."""
+"""Runs on four MPI ranks; `test_communicator.py` starts it under each MPI library."""
 
 import sys
 import time
@@ -20,13 +20,13 @@ sys.path.append(str(Path(__file__).parent.parent))
 from reshard_cases import assert_right, random_case, run_case
 
 RANK, LINE = MPI.COMM_WORLD.rank, spmd.ProcessMesh(x=4)
-TRANSPORT = communicator_for(LINE)
+COMMUNICATOR = communicator_for(LINE)
 
 
 def seeded_reshards():
     for seed in range(160):
         whole, source, target = random_case(seed, ranks=4, across=seed >= 100)
-        assert_right(whole, target, run_case(whole, source, target, TRANSPORT), TRANSPORT)
+        assert_right(whole, target, run_case(whole, source, target, COMMUNICATOR), COMMUNICATOR)
 
 
 def gathered(block, layout):
@@ -92,7 +92,7 @@ def bounded_buffers():
         source, target = parse_layout(source, LINE, shape), parse_layout(target, LINE, shape)
         blocks = {RANK: np.ones(source.block(RANK).shape)}
         tracemalloc.start()
-        result = reshard_blocks(blocks, source, target, np.dtype(float), TRANSPORT)[RANK]
+        result = reshard_blocks(blocks, source, target, np.dtype(float), COMMUNICATOR)[RANK]
         assert tracemalloc.get_traced_memory()[1] < result.nbytes + 2 * mpi.BYTES_IN_FLIGHT
         tracemalloc.stop()
         assert (result == (4 if source.partial else 1)).all()
@@ -104,7 +104,7 @@ def a_message_of_over_two_gibibytes():
     blocks = {0: np.zeros(size, np.uint8)} if RANK == 0 else {}
     for block in blocks.values():
         block[[0, 2**31 - 1, 2**31, -1]] = 1, 2, 3, 4
-    for block in reshard_blocks(blocks, source, target, np.dtype(np.uint8), TRANSPORT).values():
+    for block in reshard_blocks(blocks, source, target, np.dtype(np.uint8), COMMUNICATOR).values():
         assert block[[0, 2**31 - 1, 2**31, -1]].tolist() == [1, 2, 3, 4] and np.count_nonzero(block) == 4
 
 
@@ -114,8 +114,8 @@ def many_small_chunks():
 
 
 def some_ranks_share_no_memory():
-    trays = TRANSPORT._window.trays
-    TRANSPORT._window.trays = {rank: tray for rank, tray in trays.items() if rank // 2 == RANK // 2}
+    mailboxes = COMMUNICATOR._window.mailboxes
+    COMMUNICATOR._window.mailboxes = {rank: mailbox for rank, mailbox in mailboxes.items() if rank // 2 == RANK // 2}
     seeded_reshards()
 
 
