@@ -10,6 +10,7 @@ from random_draws import random_layout
 import spmd
 from spmd.mesh.process_mesh import parse_mesh
 from spmd.planner import reshard_tree
+from spmd.planner.search import solve
 from spmd.train.baselines import named_strategies
 from spmd.train.hub.sources import find_model
 from spmd.train.step import TrainStep
@@ -80,3 +81,20 @@ def test_the_work_for_shifted_slices_grows_with_their_number(auto, monkeypatch):
         return len(compared)
 
     assert comparisons(80) < 2.5 * comparisons(40)
+
+
+@pytest.mark.parametrize("micro_batches", [1, 4])
+def test_the_search_prices_a_plan_as_the_lowered_program_costs(micro_batches, monkeypatch):
+    """The bound that users see is cut off at the objective, which would hide a price that is too high."""
+    pairs, lowered = [], solve._Search._lowered
+
+    def noted(search, picks):
+        chosen = lowered(search, picks)
+        by_class = picks[[members[0] for members in search.model.folding.members]]
+        pairs.append((search.model.seconds(by_class), chosen.objective))
+        return chosen
+
+    monkeypatch.setattr(solve._Search, "_lowered", lambda search, picks, *_: noted(search, picks))
+    model = find_model("demo", with_weights=False).model.resized(4, False)
+    TrainStep(model, 512, 64, micro_batches=micro_batches).plan(parallelism("auto", parse_mesh("x=4")), auto=True)
+    assert pairs and all(priced == pytest.approx(objective, rel=1e-3) for priced, objective in pairs)

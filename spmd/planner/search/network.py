@@ -104,7 +104,7 @@ class Network:
 
         Not so in a loop, since each round sends its own.
         """
-        if isinstance(self._scope(link.reader), tuple):
+        if not isinstance(self._scope(link.reader), Layers | None):
             return False
         is_last = self.decisions[link.target[0]].kind == CHOICE and not self.choices[link.reader].writes
         return link.reader > self._last_backward and (link.source[0] in self._backward or is_last)
