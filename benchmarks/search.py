@@ -17,7 +17,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from spmd.mesh.profiles import parse_bytes
 from spmd.train.defaults import PRESETS
 
 # The model, its options, and how many times as deep it is made. A deeper model is given as much more memory.
@@ -58,7 +57,7 @@ def arguments_of(case, checkout, folder):
 
 
 def leanest(refusal):
-    return parse_bytes(re.search(r"leanest\D+([\d.]+ ?\w+)", refusal)[1])
+    return int(re.search(r"\((\d+) bytes\)", refusal)[1])
 
 
 def summary(runs):

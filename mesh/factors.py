@@ -38,7 +38,7 @@ def axes_of(dim: DimLayout) -> Axes:
 
 
 def is_whole(dim: DimLayout) -> bool:
-    return not any(factor.axes or factor.spans for factor in dim)
+    return not (dim[0].axes or dim[0].spans if len(dim) == 1 else any(x.axes or x.spans for x in dim))
 
 
 def bounds(factor: Factor, mesh: ProcessMesh, coords: Mapping[str, Any]) -> tuple[Any, Any]:

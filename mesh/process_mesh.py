@@ -73,11 +73,11 @@ class ProcessMesh:
 
     def count(self, axes: Iterable[str]) -> int:
         """How many ranks the axes span together."""
-        return math.prod(self[axis] for axis in axes)
+        return math.prod(map(self.__getitem__, axes))
 
     def ordered(self, axes: Iterable[str]) -> Axes:
         chosen = set(axes)
-        return tuple(name for name in self.names if name in chosen)
+        return tuple([name for name in self.names if name in chosen])
 
     def coords(self, rank: int) -> dict[str, int]:
         position, coords = self.ranks.index(rank), {}

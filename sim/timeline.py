@@ -22,7 +22,7 @@ COMPUTE, WITHIN_NODE, BETWEEN_NODES = "compute", "within node", "between nodes"
 # A schedule with more passes than this is played for fewer micro-batches, and extended.
 MOST_TASKS = 1 << 17
 # Likewise for a scan over more layers than this.
-MOST_LAYERS = 12
+MOST_LAYERS = 8
 
 
 class Event(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import json
 import sys
@@ -32,7 +33,9 @@ def run(words: Sequence[str]) -> None:
 
 def main() -> None:
     # At the default of 700, collecting takes a quarter of the time of the imports, on every rank.
-    gc.set_threshold(20_000)
+    gc.set_threshold(100_000)
+    # The last collection would only free what the end of the process frees.
+    atexit.register(gc.freeze)
     failures.report_error = _report
     stdout = Stdout.installed()
     try:

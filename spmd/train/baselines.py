@@ -8,11 +8,13 @@ import math
 
 from spmd.errors import Error
 from spmd.graph.ir import Graph, Var
+from spmd.mesh.factors import axes_of
+from spmd.planner.chosen import Chosen
 from spmd.train.strategies import DATA, Parallelism, parallelism
 
 
 def named_strategies(auto: Parallelism) -> list[Parallelism]:
-    """Those that the mesh's axes allow."""
+    """Those that the mesh's axes allow, first those with `sp`."""
     found: dict[object, Parallelism] = {}
     for names in itertools.product(("", *DATA), ("", "tp", "tp+sp"), ("", "cp")):
         with contextlib.suppress(Error):
@@ -20,7 +22,16 @@ def named_strategies(auto: Parallelism) -> list[Parallelism]:
             used = frozenset(name for name in parallel.axes if parallel.count(name) > 1)
             # Where strategies of data share an axis, the one that shards most is all that counts.
             found.setdefault((used - {*DATA}, *map(parallel.count, ("fsdp", "zero")), parallel.count(*DATA)), parallel)
-    return [parallel for parallel in found.values() if parallel.count("pp") == auto.count("pp")]
+    alike = (parallel for parallel in found.values() if parallel.count("pp") == auto.count("pp"))
+    return sorted(alike, key=lambda parallel: "sp" not in parallel.axes)
+
+
+def peak_without_sp(chosen: Chosen, axis: str) -> int:
+    """From a plan with `sp` along the axis: at least the activations that it cuts by token would be whole."""
+    memory, program = chosen.memory, chosen.program
+    held = (x for x in memory.buffers if x.kind == "activations" and x.first <= memory.peak_step <= x.last)
+    cut = (x for x in held if any(axis in axes_of(dim) for dim in program.slots[x.slot].layout.dims[1:2]))
+    return memory.peak_bytes + sum(x.nbytes for x in cut) * (program.mesh[axis] - 1)
 
 
 def saved_bytes(graph: Graph) -> int:

@@ -24,7 +24,7 @@ from spmd.mesh.reductions import DType, accumulator, dtype_named
 from spmd.rules.ops import optimizer
 from spmd.rules.recorder import Tensor
 from spmd.train.accumulation import accumulate, summed
-from spmd.train.baselines import named_strategies, saved_bytes
+from spmd.train.baselines import named_strategies, peak_without_sp, saved_bytes
 from spmd.train.model import Model, Style, Weight
 from spmd.train.optimizer import Adam, AdamW, LossScaling, State, global_norm
 from spmd.train.strategies import DATA, GRADIENT, IN_USE, Parallelism
@@ -202,7 +202,11 @@ class TrainStep:
         named = [x for x in alike if step._state_bytes(x) <= room]
         if len(named) * len(graph.nodes) * SECONDS_PER_OP > (planning.get("time_limit") or DEFAULT_TIME_LIMIT):
             return searched
-        plans = [searched, *(self._plan(x, comm, **planning | {"auto": False, "memory": None}) for x in named)]
+        plans, too_large = [searched], list[object]()
+        for strategy in (x for x in named if x.axes not in too_large):
+            plans.append(self._plan(strategy, comm, **planning | {"auto": False, "memory": None}))
+            if cap and "sp" in strategy.axes and peak_without_sp(plans[-1]._shown.chosen, strategy.axes["sp"]) > cap:
+                too_large.append({name: axis for name, axis in strategy.axes.items() if name != "sp"})
         return plans[best_of([x._shown.chosen for x in plans])]
 
     def _state_bytes(self, parallel: Parallelism) -> float:

@@ -199,7 +199,7 @@ def relaxed_bound(problem, cluster, cap):
     """What message passing alone proves, before anything clips it to the plan that was found."""
     state = _Search(Model(problem, cluster), cap, 30.0, lambda plan: plan)
     state.relaxation.is_exact = False
-    state._converge(cap)
+    state._converge(cap, cap)
     return state.bound
 
 

@@ -12,9 +12,13 @@ from spmd.planner.search.model import Model, Picks
 
 
 class Blend(NamedTuple):
-    """Picks by decision. The first so many `layers` of the scans follow those that are `lean`."""
+    """Picks by decision. The first so many `layers` of the scans follow those that are `lean`.
+
+    It takes `extra` seconds more than the fast plan.
+    """
 
     picks: Picks
+    extra: float = 0.0
     lean: Picks | None = None
     layers: int = 0
 
@@ -42,11 +46,13 @@ def blend(model: Model, footprint: Footprint, fast: Picks, lean: Picks, room: fl
     least = int((rate < 0).sum())
     count = bisect.bisect(range(len(extra) + 1), False, least, len(extra), key=lambda n: fits(changed(n)))
     before, after = changed(count - 1), changed(count)
+    sums = np.cumsum([0, *extra[np.argsort(rate, kind="stable")]]).tolist()
     layers = {model.network.layers_of(decision) for decision in np.flatnonzero(before != after).tolist()}
     if count == least or len(layers) != 1 or not (own := layers.pop()):
-        return Blend(after)
+        return Blend(after, sums[count])
     some = bisect.bisect(range(own.rounds), False, 1, key=lambda n: fits(before, after, n))
-    return Blend(before, after, some) if some < own.rounds else Blend(after)
+    seconds = sums[count - 1] + (sums[count] - sums[count - 1]) * some / own.rounds
+    return Blend(before, seconds, after, some) if some < own.rounds else Blend(after, seconds)
 
 
 def _islands(model: Model, fast: Picks, lean: Picks) -> tuple[Picks, Picks]:

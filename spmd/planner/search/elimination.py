@@ -7,6 +7,7 @@ together. This finds the best combination. A small graph keeps all its picks, an
 from __future__ import annotations
 
 import heapq
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -16,9 +17,8 @@ from spmd.mesh.block import Array
 from spmd.planner.search.messages import End, Messages
 from spmd.planner.search.model import Model, Picks
 
-LARGEST_TABLE = 1 << 16
-# The bound leaves out the edges that carry less than this share of what the heaviest does.
-LIGHT = 1e-3
+# The most entries of a table: for a proposal, for the bound, and for a proposal once the search is stuck.
+NARROW, MIDDLING, WIDE = 1 << 14, 1 << 16, 1 << 19
 # For each class, the terms of which it is the first to be eliminated: their classes, and a table over those.
 Buckets = list[list[tuple[Sequence[int], Array]]]
 
@@ -26,21 +26,20 @@ Buckets = list[list[tuple[Sequence[int], Array]]]
 class Elimination:
     """`scopes` has, for each class in the order of elimination, itself and the later ones that it is joined to."""
 
-    def __init__(self, model: Model, heavy_only: bool = False) -> None:
+    def __init__(self, model: Model, largest: int = NARROW, heavy_only: bool = False) -> None:
         self.domains = [len(variable.ports[0].layouts) for variable in model.variables]
-        least = heavy_only * LIGHT * max((edge.weight for edge in model.edges), default=0)
-        self.counted = [edge.weight >= least for edge in model.edges]
-        self.scopes = _scopes(self.domains, [edge.ends for edge in model.edges if edge.weight >= least])
+        self.counted = [is_heavy or not heavy_only for is_heavy in model.heavy]
+        self.scopes = _scopes(self.domains, [edge.ends for edge in itertools.compress(model.edges, self.counted)])
         self.rank = {scope[0]: position for position, scope in enumerate(self.scopes)}
-        self.widths = self._widths()
+        self.widths = self._widths(largest)
         self.is_exact = self.widths == self.domains
         self.entries = sum(math.prod(self.widths[number] for number in scope) for scope in self.scopes)
 
-    def _widths(self) -> list[int]:
+    def _widths(self, largest: int) -> list[int]:
         """How many picks each class can keep."""
         widths = list(self.domains)
         for scope in sorted(self.scopes, key=len, reverse=True):
-            while math.prod(widths[number] for number in scope) > LARGEST_TABLE:
+            while math.prod(widths[number] for number in scope) > largest:
                 widest = max(scope, key=widths.__getitem__)
                 widths[widest] = widths[widest] * 7 // 8
         return widths
@@ -61,7 +60,7 @@ class Elimination:
             if first.owner == second.owner:
                 buckets[first.owner].append(((first.owner,), share * second.costs[rows, columns]))
             else:
-                buckets[first.owner].append(((first.owner, second.owner), share * second.costs[rows][:, columns]))
+                buckets[first.owner].append(((first.owner, second.owner), share * second.costs[rows[:, None], columns]))
         self._eliminate(buckets)
         picks: dict[int, int] = {}
         for number, *_ in reversed(self.scopes):
@@ -78,22 +77,21 @@ class Elimination:
         buckets: Buckets = [
             [((n,), np.minimum.reduceat(messages.belief(n)[order], groups[n]))] for n, order in enumerate(ranked)
         ]
-        rows: dict[tuple[int, int], Array] = {}
 
-        def layouts(end: End) -> Array:
-            """Those of the picks that are kept, and then those of the rest, each once."""
-            if (key := (end.owner, id(end.spread))) not in rows:
-                kept, own = self.widths[end.owner] - 1, end.spread[ranked[end.owner]]
-                rows[key] = np.concatenate([own[:kept], np.bincount(own[kept:]).nonzero()[0]])
-            return rows[key]
+        def merged(costs: Array, end: End) -> Array:
+            """From a row for each layout, one for each pick that is kept and one for the rest."""
+            kept, own = self.widths[end.owner] - 1, end.spread[ranked[end.owner]]
+            rows = costs[own[: kept + 1]]
+            if len(own) > kept + 1:
+                rows[kept] = np.minimum.reduce(costs[np.bincount(own[kept:]).nonzero()[0]])
+            return rows
 
         for pair, is_counted in zip(messages.pairs, self.counted):
             (first, second), a, b = (ends := self._ordered(pair)), ends[0].owner, ends[1].owner
             if a == b or not is_counted:
                 total += second.reduced().min()
                 continue
-            costs = np.minimum.reduceat(second.reduced()[layouts(first)], groups[a])
-            buckets[a].append(((a, b), np.minimum.reduceat(costs[:, layouts(second)], groups[b], 1)))
+            buckets[a].append(((a, b), merged(merged(second.reduced(), first).T, second).T))
         return total + self._eliminate(buckets)
 
     def _eliminate(self, buckets: Buckets) -> float:

@@ -23,21 +23,6 @@ _minimum, _minima = np.minimum.reduce, np.minimum.reduceat
 class End:
     """An edge as one of its classes sees it. `costs[theirs, ours]` and `message` are over the layouts in use."""
 
-    __slots__ = (
-        "by_layout",
-        "costs",
-        "edge",
-        "layouts",
-        "message",
-        "other",
-        "owner",
-        "place",
-        "rough",
-        "share",
-        "side",
-        "spread",
-        "starts",
-    )
     other: End
     message: Array
     costs: Array
@@ -51,6 +36,8 @@ class End:
             used, starts = np.unique(layouts[order], return_index=True)
             groupings[id(layouts)] = used, np.searchsorted(used, layouts), order, starts
         self.layouts, self.spread, self.by_layout, self.starts = groupings[id(layouts)]
+        # Whether each pick has a layout of its own, in order.
+        self.is_plain = len(self.layouts) == len(layouts) and bool((self.layouts == layouts).all())
         self.side, self.place = side, edge.places[side]
         self.message, self.share = np.zeros(len(self.layouts), np.float32), 0.0
 
@@ -86,6 +73,8 @@ class Messages:
         rank = np.argsort(self.order).tolist()
         for number in self.order:
             self._arrange(number, rank)
+        heavy = {id(edge) for edge, is_heavy in zip(model.edges, model.heavy) if is_heavy}
+        self.heavy_order = [n for n in self.order if any(id(end.edge) in heavy for end in self.ends[n])]
         self.entries = sum(len(source.layouts) * len(target.layouts) for source, target in self.pairs)
         self.reprice()
 
@@ -110,9 +99,8 @@ class Messages:
         for source, target in self.pairs:
             table, scale = source.edge.ports[0].table, source.edge.copies * source.edge.rounds
             if (key := (id(table), source.layouts.tobytes(), target.layouts.tobytes(), scale)) not in made:
-                costs = table.seconds[source.layouts][:, target.layouts]
-                costs = scale * costs if scale else np.zeros_like(costs)
-                made[key] = _forms(costs)
+                costs = table.seconds.take(source.layouts, 0).take(target.layouts, 1)
+                made[key] = _forms(np.multiply(costs, scale, out=costs) if scale else np.zeros_like(costs))
             target.costs, source.costs, target.rough, source.rough = made[key]
         for price, held in penalties:
             for own, sizes in zip(self.own, held.variables):
@@ -122,9 +110,9 @@ class Messages:
                 target.costs, source.costs, target.rough, source.rough = _forms(target.costs + price * sizes)
 
     def belief(self, number: int) -> Array:
-        belief = self.own[number]
+        belief = self.own[number].copy()
         for end in self.ends[number]:
-            belief = belief + end.message[end.spread]
+            belief += end.message if end.is_plain else end.message.take(end.spread)
         return belief
 
     def ranked(self, number: int) -> Picks:
@@ -134,12 +122,10 @@ class Messages:
             outlook = outlook + _minimum(end.rough - end.other.message[:, None])[end.spread]
         return outlook.argsort(kind="stable")
 
-    def sweep(self) -> None:
+    def sweep(self, heavy_only: bool = False) -> None:
         """Forwards, then backwards: each class draws on the edges behind it, and passes shares to those ahead."""
-        for order, behind, ahead in (
-            (self.order, self.earlier, self.later),
-            (self.order[::-1], self.later, self.earlier),
-        ):
+        forwards = self.heavy_order if heavy_only else self.order
+        for order, behind, ahead in ((forwards, self.earlier, self.later), (forwards[::-1], self.later, self.earlier)):
             for number in order:
                 for end in behind[number]:
                     end.message = _minimum(end.rough - end.other.message[:, None])
@@ -149,7 +135,8 @@ class Messages:
                     belief = self.belief(number)
                     belief = (belief - _minimum(belief)).astype(np.float32)
                     for end in ahead[number]:
-                        end.message = end.message - end.share * _minima(belief[end.by_layout], end.starts)
+                        least = belief if end.is_plain else _minima(belief.take(end.by_layout), end.starts)
+                        end.message = end.message - end.share * least
                     for leader, *followers in self.shared[number]:
                         for end in followers:
                             end.message = leader.message * (end.edge.copies / leader.edge.copies)
@@ -197,7 +184,7 @@ class Messages:
 
 
 def _forms(costs: Array) -> tuple[Array, ...]:
-    return costs, costs.T, np.ascontiguousarray(costs, np.float32), np.ascontiguousarray(costs.T, np.float32)
+    return costs, costs.T, (rough := costs.astype(np.float32)), rough.T.copy()
 
 
 def _closing_order(model: Model) -> list[int]:

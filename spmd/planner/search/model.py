@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,8 @@ Picks = Ints
 # Among plans of nearly equal objective, those are preferred whose collectives can hide behind ops: this share of
 # such a collective's time is excused. The bound knows nothing of it.
 HIDDEN = 0.02
+# An edge is light if it carries less than this share of what the heaviest does.
+LIGHT = 1e-3
 
 
 class PortLayouts(NamedTuple):
@@ -123,6 +126,13 @@ class Model:
             self.edges.append(
                 Edge((a, b), ports, copies, link.rounds, places, HIDDEN * (cluster.overlap and network.can_hide(link)))
             )
+
+    @cached_property
+    def heavy(self) -> list[bool]:
+        """For each edge, whether it carries enough to matter for the bound."""
+        weights = [edge.weight for edge in self.edges]
+        least = LIGHT * max(weights, default=0)
+        return [weight >= least for weight in weights]
 
     def table_for(self, link: Link) -> Reshards:
         """What travels in a bucket is priced, in a table of its own, without latency."""

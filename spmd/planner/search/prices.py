@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -14,7 +15,7 @@ from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.reshard import plan_reshard
 from spmd.planner.costs import hop_seconds, op_seconds, total_seconds, work
 from spmd.planner.lower import lower
-from spmd.planner.propagate import stages_of
+from spmd.planner.propagate import decomposed, stages_of
 from spmd.planner.search import bounds
 from spmd.rules.strategies import Call, Strategy
 
@@ -102,11 +103,13 @@ class Strategies:
         self.call, self.options, self.cluster = call, options, cluster
         fastest = min([1.0, *(slowdown for _, slowdown in cluster.slowdowns)])
 
+        inner = next((_decomposed_bytes(call, x) for x in options if x.staged), 0)
+
         def bound(x: Strategy) -> float:
             if not x.staged:
                 return op_seconds(call, x.flops, x.bytes or work(call, x.inputs + x.outputs)[1], cluster)
             touched = max(layout.largest_block * t.dtype.itemsize for layout, t in zip(x.outputs, call.results))
-            return fastest * cluster.device.seconds(touched)
+            return fastest * cluster.device.seconds(max(touched, inner / x.outputs[0].mesh.size))
 
         self.bounds = np.array([bound(option) for option in options])
         self.forget()
@@ -118,6 +121,16 @@ class Strategies:
         if not self.exact[number]:
             self.seconds[number] = _staged_seconds(self.call, self.options[number], self.cluster)
             self.exact[number] = True
+
+
+@lru_cache(maxsize=1 << 10)
+def _decomposed_bytes(call: Call, strategy: Strategy) -> int:
+    """What the ops of its decomposition read and write on all ranks, or 0 if that depends on the layouts."""
+    if call.op.stages and "layouts" in inspect.signature(call.op.stages).parameters:
+        return 0
+    graph = decomposed(call, strategy).graph
+    kinds = (graph.types[var] for node in graph.nodes if not node.op.view for var in node.inputs + node.outputs)
+    return sum(math.prod(kind.shape) * kind.dtype.itemsize for kind in kinds)
 
 
 @lru_cache(maxsize=1 << 10)

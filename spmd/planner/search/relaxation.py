@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spmd.planner.search.elimination import Elimination
+from spmd.planner.search.elimination import MIDDLING, WIDE, Elimination
 from spmd.planner.search.footprint import Footprint
 from spmd.planner.search.messages import Messages
 from spmd.planner.search.model import Budget, Model, Picks
 
-SWEEPS_PER_ROUND = 5
+FIRST_SWEEPS, SWEEPS_PER_ROUND = 14, 4
 
 
 class Proposal(NamedTuple):
@@ -38,9 +38,10 @@ class Relaxation:
         self.messages, self._at = Messages(model), cache(footprint.at)
         self.moments: Sequence[int] = ()
         self.known: set[int] = set()
+        self._exact, self._ranked, self.is_wide = 0.0, list[Picks](), False
         is_folded = any(variable.copies > 1 for variable in model.variables)
         self.is_exact = elimination.is_exact and not is_folded
-        self.bounding = None if is_folded else Elimination(model, heavy_only=True)
+        self.bounding = None if is_folded else Elimination(model, MIDDLING, heavy_only=True)
         # An exact minimum is also the bound, so nothing may be excused in it.
         self.excusing = not self.is_exact
         # Each decision's first pick has it present and whole, which is always a plan.
@@ -74,8 +75,8 @@ class Relaxation:
         known = sorted(self.known)
         self.moments = max([*itertools.combinations(known, 1), *itertools.combinations(known, 2), (*known,)], key=least)
 
-    def round(self, price: float) -> tuple[Proposal, float]:
-        """A good proposal at this many seconds per byte, and a lower bound on any plan's cost at that price."""
+    def round(self, price: float) -> Proposal:
+        """A good proposal at this many seconds per byte."""
         messages, penalties = self.messages, [(price / len(self.moments), self._at(x)) for x in self.moments if price]
         messages.reprice(penalties)
         best = min(self.proposals, key=lambda x: x.seconds + price * self.held(x)).picks
@@ -84,17 +85,38 @@ class Relaxation:
                 self.model.settle(best := self._improved([best], [best] * len(best))) > 0 and not self.budget.is_spent
             ):
                 messages.reprice(penalties)
-            bound = messages.cost(best)
+            self._exact = messages.cost(best)
         else:
-            for _ in range(SWEEPS_PER_ROUND):
-                messages.sweep()
-            self.budget.spend((SWEEPS_PER_ROUND + 2) * len(messages.pairs), (SWEEPS_PER_ROUND + 2) * messages.entries)
-            ranked = [*map(messages.ranked, range(len(best)))]
-            # Folded layers may differ from each other, which only message passing allows for.
-            bound = self.bounding.bound(messages, ranked) if self.bounding else messages.bound()
-            best = self._improved([best, messages.decode()], ranked)
+            sweeps = SWEEPS_PER_ROUND if self._ranked and not self.is_wide else FIRST_SWEEPS
+            for number in range(sweeps):
+                messages.sweep(heavy_only=number < sweeps - 1)
+            self.budget.spend((sweeps + 2) * len(messages.pairs), (sweeps + 2) * messages.entries)
+            self._ranked = [*map(messages.ranked, range(len(best)))]
+            best = self._improved([best, messages.decode()], self._ranked)
         self.proposals.append(self._proposal(best))
-        return self.proposals[-1], bound
+        return self.proposals[-1]
+
+    def bound(self) -> float:
+        """On any plan's cost at the price of the last round."""
+        if self.is_exact:
+            return self._exact
+        # Folded layers may differ from each other, which only message passing allows for.
+        return self.bounding.bound(self.messages, self._ranked) if self.bounding else self.messages.bound()
+
+    def widen(self) -> bool:
+        """From now on, rounds take longer and choose among more picks. False if they already did."""
+        if self.is_wide or self.is_exact:
+            return False
+        self.elimination, self.is_wide = Elimination(self.model, WIDE), True
+        return True
+
+    def glance(self) -> tuple[Proposal, float]:
+        """A rough proposal with no price on memory, whose prices are not settled, and a bound."""
+        for _ in range(2):
+            self.messages.sweep(heavy_only=True)
+        picks = self.messages.decode()
+        peak = self.footprint.over_time(picks[self.model.classes]).max()
+        return Proposal(picks, self.model.seconds(picks), peak, 0.0, {}), self.messages.bound()
 
     def _improved(self, starts: list[Picks], ranked: list[Picks]) -> Picks:
         self.budget.spend(3 * len(self.messages.pairs), self.elimination.entries + self.messages.entries)

@@ -18,14 +18,16 @@ from spmd.planner.search.elimination import Elimination
 from spmd.planner.search.footprint import Footprint
 from spmd.planner.search.model import Budget, Model, Picks
 from spmd.planner.search.options import groupings
-from spmd.planner.search.relaxation import Proposal, Relaxation, mixed_seconds
+from spmd.planner.search.relaxation import Relaxation, mixed_seconds
 
 # The search ends at this gap, or when so many rounds have narrowed it by less than this share of it.
-GAP, PATIENCE, PROGRESS = 0.007, 3, 0.1
+GAP, PATIENCE, PROGRESS = 0.009, 3, 0.1
 # While rounds have taken less than so many seconds, it goes on to this gap, as named strategies often lie within GAP.
 CHEAP_SECONDS, FINE_GAP = 0.25, 2e-4
 # The first price makes all memory worth this share of the time. It grows until something fits.
 FIRST_SHARE, GROWTH, LAST_SHARE = 0.1, 3.0, 1e3
+# The round without a price is left out if a rough plan holds this many times the cap.
+OVERFULL = 1.5
 # What a plan whose layers are slow to lower is first taken to hold beyond its footprint, as a share of the cap.
 MARGIN = 0.01
 MOST_CHECKS = 6
@@ -71,7 +73,7 @@ class _Search:
         return chosen
 
     def _lowered(self, picks: Picks, lean: Picks | None = None, count: int = 0) -> Chosen:
-        """Of a `Blend`."""
+        """The first `count` layers of the scans follow the `lean` picks."""
         model = self.model
         self.budget.spend(decisions=len(picks) + 10)
         assignment = fast = assignment_of(model, picks)
@@ -88,40 +90,50 @@ class _Search:
         """The footprint misses some copies, so if a plan's true peak is too high, it is given less room."""
         room, measured = self.cap, False
         for _ in range(MOST_CHECKS):
-            fast, lean = self._converge(room)
-            if lean is None:
+            aim = room if measured or self.model.problem.graph.layered else room * (1 - MARGIN)
+            if (found := self._converge(room, aim)) is None:
                 return None
-            mixed = Blend(fast.picks[self.model.classes])
-            if fast is not lean:
-                aim = room if measured or self.model.problem.graph.layered else room * (1 - MARGIN)
-                mixed = blend(self.model, self.footprint, fast.picks, lean.picks, aim)
+            mixed = found.picks, found.lean, found.layers
             if self._fits(chosen := self._lowered(*mixed)):
                 return chosen
             excess = chosen.memory.peak_bytes - self.cap
             room, measured = self.footprint.over_time(*mixed).max() - excess * (1 + measured), True
         return None
 
-    def _converge(self, room: float) -> tuple[Proposal, Proposal | None]:
+    def _converge(self, room: float, aim: float) -> Blend | None:
+        """A mixture of proposals is made to hold at most `aim`."""
         relaxation, gaps = self.relaxation, list[float]()
+        if not (self.is_small or relaxation.moments) and room < math.inf:
+            rough, least = relaxation.glance()
+            if rough.peak > OVERFULL * room:
+                relaxation.watch(rough, room=room)
+                self.price = FIRST_SHARE * least / room
         while True:
-            latest, bound = relaxation.round(self.price)
-            self.bound = max(self.bound, bound - (self.price * self.cap if self.price else 0))
+            latest = relaxation.round(self.price)
             fast, lean = relaxation.bracket(room)
-            if self.bound >= self.best * (1 - GAP):
-                return fast, lean
+            if latest.peak < OVERFULL * room or lean is not None or self.best < math.inf:
+                self.bound = max(self.bound, relaxation.bound() - (self.price * self.cap if self.price else 0))
+            is_beaten = self.bound >= self.best * (1 - GAP)
             if lean is None:
-                if not fast.peak or self.price * fast.peak >= LAST_SHARE * fast.seconds:
-                    return fast, None
+                if is_beaten or not fast.peak or self.price * fast.peak >= LAST_SHARE * fast.seconds:
+                    return None
                 relaxation.watch(latest, room=room)
-                self.price = max(self.price * GROWTH, FIRST_SHARE * fast.seconds / fast.peak)
+                # A first proposal that nearly fits needs only a small step.
+                growth = OVERFULL if len(relaxation.proposals) == 2 and latest.peak < OVERFULL * room else GROWTH
+                self.price = max(self.price * growth, FIRST_SHARE * fast.seconds / fast.peak)
                 continue
-            seconds = mixed_seconds(fast, lean, room) + max(fast.excused, lean.excused)
+            mixed = Blend(fast.picks[self.model.classes])
+            if fast is not lean:
+                mixed = blend(self.model, self.footprint, fast.picks, lean.picks, aim)
+            seconds = min(fast.seconds + mixed.extra, mixed_seconds(fast, lean, room)) + max(fast.excused, lean.excused)
             gaps.append(1 - self.bound / seconds if seconds else 0)
             is_stuck = len(gaps) > PATIENCE and gaps[-1] > gaps[-1 - PATIENCE] * (1 - PROGRESS)
             is_cheap = self.time_limit - self.budget.seconds < CHEAP_SECONDS
             goal = ROUNDING if self.is_small else FINE_GAP if is_cheap else GAP
-            if gaps[-1] <= goal or is_stuck or self.budget.is_spent:
-                return fast, lean
+            if is_stuck and gaps[-1] > GAP and relaxation.widen():
+                gaps, is_stuck = gaps[-1:], False
+            if gaps[-1] <= goal or is_stuck or is_beaten or self.budget.is_spent:
+                return mixed
             if fast is not lean:
                 relaxation.watch(fast, lean, room=room)
             saved = relaxation.held(fast) - relaxation.held(lean)
@@ -132,11 +144,11 @@ class _Search:
         self.model.forget()
         self.budget = Budget(self.time_limit)
         relaxation = self.relaxation = Relaxation(self.model, self.footprint, self.elimination, self.budget)
-        latest, _ = relaxation.round(0.0)
+        latest = relaxation.round(0.0)
         share = FIRST_SHARE
         while share < LAST_SHARE and latest.peak:
             relaxation.watch(latest)
-            latest, _ = relaxation.round(share * relaxation.proposals[1].seconds / latest.peak)
+            latest = relaxation.round(share * relaxation.proposals[1].seconds / latest.peak)
             share *= GROWTH
         distinct = {x.picks.tobytes(): x for x in sorted(relaxation.proposals, key=lambda x: (x.peak, x.seconds))}
         best = None
