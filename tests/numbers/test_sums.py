@@ -184,3 +184,17 @@ assert np.signbit(np.asarray(picked)).all() and float(total) == 992
 def test_bfloat16_is_widened_where_numpy_widens_it(function):
     x = np.array([256, 1, 3, 0], ml_dtypes.bfloat16)
     assert_same_bits(run(lambda x: function(x), x, layouts={"x": "x"}), function(x))
+
+
+@pytest.mark.parametrize("index", [slice(0, 2), [0, 1]])
+@pytest.mark.parametrize("is_number", [False, True])
+def test_add_at_takes_a_wider_term_as_it_is(index, is_number):
+    def added(x, term):
+        x = x.copy()
+        np.add.at(x, index, 4e38 if is_number else term)
+        return x
+
+    args = np.float32([-np.inf, -3e38, 1]), np.array([4e38, 4e38])
+    np.testing.assert_array_equal(
+        spmd.plan(added, *args, mesh="x=2", layouts={"x": "x"})(*args), added(*args), strict=True
+    )

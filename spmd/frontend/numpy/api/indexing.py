@@ -185,8 +185,13 @@ def _at(ufunc: np.ufunc, x: Any, index: Any, *operands: Any) -> None:
         write_out(x, None)
     if ufunc not in (np.add, np.subtract) or not np.can_cast(common_dtype(x, *operands), x.dtype, "same_kind"):
         return x.assign(recorder().call_without_rule(at_on_a_copy(ufunc), (x, index, *operands), {}))
+    # NumPy adds in the wider dtype, where a term may be finite that is not in that of `x`.
+    is_huge = type(term := operands[0]) is float and x.dtype.kind == "f" and abs(term) > float(np.finfo(x.dtype).max)
+    if (wide := np.dtype(float) if is_huge else common_dtype(x, term)) != x.dtype and x.dtype.kind in "fc":
+        _at(ufunc, widened := x.astype(wide), index, term)
+        return x.assign(widened.astype(x.dtype))
     parsed = _parse(x.shape, index)
-    sliced, total = parsed.sliced(x), _fitted(operands[0], parsed.picked_shape, x.dtype)
+    sliced, total = parsed.sliced(x), _fitted(term, parsed.picked_shape, x.dtype)
     if parsed.arrays and x.dtype.kind == "f" and not x.is_constant:
         # Adding a total of zero would turn the untouched negative zeros positive.
         added = ops.scatter_add(sliced, total if ufunc is np.add else -total, *parsed.arrays.values(), axis=parsed.axis)
