@@ -61,6 +61,13 @@ def comparable(x, axis):
     return x
 
 
+def copysign(x, y):
+    """The sign of a NaN that arithmetic makes depends on the order of the operands."""
+    if not RECORDER.get() and np.isnan(y).any():
+        raise DependsOnOrder
+    return np.copysign(x, y)
+
+
 def reduced(d, x, y):
     dims = axes(d, x)
     function, guard = d.choice(
@@ -133,7 +140,7 @@ def write(d, x, y):
     return x
 
 
-BINARY = [np.add, np.subtract, np.multiply, np.multiply, np.divide, np.divide, np.copysign, np.arctan2]
+BINARY = [np.add, np.subtract, np.multiply, np.multiply, np.divide, np.divide, copysign, np.arctan2]
 UNARY = [np.negative, np.abs, np.sqrt, np.reciprocal, np.sign, np.square, np.nan_to_num, np.floor, np.copy]
 COMPUTING = [
     reduced, reduced, reduced, multiplied,
