@@ -14,7 +14,6 @@ from spmd.mesh.cluster import Cluster
 from spmd.mesh.dialects import DIALECTS, Dialect
 from spmd.mesh.profiles import find_cluster, parse_bytes
 from spmd.planner.chosen import Chosen, Finish
-from spmd.planner.lower import lower
 from spmd.planner.problem import Assignment, Problem
 from spmd.planner.propagate import propagate
 from spmd.report.figures import memory_text
@@ -65,15 +64,12 @@ def choose(problem: Problem, goal: Goal, finish: Callable[[Assignment], Chosen],
 
 
 def choose_whole(problem: Problem, goal: Goal, finish: Finish) -> Chosen:
-    def finished(assignment: Assignment) -> Chosen:
-        return Chosen(lowered := lower(assignment, goal.cluster), finish(lowered), assignment=assignment)
-
     def searched(cap: int | None, seed: Assignment | None) -> Chosen:
         from spmd.planner.search.solve import search
 
         return search(problem, goal.cluster, cap, goal.time_limit, finish, goal.dialect, seed)
 
-    return choose(problem, goal, finished, searched)
+    return choose(problem, goal, lambda assignment: Chosen.of(assignment, goal.cluster, finish), searched)
 
 
 def best_of(found: Sequence[Chosen]) -> int:

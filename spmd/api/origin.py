@@ -26,10 +26,9 @@ from spmd.graph.ir import OUTSIDE, Graph, Layers
 from spmd.graph.patterns import Pattern
 from spmd.graph.tree import leaves, map_leaves, matching
 from spmd.mesh.process_mesh import ProcessMesh
-from spmd.planner.chosen import Chosen
+from spmd.planner.chosen import Chosen, unfused
 from spmd.planner.given import matched, pose
 from spmd.planner.layers import unrolled
-from spmd.planner.lower import lower
 from spmd.planner.pipeline.stages import Pipeline
 from spmd.planner.program import Program
 from spmd.rules.symbols import Symbolic, bound
@@ -81,13 +80,15 @@ class Origin:
         """This with each layer written out, and with arguments and results of its own."""
         if not self.traced.graph.layered:
             return self
-        rolled = self.at({}).chosen
-        assert rolled.assignment
-        assignment, layers = unrolled(rolled.assignment), next(iter(self.traced.graph.layered.values()))
-        graph, program = assignment.problem.graph, lower(assignment, rolled.lowered.cluster)
+        chosen, layers = self.at({}).chosen, next(iter(self.traced.graph.layered.values()))
+        assignment = chosen.assignment
+        assert assignment
+        if assignment.problem.graph.layered:
+            flat = Chosen.of(assignment := unrolled(assignment), chosen.lowered.cluster, self._finished)
+            chosen = replace(flat, lower_bound=chosen.lower_bound, cap=chosen.cap)
+        graph = assignment.problem.graph
         traced = replace(self.traced, graph=graph, results=_by_layer(self.traced.results, layers, graph.outputs))
         origin = Origin(self.function, self.names, traced, self.mesh, self._comm, self.fuses)
-        chosen = Chosen(program, self._finished(program, graph), rolled.lower_bound, rolled.cap)
         lowered = Lowered(graph, lambda: origin.communicator, chosen, assignment.problem)
         origin.first = Version(traced, lambda sizes: lowered)
         return origin
@@ -241,13 +242,15 @@ class FromFunction(Origin):
         graph, layouts = graph.with_sizes(sizes) if sizes else graph, (options.layouts, options.out_layouts)
         arguments = [name for name in graph.inputs if not name.startswith(OUTSIDE)]
         donated = frozenset(name for glob in self._donate for name in matching(glob, arguments))
-        finished = self._finished if fuses else lambda program, graph: program
+        finished = self._finished if fuses else unfused
         if options.pipeline:
             given = layouts, donated, self._held
             problem, chosen = choose_pipeline(graph, self.mesh, options.pipeline, *given, options.goal, finished)
         else:
             problem = pose(graph, self.mesh, *layouts, donated, self._held)
-            chosen = choose_whole(problem, options.goal, lambda x: finished(x, problem.graph))
+            chosen = choose_whole(problem, options.goal, finished)
+        if graph.layered and chosen.assignment and not chosen.assignment.problem.graph.layered:
+            problem = chosen.assignment.problem
         return Lowered(problem.graph, lambda: self.communicator, chosen, problem)
 
     def _trace_again(self, sizes: Mapping[str, int]) -> TracedFunction:

@@ -12,15 +12,13 @@ from spmd.graph.ir import Graph
 from spmd.graph.tree import map_leaves
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh
-from spmd.planner.chosen import Chosen
+from spmd.planner.chosen import Chosen, Finish, unfused
 from spmd.planner.given import pose
-from spmd.planner.lower import lower
 from spmd.planner.pipeline.parts import finished
 from spmd.planner.pipeline.placement import named_cuts, staged
 from spmd.planner.pipeline.stages import Pipeline, relocated, stage_meshes
 from spmd.planner.pipeline.tied import with_separate_totals
 from spmd.planner.problem import Assignment, Problem
-from spmd.planner.program import Program
 
 # A search sees the plan before it is cut. If a stage does not fit, it is asked this often for a leaner one.
 RETRIES, MARGIN = 3, 0.9
@@ -42,10 +40,10 @@ def choose_pipeline(
     donated: Collection[str],
     held: Mapping[str, DistAttr],
     goal: Goal,
-    finish: Callable[[Program, Graph], Program],
+    finish: Finish,
 ) -> tuple[Problem, Chosen]:
     """The problem is that of the first stage's mesh."""
-    first, cuts = stage_meshes(mesh, pipeline.axis)[0], named_cuts(graph, mesh, pipeline)
+    first = stage_meshes(mesh, pipeline.axis)[0]
 
     def moved(layout: Any) -> Any:
         is_alike = isinstance(layout, DistAttr) and {*layout.split_axes, *layout.partial} <= {*first.names}
@@ -58,12 +56,15 @@ def choose_pipeline(
     if any(x.mesh != first for side in (given.inputs, given.outputs, given.marks) for x in side.values()):
         raise Error(f"A pipeline chooses each value's stage itself. Give layouts on the axes of {first}.")
 
-    def cut(whole: Program, bound: float | None = None) -> Chosen:
-        lowered = staged(whole, mesh, pipeline, given.ties, cuts, cap or goal.cluster.memory)
-        return Chosen(lowered, finished(lowered, lambda part: finish(part, problem.graph)), bound, cap)
+    def cut(whole: Chosen, bound: float | None = None) -> Chosen:
+        assert whole.assignment
+        own = whole.assignment.problem
+        cuts = named_cuts(own.graph, mesh, pipeline)
+        lowered = staged(whole.lowered, mesh, pipeline, own.given.ties, cuts, cap or goal.cluster.memory)
+        return Chosen(lowered, finished(lowered, lambda part: finish(part, own.graph)), bound, cap, whole.assignment)
 
     searched = partial(_searched, problem, goal, cut)
-    return problem, choose(problem, goal, lambda assignment: cut(lower(assignment, goal.cluster)), searched)
+    return problem, choose(problem, goal, lambda x: cut(Chosen.of(x, goal.cluster, unfused)), searched)
 
 
 def _searched(
@@ -73,16 +74,16 @@ def _searched(
     from spmd.planner.search.solve import search
 
     def within(allowed: int | None, seconds: float) -> Chosen:
-        return search(problem, goal.cluster, allowed, seconds, lambda program: program, goal.dialect, seed)
+        return search(problem, goal.cluster, allowed, seconds, unfused, goal.dialect, seed)
 
     whole = within(None, goal.time_limit / (2 if cap else 1))
-    best = cut(whole.lowered, whole.lower_bound)
+    best = cut(whole, whole.lower_bound)
     for _ in range(RETRIES):
         if not cap or best.memory.peak_bytes <= cap:
             break
         allowed = int(whole.memory.peak_bytes * cap / best.memory.peak_bytes * MARGIN)
         whole = within(allowed, goal.time_limit / 2 / RETRIES)
-        best = min(best, cut(whole.lowered, best.lower_bound), key=lambda chosen: chosen.memory.peak_bytes)
+        best = min(best, cut(whole, best.lower_bound), key=lambda chosen: chosen.memory.peak_bytes)
         if whole.memory.peak_bytes > allowed:
             break
     return best

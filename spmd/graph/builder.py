@@ -69,7 +69,7 @@ class Builder(ABC):
         if len(self.nodes) >= MAX_NODES:
             raise Error(f"The function has more than {MAX_NODES} ops. Replace Python loops with array operations.")
         frozen = freeze(attrs)
-        loops = self.loops or self._around(inputs)
+        loops = self._around(inputs)
         kinds = op.result_types(tuple([self.types[var] for var in inputs]), frozen)
         results = tuple([self.new(kind, self.scans[loops[-1]].layers if loops else None) for kind in kinds])
         outputs, forward = tuple(result.variable for result in results), self.differentiating
@@ -84,13 +84,18 @@ class Builder(ABC):
 
     def _around(self, inputs: Sequence[Var]) -> tuple[int, ...]:
         """An op on a value that each layer has lies in a scan over those layers, with its like before it."""
-        if not self.layered or not (layers := next(filter(None, map(self.layered.get, inputs)), None)):
-            return ()
-        last = self.nodes[-1] if self.nodes else None
-        is_open = last and last.loops == (len(self.scans) - 1,) and last.backward == bool(self.differentiating)
+        layers = next(filter(None, map(self.layered.get, inputs)), None) if self.layered else None
+        if not layers or (self.loops and self.scans[self.loops[-1]].layers):
+            return self.loops
+        return self.over(layers)
+
+    def over(self, layers: Layers) -> tuple[int, ...]:
+        """The scans of an op that comes next, and runs for each of these layers."""
+        last, loops = self.nodes[-1] if self.nodes else None, (*self.loops, len(self.scans) - 1)
+        is_open = last and last.loops == loops and last.backward == bool(self.differentiating)
         if not (is_open and self.scans[-1] == Scan(layers.rounds, layers=layers)):
             self.scans.append(Scan(layers.rounds, layers=layers))
-        return (len(self.scans) - 1,)
+        return (*self.loops, len(self.scans) - 1)
 
     @contextmanager
     def inserting(self, position: int, loops: tuple[int, ...]) -> Iterator[None]:

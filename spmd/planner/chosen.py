@@ -7,16 +7,24 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
+from spmd.graph.ir import Graph
 from spmd.mesh.block import Shape
+from spmd.mesh.cluster import Cluster
 from spmd.planner.buckets import LARGEST_MEMBER
 from spmd.planner.costs import hop_seconds, total_seconds
+from spmd.planner.layers import lowerable
+from spmd.planner.lower import lower
 from spmd.planner.memory import Memory, memory_of
 from spmd.planner.problem import Assignment
 from spmd.planner.program import Compute, Move, Program, Repeat, walk
 from spmd.rules.ops.elementwise import copy
 
-# Makes the plan that runs from the lowered one, as local fusion does.
-Finish = Callable[[Program], Program]
+# Makes the program that runs from the lowered one and its graph, as local fusion does.
+Finish = Callable[[Program, Graph], Program]
+
+
+def unfused(program: Program, graph: Graph) -> Program:
+    return program
 
 
 @dataclass
@@ -27,8 +35,13 @@ class Chosen:
     program: Program
     lower_bound: float | None = None
     cap: int | None = None
-    # What it was lowered from, unless it was loaded or cut into stages.
+    # What it was lowered from, unless it was loaded.
     assignment: Assignment | None = None
+
+    @staticmethod
+    def of(assignment: Assignment, cluster: Cluster, finish: Finish) -> Chosen:
+        lowered = lower(assignment := lowerable(assignment), cluster)
+        return Chosen(lowered, finish(lowered, assignment.problem.graph), assignment=assignment)
 
     @cached_property
     def objective(self) -> float:

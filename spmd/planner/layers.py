@@ -17,6 +17,12 @@ def unrolled(assignment: Assignment) -> Assignment:
     return split(assignment, lambda layers: [(layer, assignment) for layer in layers.each()])
 
 
+def lowerable(assignment: Assignment) -> Assignment:
+    """Layers within a loop are written out: a pipeline cuts between them, and the loop carries each one's totals."""
+    graph = assignment.problem.graph
+    return unrolled(assignment) if graph.layered and any(node.loops[1:] for node in graph.nodes) else assignment
+
+
 def split(whole: Assignment, parts_of: Callable[[Layers], Parts]) -> Assignment:
     """A part of one layer is written out, with no scan."""
     parts = {layers: parts_of(layers) for layers in dict.fromkeys(whole.problem.graph.layered.values())}
@@ -25,22 +31,28 @@ def split(whole: Assignment, parts_of: Callable[[Layers], Parts]) -> Assignment:
     new, graph = _Split(whole), whole.problem.graph
     inputs = new.ends(graph.inputs, parts)
     for key in sorted({key for own in runs.values() for key in own}):
-        if (number := key[1]) == len(graph.scans):
+        if (number := key[-1]) == len(graph.scans):
             new.add(whole, runs[whole.problem][key], None, None, ())
         elif layers := (scan := graph.scans[number]).layers:
             for part, variant in parts[layers][:: -1 if scan.reverse else 1]:
                 new.add_scan(variant, runs[variant.problem].get(key, ()), scan, part)
+    for number, scan in enumerate(graph.scans):
+        new.carry_by_part(number, scan, parts)
     return new.finished(inputs, new.ends(graph.outputs, parts, len(graph.outputs)))
 
 
-def _runs(problem: Problem) -> dict[tuple[int, int], list[int]]:
-    """The choices of ops, by how many outside the scans come before, and by their scan. Those outside count as last."""
-    found: dict[tuple[int, int], list[int]] = {}
-    outside = 0
+def _runs(problem: Problem) -> dict[tuple[int, ...], list[int]]:
+    """The choices of ops, by how many outside the layers come before, and by their scan. Those outside count as last.
+
+    The arguments are resharded first of all, though in the scan that has the highest number.
+    """
+    found: dict[tuple[int, ...], list[int]] = {}
+    outside, scans = 0, problem.graph.scans
     for index, choice in enumerate(problem.choices):
         if choice.node:
-            found.setdefault((outside, choice.loops[0] if choice.loops else len(problem.graph.scans)), []).append(index)
-            outside += not choice.loops
+            number = choice.loops[-1] if choice.loops and scans[choice.loops[-1]].layers else len(scans)
+            found.setdefault((outside, bool(outside) or number != len(scans) - 1, number), []).append(index)
+            outside += number == len(scans)
     return found
 
 
@@ -64,7 +76,9 @@ class _Split:
         self.layered: dict[Var, Layers] = {}
         self.places: dict[tuple[int, Layers | None], int] = {}
         self.originals = dict(self.graph.originals)
-        self.nodes, self.calls, self.strategies, self.scans = list[Node](), list[Call](), list[Strategy](), list[Scan]()
+        self.nodes, self.calls, self.strategies = list[Node](), list[Call](), list[Strategy]()
+        # Loops keep their numbers. The old scans over layers are left empty.
+        self.scans = [Scan(1) if scan.layers else scan for scan in self.graph.scans]
 
     def var(self, var: Var, graph: Graph, layers: Layers | None, part: Layers | None) -> Var:
         if not (layers and part and graph.layered.get(var) == layers):
@@ -107,6 +121,14 @@ class _Split:
         if loops:
             self.scans.append(scan._replace(rounds=part.rounds, carries=tuple(carries), layers=part))
 
+    def carry_by_part(self, number: int, loop: Scan, parts: Mapping[Layers, Parts]) -> None:
+        carries = []
+        for carry in () if loop.layers else loop.carries:
+            layers = self.graph.layered.get(carry.current)
+            for part, _ in parts[layers] if layers else [(None, None)]:
+                carries.append(Carry(*(self.var(var, self.graph, layers, part) for var in carry)))
+        self.scans[number] = self.scans[number]._replace(carries=tuple(carries))
+
     def add(
         self,
         variant: Assignment,
@@ -130,7 +152,8 @@ class _Split:
             # An op of the backward pass keeps the place of the one that it serves.
             place = self.places.setdefault((node.place, part), len(self.places))
             rewrite = node.rewrite and (node.rewrite[0], outputs[0])
-            self.nodes.append(Node(node.op, inputs, outputs, attrs, node.source, node.backward, loops, rewrite, place))
+            around = (*node.loops[: -1 if layers else None], *loops)
+            self.nodes.append(Node(node.op, inputs, outputs, attrs, node.source, node.backward, around, rewrite, place))
             self.calls.append(call if attrs == node.attrs else Call(call.op, call.types, attrs, call.barred))
             self.strategies.append(variant.strategies[index])
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from spmd.graph.ir import Graph, Node, Var, mark_of
+from spmd.graph.ir import Graph, Layers, Node, Var, mark_of
 from spmd.graph.partials import calls_of
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh
@@ -60,10 +60,13 @@ class Problem:
         self.graph, self.mesh, self.given, self._calls = graph, mesh, given, calls
 
     @cached_property
+    def last_scans(self) -> dict[Layers | None, int]:
+        return {scan.layers: number for number, scan in enumerate(self.graph.scans)}
+
+    @cached_property
     def choices(self) -> tuple[Choice, ...]:
         """Arguments, ops, then results."""
         graph, given = self.graph, self.given
-        last_scans = {scan.layers: number for number, scan in enumerate(graph.scans)}
 
         def fixed(layout: DistAttr | None) -> Strategy | None:
             return None if layout is None else keeping(layout)
@@ -72,7 +75,7 @@ class Problem:
             layout = (given.inputs if is_input else given.outputs).get(name)
             reads, writes = ((), (var,)) if is_input else ((var,), ())
             layers, call = graph.layered.get(var), Call(identity, (graph.types[var],))
-            loops = (last_scans[layers],) if layers and not is_input else ()
+            loops = (self.last_scans[layers],) if layers and not is_input else ()
             return Choice(call, reads, writes, layers.rounds if layers else 1, fixed(layout), None, name, loops)
 
         ops = []

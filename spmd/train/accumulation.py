@@ -9,7 +9,7 @@ import numpy as np
 
 from spmd.errors import Error
 from spmd.frontend.numpy.layers import Rounds
-from spmd.frontend.numpy.scans import loop
+from spmd.frontend.numpy.scans import loop, zeros_like
 from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.reductions import accumulator
 from spmd.rules.ops.elementwise import cast
@@ -42,4 +42,4 @@ def summed(function: Callable[[Any], Any], batches: Any) -> Any:
         return map_leaves(lambda path, total: total + parts[path], totals), None
 
     # Only the shapes of this first call are used, so a plan drops its ops.
-    return loop(rounds, add, map_leaves(lambda _, x: np.zeros_like(x), one(np.int64(0))))[0]
+    return loop(rounds, add, map_leaves(lambda _, x: zeros_like(x), one(np.int64(0))))[0]

@@ -34,8 +34,8 @@ Batch = Mapping[str, Tensor]
 # By default a pipeline gets up to this many micro-batches for each stage, which keeps the bubble under a fifth.
 MICRO_BATCHES_PER_STAGE = 4
 FEWEST_SCANNED = 3
-# What planning a named strategy takes for each op.
-SECONDS_PER_OP = 3e-4
+# The seconds that planning a named strategy takes.
+PER_TRACED_OP, PER_LOWERED_OP = 3e-4, 6e-5
 
 
 class InUse(Mapping[str, Tensor]):
@@ -143,7 +143,7 @@ class TrainStep:
     def _planned_weights(self) -> dict[str, Weight]:
         """If all layers are trained alike, one entry stands for a parameter of each, and the layers are a scan."""
         model, layers = self.model, Layers(0, self.model.layers)
-        if model.layers < FEWEST_SCANNED or self.is_looped or self.recompute == "alternate":
+        if model.layers < FEWEST_SCANNED or self.recompute == "alternate":
             return model.weights()
         rolled = {Layers(0, 1).renamed(name, layers): x for name, x in model.resized(1, model.tied).weights().items()}
         for glob in self.optimizer.groups:
@@ -200,7 +200,8 @@ class TrainStep:
         room = (cap or math.inf) - saved_bytes(graph) / parallel.mesh.size
         alike = (x for x in named_strategies(parallel) if self.under(x).batch_shape == step.batch_shape)
         named = [x for x in alike if step._state_bytes(x) <= room]
-        if len(named) * len(graph.nodes) * SECONDS_PER_OP > (planning.get("time_limit") or DEFAULT_TIME_LIMIT):
+        seconds = len(graph.nodes) * PER_TRACED_OP + len(searched._shown.graph.nodes) * PER_LOWERED_OP
+        if len(named) * seconds > (planning.get("time_limit") or DEFAULT_TIME_LIMIT):
             return searched
         plans, too_large = [searched], list[object]()
         for strategy in (x for x in named if x.axes not in too_large):

@@ -12,7 +12,7 @@ import spmd
 from spmd.frontend.numpy.function import trace
 from spmd.mesh.cluster import Cluster, Device, Link
 from spmd.mesh.process_mesh import parse_mesh
-from spmd.planner.chosen import Chosen
+from spmd.planner.chosen import Chosen, unfused
 from spmd.planner.costs import op_seconds, total_seconds, work
 from spmd.planner.given import pose
 from spmd.planner.lower import lower
@@ -86,7 +86,7 @@ def emit(model, picks):
 
 
 def searched(problem, cluster, cap=None):
-    return search(problem, cluster, cap, 30.0, lambda plan: plan)
+    return search(problem, cluster, cap, 30.0, unfused)
 
 
 def least_over_legal_strategies(problem, cluster):
@@ -197,7 +197,7 @@ def recomputes(plan):
 
 def relaxed_bound(problem, cluster, cap):
     """What message passing alone proves, before anything clips it to the plan that was found."""
-    state = _Search(Model(problem, cluster), cap, 30.0, lambda plan: plan)
+    state = _Search(Model(problem, cluster), cap, 30.0, unfused)
     state.relaxation.is_exact = False
     state._converge(cap, cap)
     return state.bound

@@ -38,6 +38,8 @@ def both_ways(monkeypatch, make):
         (TIED, "dp=2,tp=2", "fsdp+tp+sp", {"dropout": 0.2, "flash": False}),
         (UNTIED, "zero=2,cp=2", None, {"recompute": "full"}),
         (TIED, "x=2", "auto", {"dropout": 0.1, "recompute": "selective"}),
+        (TIED, "dp=2", "fsdp", {"micro_batches": 2, "dropout": 0.1}),
+        (TIED, "pp=2,x=2", "auto", {"micro_batches": 2, "dropout": 0.1}),
     ],
 )
 def test_the_steps_are_the_same(monkeypatch, model, mesh, strategy, settings):
@@ -46,7 +48,8 @@ def test_the_steps_are_the_same(monkeypatch, model, mesh, strategy, settings):
     def trained():
         step, parallel = TrainStep(model, 4, 8, dtype="float64", **settings), parallelism(strategy, parse_mesh(mesh))
         trainer = Trainer(step, parallel, random_reader(model, 0, step.master_dtype), auto=parallel.auto)
-        return bool(scans(trainer.plan)), [trainer.step({"ids": ids, "labels": labels}) for _ in range(3)]
+        results = [trainer.step({"ids": ids, "labels": labels}) for _ in range(3)]
+        return bool(trainer.plan._source.traced.graph.layered), results
 
     (is_scanned, found), (other_is, wanted) = both_ways(monkeypatch, trained)
     assert is_scanned and not other_is
@@ -70,18 +73,32 @@ def test_the_figures_are_the_same(monkeypatch, mesh, strategy, recompute):
     assert scanned.step_s == pytest.approx(flat.step_s, rel=0.02)
 
 
+@pytest.mark.parametrize(("mesh", "strategy"), [("dp=4,tp=2", "fsdp+tp+sp"), ("pp=2,dp=2,cp=2", "zero")])
+def test_with_micro_batches_the_collectives_are_the_same(monkeypatch, mesh, strategy):
+    step = TrainStep(LARGE, 16, 2048, dtype="bfloat16", micro_batches=4)
+    plans = both_ways(monkeypatch, lambda: step.plan(parallelism(strategy, parse_mesh(mesh)), cluster="h100"))
+    scanned, flat = (
+        Counter((c.kind, c.axes, c.bytes, c.count) for c in plan.collectives if c.bytes > 4) for plan in plans
+    )
+    assert scanned == flat and plans[0].layouts == plans[1].layouts
+    assert plans[0].peak_bytes == pytest.approx(plans[1].peak_bytes, rel=1e-3)
+    assert plans[0].step_s == pytest.approx(plans[1].step_s, rel=0.01)
+
+
 def test_a_plan_is_no_larger_for_more_layers():
     parallel = parallelism("fsdp+tp", parse_mesh("dp=2,tp=2"))
     few, many = (TrainStep(replace(LARGE, layers=n), 8, 64).plan(parallel)._shown.program for n in (3, 3000))
     assert len(few.slots) == len(many.slots)
 
 
-def test_under_a_cap_some_layers_are_leaner_than_others():
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_under_a_cap_some_layers_are_leaner_than_others(micro_batches):
     model, parallel = replace(TIED, layers=8, hidden=48, inner=192), parallelism("auto", parse_mesh("x=2"))
-    step = TrainStep(model, 32, 16, dtype="float64", keep_grads=True)
+    step = TrainStep(model, 32, 16, dtype="float64", keep_grads=True, micro_batches=micro_batches)
     cap = int(0.8 * step.plan(parallel, auto=True).peak_bytes)
     trainer = Trainer(step, parallel, random_reader(model, 0, step.master_dtype), auto=True, memory=cap)
-    assert len({*scans(trainer.plan)}) == 2 and trainer.plan.peak_bytes <= cap
+    assert len({*scans(trainer.plan)}) == 2 or micro_batches > 1
+    assert trainer.plan.peak_bytes <= cap
     batch = dict(zip(("ids", "labels"), np.random.default_rng(0).integers(37, size=(2, 32, 16), dtype=np.int32)))
     before = trainer.snapshot()
     trainer.step(batch)

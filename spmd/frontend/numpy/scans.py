@@ -118,6 +118,14 @@ def through_layers(count: int, layer: Callable[[Tensor, Any], Tensor], x: Tensor
     return x
 
 
+def zeros_like(x: Tensor) -> Tensor:
+    """If `x` stands for an array in each of some layers, so does the result."""
+    if not (isinstance(x, Traced) and (tracer := current_tracer()) and (layers := tracer.layered.get(x.variable))):
+        return np.zeros_like(x)
+    with tracer.inserting(len(tracer.nodes), tracer.over(layers)):
+        return np.zeros_like(x)
+
+
 def sum_over_layers(function: Callable[[Tensor], Tensor], values: Sequence[Tensor]) -> Tensor:
     """The sum of `function(x)`. A value that stands for one array in each of some layers adds a term for each."""
     tracer, groups = current_tracer(), dict[Layers | None, list[Tensor]]()

@@ -37,7 +37,10 @@ class _Rewrite:
         problem, outputs = self.model.problem, {}
         for index, choice in enumerate(problem.choices):
             node = choice.node or Node(resharded, (), ())
-            self.like = Node(resharded, (), (), (), node.source, node.backward, choice.loops, place=node.place)
+            # What a layer's argument is resharded to before a loop, it is in a scan over the layers.
+            layers = None if choice.node or choice.reads else self.graph.layered.get(choice.writes[0])
+            loops = (problem.last_scans[layers],) if layers else choice.loops
+            self.like = Node(resharded, (), (), (), node.source, node.backward, loops, place=node.place)
             if not choice.writes:
                 outputs[choice.name] = self._result(index, choice.reads[0])
                 continue

@@ -138,7 +138,7 @@ def _layer_scans(problem: Problem) -> tuple[Array, Array]:
     """For each choice, where its scan over layers begins and ends, or -1."""
     begins, ends = np.full((2, len(problem.choices)), -1)
     for loops, group in itertools.groupby(enumerate(problem.choices), lambda pair: pair[1].loops):
-        if loops and problem.graph.scans[loops[0]].layers:
+        if loops and problem.graph.scans[loops[-1]].layers:
             indices = [index for index, _ in group]
             begins[indices], ends[indices] = indices[0], indices[-1] + 1
     return begins, ends

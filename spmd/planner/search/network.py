@@ -104,7 +104,7 @@ class Network:
 
         Not so in a loop, since each round sends its own.
         """
-        if not isinstance(self._scope(link.reader), Layers | None):
+        if self._scope(link.reader)[0]:
             return False
         is_last = self.decisions[link.target[0]].kind == CHOICE and not self.choices[link.reader].writes
         return link.reader > self._last_backward and (link.source[0] in self._backward or is_last)
@@ -124,15 +124,15 @@ class Network:
         """Those that each make this decision for themselves, if any do."""
         choice = self.decisions[decision].choice
         aliases = self.problem.aliases[choice] if self.decisions[decision].kind == CHOICE else (choice,)
-        scope, *others = {self._scope(alias) for alias in aliases}
-        return scope if isinstance(scope, Layers) and not others else None
+        scope, *others = {self._scope(alias)[1] for alias in aliases}
+        return None if others else scope
 
-    def _scope(self, index: int) -> object:
-        """The loops that a choice lies in. All scans over the same layers count as one."""
+    def _scope(self, index: int) -> tuple[tuple[int, ...], Layers | None]:
+        """The loops that a choice lies in, and its layers. All scans over the same layers count as one."""
         choice, graph = self.choices[index], self.problem.graph
-        if choice.loops:
-            return graph.scans[choice.loops[-1]].layers or choice.loops
-        return None if choice.reads else graph.layered.get(choice.writes[0])
+        if choice.loops and (layers := graph.scans[choice.loops[-1]].layers):
+            return choice.loops[:-1], layers
+        return choice.loops, None if choice.reads or choice.node else graph.layered.get(choice.writes[0])
 
     def _join(self, source: Port, uses: list[Use], var: Var) -> None:
         self.links += [Link(source, x.port, var, self.choices[x.reader].rounds, x.reader) for x in uses]

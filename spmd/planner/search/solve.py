@@ -9,7 +9,6 @@ from spmd.mesh.cluster import Cluster
 from spmd.mesh.dialects import Dialect
 from spmd.planner.chosen import Chosen, Finish
 from spmd.planner.layers import split
-from spmd.planner.lower import lower
 from spmd.planner.problem import Assignment, Problem
 from spmd.planner.search.assigning import assignment_of
 from spmd.planner.search.blending import Blend, blend
@@ -80,8 +79,7 @@ class _Search:
         if lean is not None:
             slim = assignment_of(model, lean)
             assignment = split(fast, lambda x: [(Layers(x.start, count), slim), (Layers(count, x.stop), fast)])
-        program = lower(assignment, model.cluster)
-        return Chosen(program, self.finish(program), assignment=assignment)
+        return Chosen.of(assignment, model.cluster, self.finish)
 
     def _fits(self, chosen: Chosen) -> bool:
         return self.cap == math.inf or chosen.memory.peak_bytes <= self.cap
