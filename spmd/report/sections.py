@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import heapq
 import itertools
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
+from spmd.graph.repeats import numbered, repeats
 from spmd.planner.program import Compute
 from spmd.report.names import layer_of
 from spmd.report.view import View
 
-# A fold must hide this many rows. Only the most common distances between equal rows are tried as its length.
-LEAST_HIDDEN, LENGTHS_TRIED = 8, 128
+# A fold must hide this many rows.
+LEAST_HIDDEN = 8
 LONGEST_PLAIN = 300
 
 
@@ -37,7 +34,7 @@ def sections_of(view: View) -> list[Section]:
     phases, layers = _phases(view), _layers(view)
     stages = [view.stages.get(row.home) for row in view.rows]
     sections, done = [], 0
-    folds = sorted(_aligned(*repeat, layers) for repeat in _repeats(_tokens(view, phases)))
+    folds = sorted(_aligned(*repeat, layers) for repeat in repeats(_tokens(view, phases), LEAST_HIDDEN))
     for fold in [*folds, Section(len(phases), 0)]:
         stretch = range(done, fold.first)
         for _, group in itertools.groupby(
@@ -73,45 +70,11 @@ def _layers(view: View) -> list[str | None]:
 
 
 def _tokens(view: View, phases: Sequence[str]) -> list[int]:
-    slots, numbers = view.program.slots, dict[object, int]()
-    keys = (
+    slots = view.program.slots
+    return numbered(
         (row.name, row.step.source, phase, row.loops, *(slots[x].layout for x in row.step.reads + row.step.writes))
         for row, phase in zip(view.rows, phases)
     )
-    return [numbers.setdefault(key, len(numbers)) for key in keys]
-
-
-def _repeats(tokens: Sequence[int]) -> Iterator[tuple[int, int, int]]:
-    """The start, period and stop of repeats that do not overlap, those that hide the most rows first."""
-    seen: dict[int, int] = {}
-    distances: Counter[int] = Counter()
-    for index, token in enumerate(tokens):
-        if token in seen:
-            distances[index - seen[token]] += 1
-        seen[token] = index
-    array, free = np.array(tokens), np.ones(len(tokens), bool)
-    heap: list[tuple[int, int, int, int]] = []
-
-    def offer(length: int, start: int, stop: int) -> None:
-        if (hidden := ((stop - start) // length - 1) * length) >= LEAST_HIDDEN:
-            heapq.heappush(heap, (-hidden, length, start, stop))
-
-    for length, _ in distances.most_common(LENGTHS_TRIED):
-        for start, stop in _runs(array[length:] == array[:-length], max(length, LEAST_HIDDEN)):
-            offer(length, start, stop + length)
-    while heap:
-        _, length, start, stop = heapq.heappop(heap)
-        if free[start:stop].all():
-            free[start:stop] = False
-            yield start, length, stop
-        else:
-            for begin, end in _runs(free[start:stop], 2 * length):
-                offer(length, start + begin, start + end)
-
-
-def _runs(flags: np.ndarray, least: int) -> list[list[int]]:
-    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2)
-    return edges[edges[:, 1] - edges[:, 0] >= least].tolist()
 
 
 def _aligned(start: int, length: int, stop: int, layers: Sequence[str | None]) -> Section:

@@ -53,7 +53,7 @@ def test_threads_are_counted_from_the_cpu_set_and_not_from_the_host():
     program = f"""
 import os
 for name in {THREAD_VARIABLES}: os.environ.pop(name, None)
-os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 os.cpu_count = lambda: 64
 {SUM}
 import threadpoolctl

@@ -12,7 +12,7 @@ import pytest
 
 import spmd
 from spmd.planner.program import Compute, Move
-from spmd.planner.search import repeats
+from spmd.planner.search import network
 from spmd.train.defaults import PRESETS
 from spmd.train.hub.sources import ARCHITECTURES, find_model
 from spmd.train.model import Config
@@ -129,7 +129,7 @@ def test_the_bound_from_folded_layers_holds_for_a_search_that_does_not_fold(monk
     args, function = residual_args(10), spmd.grad(residual_loss)
     cap = share and share * spmd.plan(function, *args, mesh="x=2", auto=True).peak_bytes
     folded = spmd.plan(function, *args, mesh="x=2", auto=True, memory=cap)
-    monkeypatch.setattr(repeats, "LARGE", 10**6)
+    monkeypatch.setattr(network, "LARGE", 10**6)
     assert 0.9 * folded.objective_s < folded.lower_bound_s
     assert folded.lower_bound_s <= spmd.plan(function, *args, mesh="x=2", auto=True, memory=cap).objective_s
 

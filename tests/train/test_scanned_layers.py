@@ -77,9 +77,7 @@ def test_the_figures_are_the_same(monkeypatch, mesh, strategy, recompute):
 def test_with_micro_batches_the_collectives_are_the_same(monkeypatch, mesh, strategy):
     step = TrainStep(LARGE, 16, 2048, dtype="bfloat16", micro_batches=4)
     plans = both_ways(monkeypatch, lambda: step.plan(parallelism(strategy, parse_mesh(mesh)), cluster="h100"))
-    scanned, flat = (
-        Counter((c.kind, c.axes, c.bytes, c.count) for c in plan.collectives if c.bytes > 4) for plan in plans
-    )
+    scanned, flat = (Counter((c.kind, c.axes, c.bytes, c.count) for c in x.collectives if c.bytes > 4) for x in plans)
     assert scanned == flat and plans[0].layouts == plans[1].layouts
     assert plans[0].peak_bytes == pytest.approx(plans[1].peak_bytes, rel=1e-3)
     assert plans[0].step_s == pytest.approx(plans[1].step_s, rel=0.01)

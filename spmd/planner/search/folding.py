@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from spmd.graph.repeats import numbered
 from spmd.planner.search.network import CHOICE, Link, Network
-from spmd.planner.search.repeats import numbered
 
 
 class Bundle(NamedTuple):

@@ -14,11 +14,14 @@ second run of its op, or from the argument that it is. Decisions with nothing to
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
+from functools import lru_cache
 from typing import NamedTuple
 
 from spmd.graph.ir import Layers, Var
+from spmd.graph.repeats import numbered, repeats
 from spmd.planner.problem import Problem
-from spmd.planner.search.repeats import roles_of
+from spmd.rules.strategies import Call
 
 CHOICE, AGAIN, SHARED, KEPT, LATE = "choice", "again", "shared", "kept", "late"
 # An op's ports are its operands, then its results. Other decisions have port 0, and LATE has these two for its sources.
@@ -241,6 +244,8 @@ class Network:
 
 
 LONGEST_CHAIN = 24
+# Smaller graphs are searched as they are. A repeat must have this many rounds, and save this many ops.
+LARGE, FEWEST_ROUNDS, FEWEST_SAVED = 100, 3, 16
 
 
 def recomputable(problem: Problem, roles: list[int]) -> set[Var]:
@@ -278,3 +283,32 @@ def recomputable(problem: Problem, roles: list[int]) -> set[Var]:
                 found.add(var)
                 chains[var] = chain
     return found
+
+
+@lru_cache(maxsize=1 << 12)
+def _likeness(call: Call) -> Hashable:
+    """All that strategies and their costs depend on. Attributes such as a random key are not part of it."""
+    return call.op, call.types, call.results, call.flops_per_point, repr([x.rule for x in call.signatures])
+
+
+def roles_of(problem: Problem) -> list[int]:
+    """A number for each choice, the same for those that are alike and in the same place in their layers."""
+    choices = problem.choices
+    if len(problem.graph.nodes) < LARGE or problem.graph.layered:
+        return list(range(len(choices)))
+    likenesses = {call: _likeness(call) for call in {choice.call for choice in choices}}
+    numbers = dict(zip(likenesses, numbered(likenesses.values())))
+    tokens = numbered(
+        (numbers[x.call], x.fixed, *((x.node.source, x.node.backward, x.node.loops) if x.node else (x.reads, x.writes)))
+        for x in choices
+    )
+    roles: list[Hashable] = [*range(len(tokens))]
+    for start, period, stop in repeats(tokens, FEWEST_SAVED, FEWEST_ROUNDS):
+        stop -= (stop - start) % period
+        roles[start:stop] = roles[start : start + period] * ((stop - start) // period)
+    for index, choice in enumerate(choices):
+        if choice.node is None:
+            ends = problem.readers[choice.writes[0]] if choice.writes else [problem.makers[choice.reads[0]]]
+            around = tuple((roles[other] if choices[other].node else None, slot) for other, slot in ends)
+            roles[index] = numbers[choice.call], choice.fixed, bool(choice.writes), around
+    return numbered(roles)

@@ -16,7 +16,7 @@ from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import DimLayout, Factor, canonical, is_whole, size_of
 from spmd.mesh.process_mesh import Axes, ProcessMesh
 from spmd.planner.problem import Choice, Problem
-from spmd.planner.search.repeats import LARGE
+from spmd.planner.search.network import LARGE
 from spmd.rules.ops.elementwise import identity
 from spmd.rules.strategies import Call, Strategy, axis_orders, completions, disjoint_choices
 from spmd.rules.value import TensorType
