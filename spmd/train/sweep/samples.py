@@ -212,18 +212,19 @@ class Samples:
 
     def _plan_whole(self, sizes: tuple[int, ...], sharding: str, recompute: str, layers: int) -> Lowered:
         step = self._step(layers, self.question.batch, self.question.model.tied, recompute=recompute)
-        return step.plan(self._parallel(sharding, sizes), cluster=self.question.cluster)._lowered
+        return step.plan(self._parallel(sharding, sizes), cluster=self.question.cluster)._shown
 
     def without_loop(self, layout: Layout, mesh: ProcessMesh) -> Costs:
         """One micro-batch and one stage, where gradients are reduced while the backward pass goes on."""
-        layers, period = self.question.model.layers, 2 if layout.recompute == "alternate" else 1
-        counts = [layers] if layers <= 2 * period else [period + layers % period, 2 * period + layers % period]
-        figures = []
+        layers, figures = self.question.model.layers, []
+        # Layers that alternate are no scan, so their figures follow from those of one pair and of two.
+        counts = [2 + layers % 2, 4 + layers % 2] if layout.recompute == "alternate" and layers > 4 else [layers]
         for count in counts:
             lowered = self._whole(mesh.shape, layout.sharding, layout.recompute, count)
             timeline = timeline_of(relocated_plan(lowered.program, mesh))
-            figures.append(np.array([timeline.seconds, timeline.exposed, *_peaks(lowered, count)]))
-        seconds, exposed, *peaks = figures[-1] + (figures[-1] - figures[0]) * (layers - counts[-1]) / period
+            peaks = _peaks(lowered, count) if counts[1:] else [lowered.memory.peak_bytes]
+            figures.append(np.array([timeline.seconds, timeline.exposed, *peaks]))
+        seconds, exposed, *peaks = figures[-1] + (figures[-1] - figures[0]) * (layers - counts[-1]) / 2
         return Costs(float(seconds), int(max(peaks)), 0.0, max(float(exposed), 0.0))
 
 
