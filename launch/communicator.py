@@ -19,9 +19,9 @@ from spmd.launch.consistency import ConsistencyChecks
 from spmd.launch.window import Window, wait
 from spmd.mesh.block import Array
 from spmd.mesh.pieces import chunks
-from spmd.runtime.collectives import in_chunks, reduce_scatter
+from spmd.runtime.collectives import Blocks, Message, in_chunks, scatter_totals
 from spmd.runtime.commands import IMMEDIATE, CommandBuffer
-from spmd.runtime.communicator import Blocks, Message
+from spmd.runtime.communicator import Communicator
 
 BYTES_IN_FLIGHT = 4 << 20
 # Within a host, MPI's own messages and all-reduce win only while latency dominates.
@@ -51,9 +51,9 @@ class Packet(NamedTuple):
             yield packed[end - x.nbytes : end].view(x.dtype).reshape(x.shape)
 
 
-class MpiCommunicator:
+class MpiCommunicator(Communicator):
     def __init__(self, comm: MPI.Intracomm) -> None:
-        self.checks = ConsistencyChecks(comm)
+        self.checks: ConsistencyChecks = ConsistencyChecks(comm)
         self.checks.introduce(_versions(), "Install the same versions on every host.")
         # A duplicate keeps our messages apart from the user's.
         self.comm, self.lock = comm.Dup(), threading.RLock()
@@ -146,7 +146,7 @@ class MpiCommunicator:
         wait(requests, self._is_crowded, may_nap=is_light)
         sync()
 
-    def all_reduce(
+    def combine(
         self, group: tuple[int, ...], parts: Blocks, totals: Blocks, reduction: str, commands: CommandBuffer = IMMEDIATE
     ) -> None:
         part, total = commands.flat(parts[self.rank]), totals[self.rank].reshape(-1)
@@ -161,7 +161,7 @@ class MpiCommunicator:
         shares = {rank: slice(*ends) for rank, ends in zip(group, itertools.pairwise(edges))}
         own, others = total[shares[self.rank]], [rank for rank in group if rank != self.rank]
         outgoing = {self.rank: {rank: [part[share]] for rank, share in shares.items()}}
-        reduce_scatter(self, outgoing, {self.rank: [own]}, reduction, commands)
+        scatter_totals(self.exchange, outgoing, {self.rank: [own]}, reduction, commands)
         self.exchange(
             [Message(self.rank, rank, own) for rank in others],
             [Message(rank, self.rank, total[shares[rank]]) for rank in others],

@@ -9,7 +9,7 @@ import numpy as np
 from mpi4py import MPI
 
 from spmd.launch.environment import cpu_set
-from spmd.runtime.communicator import CHUNK_BYTES
+from spmd.runtime.collectives import CHUNK_BYTES
 
 
 class Window:

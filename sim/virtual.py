@@ -9,15 +9,14 @@ from collections.abc import Sequence
 from spmd.errors import Error
 from spmd.mesh.block import Array
 from spmd.mesh.reductions import REDUCTIONS, accumulator
+from spmd.runtime.collectives import Blocks, Message
 from spmd.runtime.commands import IMMEDIATE, CommandBuffer
-from spmd.runtime.communicator import Blocks, Message
+from spmd.runtime.communicator import Communicator
 
 MAX_VIRTUAL_RANKS = 1024
 
 
-class VirtualCommunicator:
-    checks = None
-
+class VirtualCommunicator(Communicator):
     def __init__(self, ranks: Sequence[int]) -> None:
         if len(ranks) > MAX_VIRTUAL_RANKS:
             raise Error(
@@ -44,7 +43,7 @@ class VirtualCommunicator:
             commands.call(self._count, sender, receiver, place.nbytes)
         assert not any(in_flight.values()), "a message has no receiver"
 
-    def all_reduce(
+    def combine(
         self, group: tuple[int, ...], parts: Blocks, totals: Blocks, reduction: str, commands: CommandBuffer = IMMEDIATE
     ) -> None:
         commands.call(self._ring, group, parts, totals, reduction)

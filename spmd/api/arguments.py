@@ -14,7 +14,8 @@ from spmd.mesh.dist_attr import DistAttr
 from spmd.rules.symbols import Symbolic, is_symbolic
 from spmd.runtime.arrays import Borrowed, ShardedArray, blocks_of, moved
 from spmd.runtime.binding import SMALL
-from spmd.runtime.communicator import Blocks, Communicator
+from spmd.runtime.collectives import Blocks
+from spmd.runtime.communicator import Communicator
 
 
 def refuse_other_names(traced: TracedFunction, given: Mapping[str, Any]) -> None:

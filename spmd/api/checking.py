@@ -21,7 +21,7 @@ from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reductions import DType, accumulator, is_float
 from spmd.planner.program import Compute, Move, Repeat
 from spmd.runtime.arrays import ShardedArray, gathered_on, scattered_from
-from spmd.runtime.communicator import Blocks
+from spmd.runtime.collectives import Blocks
 from spmd.runtime.executor import Executor
 from spmd.sim.compare import mismatch, relative_error, tolerance
 

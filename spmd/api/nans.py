@@ -11,7 +11,8 @@ from spmd.errors import Error
 from spmd.mesh.block import Array
 from spmd.mesh.reductions import is_float
 from spmd.planner.program import Compute, Move, Program, Repeat, Step, walk
-from spmd.runtime.communicator import Blocks, Communicator, summed
+from spmd.runtime.collectives import Blocks
+from spmd.runtime.communicator import Communicator, summed
 from spmd.runtime.executor import Executor
 
 DEBUG_NANS = "SPMD_DEBUG_NANS"

@@ -40,7 +40,8 @@ from spmd.report.trace import write_trace
 from spmd.report.view import View
 from spmd.runtime.arrays import ShardedArray, give_up, overwrite, own_blocks
 from spmd.runtime.binding import Watch
-from spmd.runtime.communicator import Blocks, Communicator, Turn
+from spmd.runtime.collectives import Blocks
+from spmd.runtime.communicator import Communicator, Turn
 from spmd.runtime.executor import Executor
 
 UNEQUAL = (

@@ -10,7 +10,8 @@ import numpy as np
 from spmd.api.arguments import blocks_for
 from spmd.planner.program import Program
 from spmd.runtime.arrays import ShardedArray, is_lent, moved, new_serials, own_blocks
-from spmd.runtime.communicator import Blocks, Communicator
+from spmd.runtime.collectives import Blocks
+from spmd.runtime.communicator import Communicator
 
 
 class Ports:

@@ -81,5 +81,5 @@ class Stopwatch:
         (rank,), total = self.communicator.ranks, np.empty_like(own)
         with self.communicator.lock:
             require_same(self.communicator, "the sum of a profile")
-            self.communicator.all_reduce(tuple(self.program.mesh.ranks), {rank: own}, {rank: total}, reduction)
+            self.communicator.combine(tuple(self.program.mesh.ranks), {rank: own}, {rank: total}, reduction)
         return total

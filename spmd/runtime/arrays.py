@@ -20,8 +20,8 @@ from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reductions import DType
 from spmd.mesh.reshard import plan_reshard
 from spmd.runtime.buffers import Loan
-from spmd.runtime.collectives import Leg, carry_out
-from spmd.runtime.communicator import Blocks, Communicator
+from spmd.runtime.collectives import Blocks, Leg
+from spmd.runtime.communicator import Communicator
 
 SAME_ARRAYS = "Every rank must use the same results in the same order; a set's order differs between processes."
 
@@ -268,7 +268,7 @@ def reshard_blocks(
         for hop in hops:
             ranks = [rank for rank in communicator.ranks if rank in hop.target.mesh]
             sources, blocks = blocks, {rank: np.empty(hop.target.block(rank).shape, dtype) for rank in ranks}
-            carry_out([Leg(hop, sources, blocks)], communicator, cluster)
+            communicator.carry_out([Leg(hop, sources, blocks)], cluster)
     return blocks
 
 

@@ -13,9 +13,9 @@ from spmd.mesh.pieces import shared_pieces, view
 from spmd.planner.program import Compute, Move, Program, Repeat, Step, walk
 from spmd.rules.op import Site
 from spmd.runtime.backend import Backend, Calls
-from spmd.runtime.collectives import Leg, carry_out
+from spmd.runtime.collectives import Blocks, Leg
 from spmd.runtime.commands import IMMEDIATE, Action, CommandBuffer
-from spmd.runtime.communicator import Blocks, Communicator
+from spmd.runtime.communicator import Communicator
 
 # Called after each step, in a loop too, with a slot that it wrote and that slot's blocks.
 Watch = Callable[[Compute | Move, int, Blocks], None]
@@ -155,7 +155,7 @@ class Binder:
 
     def _move(self, moves: list[Move], commands: CommandBuffer) -> None:
         legs = [Leg(move.hop, self.blocks(move.reads[0]), self.blocks(move.writes[0])) for move in moves]
-        carry_out(legs, self.communicator, self.program.cluster, commands)
+        self.communicator.carry_out(legs, self.program.cluster, commands)
 
     def _site(self, step: Compute, rank: int) -> Site:
         sides = [[self.program.slots[slot] for slot in side] for side in (step.reads, step.writes)]

@@ -1,9 +1,9 @@
-"""Carries out hops on a communicator. All that depends on the layouts is worked out once, into commands."""
+"""Collectives as messages between pairs of ranks. All that depends on the layouts is worked out once."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -15,10 +15,29 @@ from spmd.mesh.hops import Hop
 from spmd.mesh.pieces import chunks, shared_pieces, view
 from spmd.mesh.reductions import REDUCTIONS, accumulator, neutral
 from spmd.mesh.routes import routes
-from spmd.runtime.commands import IMMEDIATE, CommandBuffer
-from spmd.runtime.communicator import CHUNK_BYTES, Blocks, Communicator, Message
+from spmd.runtime.commands import CommandBuffer
 
 _routes = lru_cache(maxsize=1 << 10)(routes)
+# One array for each of this process's ranks that takes part.
+Blocks = Mapping[int, Array]
+# Messages are cut into chunks, which keeps counts below MPI's 2**31 and packed copies in cache.
+CHUNK_BYTES = 1 << 19
+
+
+class Message(NamedTuple):
+    """`array` is the sender's data, or the receiver's place for it. Either may be strided.
+
+    A receiver of at most a chunk may give `take`. It is handed the data where it arrives, to put calls on the
+    command buffer that read it there, and `array` gives only its shape and dtype.
+    """
+
+    sender: int
+    receiver: int
+    array: Array
+    take: Callable[[Array], None] | None = None
+
+
+Exchange = Callable[[Sequence[Message], Sequence[Message], CommandBuffer], None]
 
 
 class Leg(NamedTuple):
@@ -29,24 +48,15 @@ class Leg(NamedTuple):
     targets: Blocks
 
 
-def carry_out(
-    legs: Sequence[Leg], communicator: Communicator, cluster: Cluster, commands: CommandBuffer = IMMEDIATE
-) -> None:
-    """Several legs share their messages. They must agree in kind, mesh, axes, dtype and reduction."""
+def groups(legs: Sequence[Leg], commands: CommandBuffer) -> Iterator[tuple[int, ...]]:
+    """The ranks that reduce together with one of this process's. Each group may use the same scratch memory."""
     hop = legs[0].hop
-    if hop.is_local:
-        for leg in legs:
-            _local(leg, commands)
-    elif hop.kind in ("all_reduce", "reduce_scatter"):
-        reduce = _all_reduce if hop.kind == "all_reduce" else _reduce_scatter
-        for group in sorted({hop.source.mesh.group(rank, hop.axes) for rank in legs[0].targets}):
-            with commands.scope():
-                reduce(legs, group, communicator, commands)
-    else:
-        _direct(legs, communicator, cluster, commands)
+    for group in sorted({hop.source.mesh.group(rank, hop.axes) for rank in legs[0].targets}):
+        with commands.scope():
+            yield group
 
 
-def _local(leg: Leg, commands: CommandBuffer) -> None:
+def local(leg: Leg, commands: CommandBuffer) -> None:
     source, target = leg.hop.source, leg.hop.target
     # Where replicas become parts of a sum or a product, only the first may count.
     counted_once = [a for a in target.partial if a not in source.partial + source.split_axes]
@@ -60,10 +70,13 @@ def _local(leg: Leg, commands: CommandBuffer) -> None:
             commands.copy(view(leg.sources[rank], piece.source), view(block, piece.target))
 
 
-def _direct(legs: Sequence[Leg], communicator: Communicator, cluster: Cluster, commands: CommandBuffer) -> None:
+def direct(
+    legs: Sequence[Leg], ranks: Sequence[int], cluster: Cluster, commands: CommandBuffer
+) -> tuple[list[Message], list[Message]]:
+    """Copies what these ranks keep, and returns what they send and what they receive."""
     sends, receives, kept = [], [], []
     for hop, sources, targets in legs:
-        for a, b, piece in _routes(hop, tuple(communicator.ranks), cluster):
+        for a, b, piece in _routes(hop, tuple(ranks), cluster):
             if a == b:
                 kept.append((view(sources[a], piece.source), view(targets[a], piece.target)))
                 continue
@@ -72,38 +85,40 @@ def _direct(legs: Sequence[Leg], communicator: Communicator, cluster: Cluster, c
             if b in targets:
                 receives.append(Message(a, b, view(targets[b], piece.target)))
     commands.copy_each(kept)
-    communicator.exchange(sends, receives, commands)
+    return sends, receives
 
 
-def _all_reduce(
-    legs: Sequence[Leg], group: tuple[int, ...], communicator: Communicator, commands: CommandBuffer
+def all_reduce(
+    legs: Sequence[Leg],
+    group: tuple[int, ...],
+    exchange: Exchange,
+    combine: Callable[..., None],
+    commands: CommandBuffer,
 ) -> None:
     reduction, here = legs[0].hop.source.reduction, [rank for rank in group if rank in legs[0].targets]
     if len(group) == 2:
         # Swapping whole parts moves no more bytes than scattering and gathering, in half the steps.
         wholes = {rank: {to: [leg.sources[rank] for leg in legs] for to in group} for rank in here}
-        reduce_scatter(
-            communicator, wholes, {rank: [leg.targets[rank] for leg in legs] for rank in here}, reduction, commands
+        scatter_totals(
+            exchange, wholes, {rank: [leg.targets[rank] for leg in legs] for rank in here}, reduction, commands
         )
         return
     if len(legs) == 1:
-        communicator.all_reduce(group, legs[0].sources, legs[0].targets, reduction, commands)
+        combine(group, legs[0].sources, legs[0].targets, reduction, commands)
         return
     parts, totals = {}, {}
     for rank in here:
         sources = tuple(leg.sources[rank] for leg in legs)
         parts[rank], totals[rank] = commands.scratch((2, sum(x.size for x in sources)), sources[0].dtype)
         commands.call(np.concatenate, sources, None, parts[rank])
-    communicator.all_reduce(group, parts, totals, reduction, commands)
+    combine(group, parts, totals, reduction, commands)
     for rank, total in totals.items():
         targets = [leg.targets[rank] for leg in legs]
         ends = itertools.accumulate(x.size for x in targets)
         commands.copy_each([(total[end - x.size : end], x.reshape(-1)) for x, end in zip(targets, ends)])
 
 
-def _reduce_scatter(
-    legs: Sequence[Leg], group: tuple[int, ...], communicator: Communicator, commands: CommandBuffer
-) -> None:
+def reduce_scatter(legs: Sequence[Leg], group: tuple[int, ...], exchange: Exchange, commands: CommandBuffer) -> None:
     here = [rank for rank in group if rank in legs[0].targets]
     pieces = {
         rank: [(leg, x) for leg in legs for x in shared_pieces(leg.hop.source.block(rank), leg.hop.target.block(rank))]
@@ -111,7 +126,7 @@ def _reduce_scatter(
     }
     parts = {a: {b: [view(leg.sources[a], x.source) for leg, x in pieces[b]] for b in group} for a in here}
     totals = {rank: [view(leg.targets[rank], x.target) for leg, x in pieces[rank]] for rank in here}
-    reduce_scatter(communicator, parts, totals, legs[0].hop.source.reduction, commands)
+    scatter_totals(exchange, parts, totals, legs[0].hop.source.reduction, commands)
 
 
 class _Total:
@@ -146,8 +161,8 @@ def in_chunks(arrays: Sequence[Array]) -> Iterator[list[Array]]:
         yield packet
 
 
-def reduce_scatter(
-    communicator: Communicator,
+def scatter_totals(
+    exchange: Exchange,
     parts: Mapping[int, Mapping[int, Sequence[Array]]],
     totals: Mapping[int, Sequence[Array]],
     reduction: str,
@@ -166,4 +181,4 @@ def reduce_scatter(
                 for own, place in zip(due[rank, rank], places[rank][turn]):
                     take = partial(_Total(rank, own, place, others, reduction, commands).take, count=count)
                     receives += [Message(other, rank, place, take) for other in others]
-            communicator.exchange(sends, receives, commands)
+            exchange(sends, receives, commands)

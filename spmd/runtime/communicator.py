@@ -3,34 +3,22 @@
 from __future__ import annotations
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from spmd.errors import Error
 from spmd.mesh.block import Array
+from spmd.mesh.cluster import Cluster
 from spmd.mesh.process_mesh import ProcessMesh
+from spmd.runtime import collectives
+from spmd.runtime.collectives import Blocks, Leg, Message
 from spmd.runtime.commands import IMMEDIATE, CommandBuffer
 
-# One array for each of this process's ranks that takes part.
-Blocks = Mapping[int, Array]
-# Messages are cut into chunks, which keeps counts below MPI's 2**31 and packed copies in cache.
-CHUNK_BYTES = 1 << 19
-
-
-class Message(NamedTuple):
-    """`array` is the sender's data, or the receiver's place for it. Either may be strided.
-
-    A receiver of at most a chunk may give `take`. It is handed the data where it arrives, to put calls on the
-    command buffer that read it there, and `array` gives only its shape and dtype.
-    """
-
-    sender: int
-    receiver: int
-    array: Array
-    take: Callable[[Array], None] | None = None
+NAMED = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all")
 
 
 class ConsistencyChecks(Protocol):
@@ -51,30 +39,54 @@ class ConsistencyChecks(Protocol):
         """The first of `count` new numbers, which are the same on all ranks."""
 
 
-class Communicator(Protocol):
+class Communicator(ABC):
+    """The named collectives are built from `exchange`, unless a communicator has its own.
+
+    Each takes legs that share their messages, and so agree in mesh, axes, dtype and reduction.
+    """
+
+    # The ranks that run in this process: one under MPI, all of them when simulated.
+    ranks: Sequence[int]
+    # None if all the ranks are in this process, and so cannot disagree.
+    checks: ConsistencyChecks | None = None
     # One thread at a time moves data, or runs a plan in its arena.
     lock: threading.RLock
 
-    @property
-    def checks(self) -> ConsistencyChecks | None:
-        """None if all the ranks are in this process, and so cannot disagree."""
-
-    @property
-    def ranks(self) -> Sequence[int]:
-        """The ranks that run in this process: one under MPI, all of them when simulated."""
-
+    @abstractmethod
     def exchange(
         self, sends: Sequence[Message], receives: Sequence[Message], commands: CommandBuffer = IMMEDIATE
     ) -> None:
         """Delivers the messages. Between two ranks they match in order, and in shape."""
 
-    def all_reduce(
+    @abstractmethod
+    def combine(
         self, group: tuple[int, ...], parts: Blocks, totals: Blocks, reduction: str, commands: CommandBuffer = IMMEDIATE
     ) -> None:
         """Gives every member of the group the same combination of their parts. `totals` are in C order."""
 
+    @abstractmethod
     def announce(self, sender: int, text: str) -> str:
         """The sender's text, on every rank. Those who wait for it leave the cores free."""
+
+    def all_reduce(self, legs: Sequence[Leg], cluster: Cluster, commands: CommandBuffer) -> None:
+        for group in collectives.groups(legs, commands):
+            collectives.all_reduce(legs, group, self.exchange, self.combine, commands)
+
+    def reduce_scatter(self, legs: Sequence[Leg], cluster: Cluster, commands: CommandBuffer) -> None:
+        for group in collectives.groups(legs, commands):
+            collectives.reduce_scatter(legs, group, self.exchange, commands)
+
+    def send_and_receive(self, legs: Sequence[Leg], cluster: Cluster, commands: CommandBuffer) -> None:
+        """Each rank gets what it lacks of its target blocks, straight from a rank that holds it."""
+        self.exchange(*collectives.direct(legs, self.ranks, cluster, commands), commands)
+
+    all_gather = all_to_all = send_and_receive
+
+    def carry_out(self, legs: Sequence[Leg], cluster: Cluster, commands: CommandBuffer = IMMEDIATE) -> None:
+        if not (hop := legs[0].hop).is_local:
+            return getattr(self, hop.kind if hop.kind in NAMED else "send_and_receive")(legs, cluster, commands)
+        for leg in legs:
+            collectives.local(leg, commands)
 
 
 def require_same(communicator: Communicator, occasion: str, key: str = "", advice: str = "") -> None:
@@ -118,7 +130,7 @@ def summed(part: Array, mesh: ProcessMesh, communicator: Communicator, occasion:
     (rank,), total = communicator.ranks, np.empty_like(part)
     with communicator.lock:
         require_same(communicator, occasion, str(part.shape))
-        communicator.all_reduce(tuple(mesh.ranks), {rank: part}, {rank: total}, "sum")
+        communicator.combine(tuple(mesh.ranks), {rank: part}, {rank: total}, "sum")
     return total
 
 

@@ -18,8 +18,9 @@ from spmd.rules.recorder import RECORDER
 from spmd.runtime.backend import Backend, Calls
 from spmd.runtime.binding import SMALL, Binder, Watch, perform
 from spmd.runtime.buffers import BufferPool, assign_buffers
+from spmd.runtime.collectives import Blocks
 from spmd.runtime.commands import Action
-from spmd.runtime.communicator import Blocks, Communicator
+from spmd.runtime.communicator import Communicator
 
 
 class _External(NamedTuple):

@@ -13,7 +13,8 @@ from spmd.planner.pipeline.parts import parts_of
 from spmd.planner.program import Move, Program
 from spmd.runtime.backend import Backend
 from spmd.runtime.binding import Watch
-from spmd.runtime.communicator import Blocks, Communicator, Message
+from spmd.runtime.collectives import Blocks, Message
+from spmd.runtime.communicator import Communicator
 from spmd.runtime.executor import Executor
 
 MAX_TASKS = 10**7

@@ -14,7 +14,7 @@ from spmd.mesh.reshard import plan_reshard
 from spmd.planner.costs import hop_seconds
 from spmd.planner.search.prices import Reshards
 from spmd.runtime.arrays import ShardedArray
-from spmd.runtime.collectives import Leg, carry_out
+from spmd.runtime.collectives import Leg
 from spmd.sim.virtual import VirtualCommunicator
 
 CLUSTERS = {
@@ -80,7 +80,7 @@ def test_every_chain_of_hops_keeps_the_value(shape):
         for hop in hops_of(table, *pair):
             assert hop.source == array.layout
             blocks = {rank: np.empty(hop.target.block(rank).shape) for rank in communicator.ranks}
-            carry_out([Leg(hop, array._held, blocks)], communicator, table.cluster)
+            communicator.carry_out([Leg(hop, array._held, blocks)], table.cluster)
             array = ShardedArray(hop.target, whole.dtype, blocks, communicator, source.mesh)
         assert array.layout == target
         np.testing.assert_allclose(np.asarray(array), whole)
