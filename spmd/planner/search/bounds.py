@@ -81,6 +81,7 @@ def _collective_costs(mesh: ProcessMesh, cluster: Cluster) -> _CollectiveCosts:
     return _CollectiveCosts(np.array([mesh.count(axes) for axes in groups]), *map(_AlphaBeta, latency, per_byte))
 
 
+@lru_cache(maxsize=8)
 def _corners(mesh: ProcessMesh) -> Array:
     """The corners of the mesh stand for its ranks: whatever one of them lacks is a bound on what any lacks."""
     corners = tuple(slice(None, None, max(size - 1, 1)) for size in mesh.shape)
@@ -100,11 +101,9 @@ def _dim_tables(dims: tuple[DimLayout, ...], mesh: ProcessMesh) -> tuple[Array, 
     shared[np.ix_(plain, plain)] = (np.minimum(high[:, None], high) - np.maximum(low[:, None], low)).clip(0)
     for number, start, stop in zip(plain, starts, stops):
         inside[number, plain] = ((start <= starts) & (stops <= stop) | (starts >= stops)).all(1)
-    alone = [DistAttr(mesh, (dim,)) for dim in dims]
     for i, j in ((i, j) for i in range(count) if len(dims[i]) > 1 for j in range(count) if j >= i or j in plain):
-        both = common(alone[i], alone[j])
-        shared[i, j] = shared[j, i] = np.broadcast_to(both, mesh.shape).ravel()[corners]
-        inside[i, j], inside[j, i] = np.all(both == held(alone[j])), np.all(both == held(alone[i]))
+        shared[i, j], inside[i, j], inside[j, i] = _compared(dims[i], dims[j], mesh)
+        shared[j, i] = shared[i, j]
     orders, index = {dim: axes_of(dim) for dim in dims}, {dim: number for number, dim in enumerate(dims)}
     distinct = {order: number for number, order in enumerate(dict.fromkeys(orders.values()))}
     table = np.array([[_moving(mesh, old, new) for new in distinct] for old in distinct])
@@ -114,6 +113,14 @@ def _dim_tables(dims: tuple[DimLayout, ...], mesh: ProcessMesh) -> tuple[Array, 
             if (rest := index.get(without(dim, gathered, mesh))) is not None:
                 moved[index[dim], rest], crossed[index[dim], rest] = _mask(mesh, gathered), False
     return shared, moved, crossed > 0, inside
+
+
+@lru_cache(maxsize=1 << 13)
+def _compared(first: DimLayout, second: DimLayout, mesh: ProcessMesh) -> tuple[Array, bool, bool]:
+    """What the corner ranks hold in both, and whether each lies within the other."""
+    a, b = DistAttr(mesh, (first,)), DistAttr(mesh, (second,))
+    both = np.asarray(common(a, b))
+    return np.broadcast_to(both, mesh.shape).flat[_corners(mesh)], (both == held(b)).all(), (both == held(a)).all()
 
 
 @lru_cache(maxsize=1 << 12)

@@ -48,8 +48,9 @@ class Reshards:
         self._steps = self._bounds + self._extra
         least = self._steps.copy()
         np.fill_diagonal(least, 0)
+        around = np.empty_like(least)
         for middle in self._middles:
-            np.minimum(least, least[:, middle, None] + least[middle], out=least)
+            np.minimum(least, np.add(least[:, middle, None], least[middle], out=around), out=least)
         self.seconds = np.zeros((self.absent + 1,) * 2)
         self.seconds[:-1, :-1], self.seconds[-1, :-1] = least, np.inf
         self._chains: dict[tuple[int, int], list[int]] = {}
