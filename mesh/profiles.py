@@ -67,6 +67,7 @@ PRESETS = {
 VERSION = 1
 MAX_PROFILE_BYTES = 1 << 20
 SMALLEST, LARGEST = 1e-12, 1e21
+ADVICE = "Correct it; a number has no quotes."
 TABLES = ("device", "within_node", "between_nodes")
 UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base ** (power + 1)
@@ -123,30 +124,32 @@ class Profile(Schema):
     ranks_per_node: Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)] | None = None
     memory: float | str | None = None
     overlap: bool | None = None
-    device: dict[str, float] = {}
-    within_node: dict[str, float] = {}
-    between_nodes: dict[str, float] = {}
-    slowdowns: dict[str, float] = {}
+    device: dict[str, Any] = {}
+    within_node: dict[str, Any] = {}
+    between_nodes: dict[str, Any] = {}
+    slowdowns: dict[str, Any] = {}
 
 
 def cluster_from(content: dict[str, Any], name: str) -> Cluster:
     if type(version := content.get("version")) is int and version != VERSION:
         raise Error(f"version is {version}, but this spmd reads version {VERSION}. Correct it, or upgrade spmd.")
-    profile = validated(content, Profile, "Correct it; a number has no quotes.")
+    profile = validated(content, Profile, ADVICE)
     if (base := PRESETS.get(profile.base.lower())) is None:
         raise Error(f"base is {profile.base!r}, which is no preset. {suggest(profile.base, PRESETS)}")
     if not content.keys() - {"version"}:
         raise Error('It describes nothing. Start from a preset with base = "h100", or run spmd calibrate.')
     changes = {key: x for key in ("ranks_per_node", "overlap") if (x := getattr(profile, key)) is not None}
     for table in (*TABLES, "slowdowns"):
-        given, known = getattr(profile, table), vars(getattr(base, table)) if table in TABLES else None
+        # One by one, since msgspec's message would leave out the key.
+        given = {key: validated(x, float, ADVICE, f"{table}.{key}") for key, x in getattr(profile, table).items()}
+        known = vars(getattr(base, table)) if table in TABLES else None
         for key, value in given.items():
             if known and key not in known:
                 raise Error(f"{table} has the unknown key {key!r}. {suggest(key, known)}")
             if not (SMALLEST <= value <= LARGEST or (key, value) == ("latency", 0)):
                 raise Error(f"{table}.{key} is {value:g}. Give a number from {SMALLEST} to {LARGEST}.")
-        changes |= {table: dataclasses.replace(getattr(base, table), **given)} if known else {}
-    changes["slowdowns"] = tuple(sorted((dict(base.slowdowns) | profile.slowdowns).items()))
+        old = getattr(base, table)
+        changes[table] = dataclasses.replace(old, **given) if known else tuple(sorted((dict(old) | given).items()))
     changes["memory"] = base.memory if profile.memory is None else parse_bytes(profile.memory)
     return dataclasses.replace(base, name=name, **changes)
 
