@@ -19,7 +19,7 @@ from spmd.launch.consistency import ConsistencyChecks
 from spmd.launch.window import Window, wait
 from spmd.mesh.block import Array
 from spmd.mesh.pieces import chunks
-from spmd.runtime.collectives import Blocks, Message, in_chunks, scatter_totals
+from spmd.runtime.collectives import Blocks, Message, combine_by_shares, in_chunks
 from spmd.runtime.commands import IMMEDIATE, CommandBuffer
 from spmd.runtime.communicator import Communicator
 
@@ -157,16 +157,7 @@ class MpiCommunicator(Communicator):
             for source, target in zip(chunks(part, limit), chunks(total, limit)):
                 commands.call(self._sum, group, source, target)
             return
-        edges = [total.size * number // len(group) for number in range(len(group) + 1)]
-        shares = {rank: slice(*ends) for rank, ends in zip(group, itertools.pairwise(edges))}
-        own, others = total[shares[self.rank]], [rank for rank in group if rank != self.rank]
-        outgoing = {self.rank: {rank: [part[share]] for rank, share in shares.items()}}
-        scatter_totals(self.exchange, outgoing, {self.rank: [own]}, reduction, commands)
-        self.exchange(
-            [Message(self.rank, rank, own) for rank in others],
-            [Message(rank, self.rank, total[shares[rank]]) for rank in others],
-            commands,
-        )
+        combine_by_shares(self.exchange, self.rank, group, part, total, reduction, commands)
 
     def _sum(self, group: tuple[int, ...], part: Array, total: Array) -> None:
         if (is_light := total.nbytes <= SMALL_MESSAGE) or self._is_crowded:

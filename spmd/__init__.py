@@ -49,7 +49,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("nn", "optim"):
+    if name in ("nn", "optim", "torch"):
         return importlib.import_module(f"spmd.{name}")
     for module, names in _HOMES.items():
         if name in names:

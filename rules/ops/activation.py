@@ -43,6 +43,24 @@ def gelu_grad(dy: Array, x: Array) -> Array:
     return dy * 0.5 * (1 + tanh + x * (1 - tanh * tanh) * GELU_SCALE * (1 + 3 * GELU_CUBIC * square))
 
 
+# Formula 7.1.26 of Abramowitz and Stegun, whose error is below 1.5e-7, highest power first.
+ERF_SCALE, ERF_TERMS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0)
+ERF_SERIES = tuple(2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(7))[::-1]
+
+
+@op("... -> ...", precise=True)
+def erf(x: Array) -> Array:
+    """NumPy has none. Python's serves float64, and is too slow for the rest."""
+    if x.dtype != np.float32:
+        return np.vectorize(math.erf, [np.float64])(x)
+    size = np.minimum(np.abs(x, dtype=np.float64), 10)
+    far = 1 - np.polyval(ERF_TERMS, 1 / (1 + ERF_SCALE * size)) * np.exp(-size * size)
+    return np.copysign(np.where(size < 0.5, size * np.polyval(ERF_SERIES, size * size), far), x).astype(np.float32)
+
+
+erf.gradient(lambda dy, x: widened(dy) * np.exp(-np.square(widened(x))) * (2 / math.sqrt(math.pi)))
+
+
 @op("... -> ...", elementwise=True, overwrites=((0, 0),))
 def relu(x: Array) -> Array:
     return np.maximum(x, x.dtype.type(0))

@@ -246,6 +246,14 @@ def identity(x: Array) -> Array:
 identity.gradient(lambda dy, x: dy)
 
 
+@op("... -> ...", linear=moves("x"), view=True)
+def detach(x: Array) -> Array:
+    return x
+
+
+detach.gradient(lambda dy, x: None)
+
+
 @op("... -> ...", linear=moves("x"), overwrites=((0, 0),), elementwise=True)
 def copy(x: Array) -> Array:
     return x.copy()

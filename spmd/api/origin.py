@@ -116,7 +116,9 @@ class Options(NamedTuple):
     strict: bool
     patterns: tuple[Pattern, ...]
     goal: Goal
-    pipeline: Pipeline | None
+    pipeline: Pipeline | None = None
+    # For some results, the argument whose layout each must have.
+    ties: Mapping[str, str] | None = None
 
 
 class FromFunction(Origin):
@@ -247,7 +249,7 @@ class FromFunction(Origin):
             given = layouts, donated, self._held
             problem, chosen = choose_pipeline(graph, self.mesh, options.pipeline, *given, options.goal, finished)
         else:
-            problem = pose(graph, self.mesh, *layouts, donated, self._held)
+            problem = pose(graph, self.mesh, *layouts, donated, self._held, options.ties)
             chosen = choose_whole(problem, options.goal, finished)
         if graph.layered and chosen.assignment and not chosen.assignment.problem.graph.layered:
             problem = chosen.assignment.problem

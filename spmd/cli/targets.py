@@ -1,4 +1,4 @@
-"""What a command works on: a function in a file, or a model."""
+"""What a command works on: a function or a module in a file, or a model."""
 
 from __future__ import annotations
 
@@ -14,11 +14,13 @@ from typing import Any
 
 import numpy as np
 
+from spmd.api.choosing import goal_of
 from spmd.api.host_memory import require_room
 from spmd.api.planning import Plan, plan
 from spmd.cli.options import pairs, shape_and_dtype
 from spmd.errors import Error, suggest
 from spmd.frontend.numpy.function import ArraySpec, located, type_of
+from spmd.frontend.numpy.patterns import patterns_for
 from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.process_mesh import AXIS_NAME, ProcessMesh
 from spmd.planner.given import flattened
@@ -63,12 +65,36 @@ def plan_function(
             raise Error(f"Name one of the functions of {file}, as in {file}:{own[0]}.")
         raise Error(f"{file} has no function {name!r}; write {file}:NAME. {suggest(name, own)}")
     given = pairs(layouts, "--layout", "x=dp,_") or names.get(f"{name}_layouts")
+    if "torch" in sys.modules and isinstance(function, sys.modules["torch"].nn.Module):
+        if args or outs or not callable(inputs := names.get(f"{name}_args")):
+            raise Error(
+                f"{name} is a module, so give no --arg or --out-layout. Define {name}_args() beside it instead."
+            )
+        with users_code():
+            return _plan_module(function, inputs(), mesh, given, **planning)
     wanted = pairs([x if "=" in x else f"out={x}" for x in outs or ()], "--out-layout", "0=dp,_")
     with users_code():
         arguments = _arguments(function, name, names.get(f"{name}_args"), pairs(args, "--arg", "x=8,16"))
         if not layouts:
             _require_axes(given, mesh, f"{name}_layouts in {file}")
         made = plan(function, *arguments, mesh=mesh, layouts=given, out_layouts=wanted, strict=strict, **planning)
+    return made, arguments
+
+
+def _plan_module(
+    model: Any, inputs: Any, mesh: ProcessMesh, layouts: Any, fuse: bool = True, **planning: Any
+) -> tuple[Plan, list[Any]]:
+    """Its forward and backward pass. Only the gradients of its outputs, and what has no values, are given as shapes."""
+    from spmd.frontend.torch.modules import ModuleCall, example_tree, tensors_in
+    from spmd.frontend.torch.tensors import as_array
+    from spmd.torch.passes import planned
+
+    call = ModuleCall(model, model.forward, tree := example_tree(inputs))
+    goal = goal_of(planning.get("auto", False), *map(planning.get, ("memory", "cluster", "time_limit")))
+    made = planned(call, call.usually_differentiated, mesh, layouts, patterns_for(fuse), goal)
+    arguments = call.arguments(call.usually_differentiated)
+    for number, tensors in enumerate((call.parameters, call.buffers, tensors_in(tree))):
+        arguments[number] = arguments[number] | {name: as_array(x) for name, x in tensors.items() if not x.is_meta}
     return made, arguments
 
 

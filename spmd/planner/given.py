@@ -51,8 +51,9 @@ def pose(
     out_layouts: Any = None,
     donated: Collection[str] = (),
     held: Mapping[str, DistAttr] | None = None,
+    tied: Mapping[str, str] | None = None,
 ) -> Problem:
-    """`held` are the layouts that arguments already have; `layouts` overrides them."""
+    """`held` are the layouts that arguments already have; `layouts` overrides them. `tied` are `Given.ties`."""
     if not isinstance(layouts, Mapping | None):
         raise Error("layouts must be a dict from argument names to layouts, as in {'x': 'dp,_'}.")
     arguments = (name for name in graph.inputs if not name.startswith(OUTSIDE))
@@ -86,7 +87,7 @@ def pose(
                 marks[var] = parsed(spec, var, mark.name or "the constrained value", mark.mesh or mesh)
             except Error as error:
                 raise Error(error.message, node.source) from None
-    ties = {name: name.removeprefix(WRITTEN) for name in graph.outputs if name not in results}
+    ties = {name: name.removeprefix(WRITTEN) for name in graph.outputs if name not in results} | {**(tied or {})}
     ties |= _successors(graph, [name for name in graph.outputs if name in results - {*outputs}], donated)
     return Problem(graph, mesh, Given(inputs, outputs, marks, ties, frozenset(donated), is_model))
 

@@ -182,3 +182,21 @@ def scatter_totals(
                     take = partial(_Total(rank, own, place, others, reduction, commands).take, count=count)
                     receives += [Message(other, rank, place, take) for other in others]
             exchange(sends, receives, commands)
+
+
+def combine_by_shares(
+    exchange: Exchange,
+    rank: int,
+    group: tuple[int, ...],
+    part: Array,
+    total: Array,
+    reduction: str,
+    commands: CommandBuffer,
+) -> None:
+    """An all-reduce of flat arrays: each rank combines one share, and sends it to the others."""
+    edges = [total.size * number // len(group) for number in range(len(group) + 1)]
+    shares = {member: slice(*ends) for member, ends in zip(group, itertools.pairwise(edges))}
+    own, others = total[shares[rank]], [other for other in group if other != rank]
+    scatter_totals(exchange, {rank: {to: [part[x]] for to, x in shares.items()}}, {rank: [own]}, reduction, commands)
+    sends = [Message(rank, other, own) for other in others]
+    exchange(sends, [Message(other, rank, total[shares[other]]) for other in others], commands)

@@ -10,6 +10,7 @@ from spmd.report import ops_page
 from spmd.rules.draw import Example
 from spmd.rules.op import OPS
 from spmd.rules.ops.chain import fused
+from spmd.rules.ops.elementwise import detach
 from spmd.rules.ops.reduction import add_squares
 from spmd.rules.strategies import legal_strategies
 from spmd.sim import verify
@@ -28,7 +29,7 @@ def test_every_strategy_matches_the_kernel(op):
     assert ran > len(cases) + 1 or op in (fused, add_squares)
 
 
-@pytest.mark.parametrize("op", [op for op in OPS.values() if op.backward], ids=str)
+@pytest.mark.parametrize("op", [op for op in OPS.values() if op.backward and op is not detach], ids=str)
 def test_gradient_matches_finite_differences(op):
     for case in verify.examples(op, 8):
         verify.verify_gradient(op, case)

@@ -1,0 +1,1 @@
+"""Makes a graph from a PyTorch module, through `torch.export`."""

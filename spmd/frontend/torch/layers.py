@@ -1,0 +1,229 @@
+"""ATen's products, norms, attention, convolutions, losses and random numbers, as `spmd.nn`'s."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from spmd.frontend.numpy import layers as nn
+from spmd.frontend.numpy.tracer import current_tracer
+from spmd.frontend.torch.aten import aten, tensor, unsupported
+from spmd.mesh.reductions import is_float
+from spmd.rules.ops.activation import widened
+from spmd.rules.ops.contraction import einsum
+from spmd.rules.ops.elementwise import cast, detach
+from spmd.rules.ops.normalization import exact_mean
+from spmd.rules.ops.window import Sliding, unfold
+from spmd.rules.recorder import Tensor
+from spmd.rules.value import TensorType
+
+# A constant mask of more elements is not looked at.
+LARGEST_MASK = 1 << 26
+REDUCTIONS = ("none", "mean", "sum")
+
+aten("mm bmm matmul")(lambda x, y, *, out: tensor(x, out.dtype) @ tensor(y, out.dtype))
+aten("_softmax softmax.int")(lambda x, dim, *, out: nn.softmax(cast(x, out.dtype), dim))
+aten("_log_softmax log_softmax.int")(lambda x, dim, *, out: nn.log_softmax(cast(x, out.dtype), dim))
+
+
+@aten("linear")
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, out: TensorType) -> Tensor:
+    if weight.ndim != 2:
+        raise unsupported("a linear layer whose weight is no matrix")
+    rows = "abcdefghij"[: x.ndim - 1]
+    y = einsum(cast(x, out.dtype), cast(weight, out.dtype), equation=f"{rows}k,nk->{rows}n")
+    return y if bias is None else y + cast(bias, out.dtype)
+
+
+@aten("addmm addmv")
+def _addmm(bias: Tensor, x: Tensor, y: Tensor, *, beta: float, alpha: float) -> Tensor:
+    product = x @ y if alpha == 1 else widened(x @ y) * alpha
+    return product if not beta else product + (bias if beta == 1 else widened(bias) * beta)
+
+
+@aten("embedding")
+def _embedding(table: Tensor, ids: Tensor, pad: int, by_frequency: bool, sparse: bool) -> Tensor:
+    if by_frequency or sparse:
+        raise unsupported("an embedding with sparse or scaled gradients")
+    rows = nn.embedding(table, ids)
+    return rows if pad < 0 else np.where((ids == pad)[..., None], detach(rows), rows)
+
+
+def _over_last_dims(norm: Any, x: Tensor, shape: Sequence[int], *weights: Tensor | None, eps: float) -> Tensor:
+    flat = (None if weight is None else weight.reshape(-1) for weight in weights)
+    return norm(x.reshape(*x.shape[: x.ndim - len(shape)], math.prod(shape)), *flat, eps).reshape(x.shape)
+
+
+aten("layer_norm")(lambda x, shape, scale, bias, eps: _over_last_dims(nn.layer_norm, x, shape, scale, bias, eps=eps))
+aten("group_norm")(lambda x, groups, scale, bias, eps: nn.group_norm(x, groups, scale, bias, eps))
+
+
+def _scaled(x: Tensor, mean: Tensor, variance: Tensor, scale: Any, bias: Any, eps: float) -> Tensor:
+    def by_channel(y: Tensor) -> Tensor:
+        return widened(y).reshape(-1, *[1] * (x.ndim - 2))
+
+    y = (widened(x) - by_channel(mean)) / np.sqrt(by_channel(variance) + eps)
+    y = y if scale is None else y * by_channel(scale)
+    return y if bias is None else y + by_channel(bias)
+
+
+@aten("_native_batch_norm_legit_no_training")
+def _frozen_norm(x: Tensor, scale: Any, bias: Any, mean: Tensor, variance: Tensor, _: float, eps: float) -> Any:
+    return _scaled(x, mean, variance, scale, bias, eps), None, None
+
+
+@aten("_native_batch_norm_legit_functional")
+def _batch_norm(
+    x: Tensor, scale: Any, bias: Any, means: Any, variances: Any, training: bool, momentum: float, eps: float
+) -> Any:
+    """The statistics are those of the whole batch, however it is split."""
+    if not training:
+        return _scaled(x, means, variances, scale, bias, eps), None, None, means, variances
+    axes, count = (0, *range(2, x.ndim)), x.size // x.shape[1]
+    mean = exact_mean(widened(x), axes)
+    variance = np.square(widened(x) - mean).mean(axes)
+    news = ((means, mean.reshape(-1)), (variances, variance * (count / max(count - 1, 1))))
+    running = (None if old is None else (1 - momentum) * widened(old) + momentum * detach(new) for old, new in news)
+    return _scaled(x, mean, variance, scale, bias, eps), None, None, *running
+
+
+@aten("_native_batch_norm_legit.no_stats")
+def _batch_norm_without_statistics(x: Tensor, scale: Any, bias: Any, _: bool, momentum: float, eps: float) -> Any:
+    return _batch_norm(x, scale, bias, None, None, True, momentum, eps)[:3]
+
+
+@aten("convolution")
+def _convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    _: Any,
+    groups: int,
+) -> Tensor:
+    if transposed or x.ndim > 4:
+        raise unsupported("a transposed convolution, or one over three dims")
+    if x.ndim == 3:
+        x, weight = x[:, :, None], weight[:, :, None]
+        return _convolution(x, weight, bias, [1, *stride], [0, *padding], [1, *dilation], False, _, groups)[:, :, 0]
+    return nn.conv2d(x, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups)
+
+
+def _windows(x: Tensor, out: TensorType, size: Any, stride: Any, padding: Any, dilation: Any = 1) -> Tensor:
+    """Over the last two dims, with the taps as one new dim. Taps outside `x` are zero."""
+    settings = zip(*(np.broadcast_to(n, 2).tolist() for n in (out.shape[-2:], size, stride or size, padding, dilation)))
+    for axis, (count, width, step, pad, gap) in enumerate(settings, x.ndim - 2):
+        x = unfold(x, sliding=Sliding(axis, count, width, -pad, step, gap))
+    return x.reshape(*x.shape[:-2], math.prod(x.shape[-2:]))
+
+
+@aten("max_pool2d_with_indices")
+def _max_pool(x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, *, out: Sequence[TensorType]) -> Any:
+    """Of equal values, the first gets the gradient."""
+    settings = out[0], size, stride, padding, dilation
+    places = _windows(tensor(np.arange(1, math.prod(x.shape[-2:]) + 1)).reshape(x.shape[-2:]), *settings) - 1
+    taps: Tensor = np.where(places >= 0, _windows(x, *settings), tensor(-np.inf, x.dtype))
+    best = np.argmax(taps, -1, keepdims=True)
+    return [np.take_along_axis(np.broadcast_to(y, taps.shape), best, -1)[..., 0] for y in (taps, places)]
+
+
+@aten("avg_pool2d")
+def _mean_pool(
+    x: Tensor, size: Any, stride: Any, padding: Any, _: bool, counts_padding: bool, divisor: Any, *, out: TensorType
+) -> Tensor:
+    wide, margins = widened(x), np.broadcast_to(padding, 2) * counts_padding
+    counted = tensor(np.ones((x.shape[-2:] + 2 * margins).tolist(), wide.dtype))
+    counts = _windows(counted, out, size, stride, np.asarray(padding) * (not counts_padding)).sum(-1)
+    return _windows(wide, out, size, stride, padding).sum(-1) / (divisor or counts)
+
+
+@aten("_adaptive_avg_pool2d")
+def _adaptive_mean_pool(x: Tensor, sizes: Sequence[int]) -> Tensor:
+    def weights(old: int, new: int) -> Tensor:
+        starts, places = np.arange(new) * old, np.arange(old)[:, None]
+        inside = (starts // new <= places) & (places < -(-(starts + old) // new))
+        return cast(inside / inside.sum(0), x.dtype)
+
+    x = widened(x)
+    return weights(x.shape[-2], sizes[0]).T @ x @ weights(x.shape[-1], sizes[1])
+
+
+@aten("upsample_nearest2d.vec")
+def _nearest(x: Tensor, _: Any, factors: Sequence[float] | None, *, out: TensorType) -> Tensor:
+    for axis, factor in zip((2, 3), factors or (0, 0)):
+        old, new = x.shape[axis], out.shape[axis]
+        # PyTorch rounds in float32, and ignores the factor if it leaves the size or doubles it.
+        step = np.float32(1 / factor if factor and new not in (old, 2 * old) else old / new)
+        x = np.take(x, np.minimum((np.arange(new).astype(np.float32) * step).astype(int), old - 1), axis)
+    return x
+
+
+@aten("scaled_dot_product_attention")
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, rate: float, causal: bool, *, scale: Any, random: nn.Random,
+    out: TensorType,
+) -> Tensor:  # fmt: skip
+    lead, (queries, keys) = out.shape[:-2], (q.shape[-2], k.shape[-2])
+    if causal and queries != keys:
+        # PyTorch's first query sees one key, where our last sees them all.
+        mask, causal = np.tri(queries, keys, dtype=bool), False
+    elif mask is not None and queries == keys and _is_causal(mask, keys):
+        mask, causal = None, True
+
+    def four_dims(x: Tensor, heads: int) -> Tensor:
+        shape = (*lead[:-1], heads, *x.shape[-2:])
+        return np.broadcast_to(x, shape).reshape(-1, *shape[-3:])
+
+    def heads_of(*xs: Tensor) -> int:
+        return max(x.shape[-3] if x.ndim > 2 else 1 for x in xs)
+
+    if mask is not None and len(lead) > 2:
+        mask = four_dims(mask, heads_of(mask))
+    counts = heads_of(q, k, v), heads_of(k, v), heads_of(k, v)
+    q, k, v = (four_dims(cast(x, out.dtype), heads).swapaxes(1, 2) for x, heads in zip((q, k, v), counts))
+    mixed = nn.attention(q, k, v, mask, causal=causal, scale=scale, dropout=rate, random=random)
+    return mixed.swapaxes(1, 2).reshape(out.shape)
+
+
+def _is_causal(mask: Tensor, keys: int) -> bool:
+    """transformers writes a causal mask out when it is exported."""
+    tracer = current_tracer()
+    if not (tracer and mask.dtype == bool and mask.size <= LARGEST_MASK and tracer.lift(mask).is_constant):
+        return False
+    return bool((tracer.fold(tracer.lift(mask).variable) == np.equal.outer(range(keys), range(keys)).cumsum(0)).all())
+
+
+@aten("cross_entropy_loss")
+def _cross_entropy(x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int, smoothing: float) -> Tensor:
+    """The classes are dim 1. A mean over no labels is NaN."""
+    x, reduce = widened(np.moveaxis(x, min(1, x.ndim - 1), -1)), REDUCTIONS[reduction]
+    if is_float(target.dtype):
+        shares = np.moveaxis(target, min(1, x.ndim - 1), -1) * (1 - smoothing) + smoothing / x.shape[-1]
+        losses = -(nn.log_softmax(x) * (shares if weight is None else shares * weight)).sum(-1)
+        return losses if reduce == "none" else getattr(np, reduce)(losses)
+    counted = target != ignored
+    if weight is None:
+        losses = nn.cross_entropy(x, target, label_smoothing=smoothing, ignore_index=ignored, reduction="none")
+    else:
+        counted = counted * nn.embedding(weight[:, None], np.where(counted, target, 0))[..., 0]
+        losses = (1 - smoothing) * counted * nn.cross_entropy(x, target, ignore_index=ignored, reduction="none")
+        if smoothing:
+            losses = losses - smoothing * np.where(target != ignored, (nn.log_softmax(x) * weight).mean(-1), 0)
+    return losses if reduce == "none" else losses.sum() / (counted.sum(dtype=x.dtype) if reduce == "mean" else 1)
+
+
+@aten("native_dropout")
+def _dropout(x: Tensor, rate: float, training: bool | None, *, random: nn.Random) -> Any:
+    return x if training is False else x * 0 if rate == 1 else random.dropout(x, rate), None
+
+
+aten("rand rand_like")(lambda *, random, out: random.uniform(out.shape, out.dtype))
+aten("randn randn_like")(lambda *, random, out: random.normal(out.shape, out.dtype))
+aten("bernoulli.p")(lambda x, p, *, random: random.uniform(x.shape) < p)
+aten("bernoulli.default")(lambda p, *, random: random.uniform(p.shape) < p)

@@ -1,0 +1,97 @@
+"""Exported modules give PyTorch's values and gradients, on virtual ranks."""
+
+import architectures
+import numpy as np
+import pytest
+import torch
+from commands import facts
+from torch import nn
+from torch.nn import functional as F
+
+import spmd
+from spmd.frontend.torch.modules import ModuleCall, tensors_in
+from spmd.frontend.torch.tensors import as_array
+from support import ROOT
+
+
+def assert_like_torch(model, inputs, tolerance=1e-4):
+    call = ModuleCall(model, model.forward, inputs)
+    state = [{name: as_array(x).copy() for name, x in side.items()} for side in (call.parameters, call.buffers, inputs)]
+    outputs = tensors_in({"out": model(**inputs)})
+    output_grads = {name: torch.randn_like(outputs[name]) for name in call.usually_differentiated}
+    torch.autograd.backward([outputs[name] for name in output_grads], [*output_grads.values()])
+    args = *state, {name: as_array(x) for name, x in output_grads.items()}, np.int64(0)
+    with np.errstate(all="ignore"):
+        found = spmd.plan(call.step, *args, mesh="x=2", layouts={"inputs": "x,..."}, strict=True)(*args)
+    sources = tensors_in({"params": call.parameters, "inputs": inputs})
+    grads = {name: x.grad for name, x in sources.items() if x.grad is not None}
+    for kind, wanted in {
+        "outputs": outputs,
+        "grads": grads,
+        "buffers": {x: call.buffers[x] for x in call.written},
+    }.items():
+        assert found.get(kind, {}).keys() == wanted.keys()
+        largest = max([float(x.detach().double().abs().max()) for x in wanted.values()], default=0)
+        for name, x in wanted.items():
+            ours, theirs = np.asarray(found[kind][name]), as_array(x)
+            assert ours.dtype == theirs.dtype
+            np.testing.assert_allclose(ours.astype(float), theirs.astype(float), 0, tolerance * largest, err_msg=name)
+
+
+@pytest.mark.parametrize("name", architectures.NAMES)
+def test_an_architecture_gives_its_loss_and_gradients(name):
+    assert_like_torch(*architectures.built(name))
+
+
+def written(x):
+    y = x.clone()
+    y[:, 0].mul_(2)
+    y.transpose(1, 2)[0, 1:3] = 0
+    return y.masked_fill_(y > 1, 5)
+
+
+LABELS, CLASS_WEIGHTS = torch.tensor([0, 2, -100, 1]), torch.tensor([1.0, 2.0, 0.5])
+FUNCTIONS = {
+    "activations": lambda x: [F.gelu(3 * x), F.elu(x), F.hardswish(x), F.softplus(x), x.clamp(-1, 0.5), x.erf()],
+    "writes": written,
+    "detach": lambda x: x * x.detach(),
+    "promotion": lambda x: [(x > 0) * 2.5, x.long() / 2, x.long().div(2, rounding_mode="trunc"), x.double() + x],
+    "reductions": lambda x: [x.var((1, 2)), x.max(2).values, x.topk(2, 3).values, F.normalize(x), x.logsumexp(1)],
+    "indexing": lambda x: [x[:, [2, 0], :, [1, 1]], x.scatter_add(3, x.argsort(3) // 2, x), F.pad(x, (2, -1), value=3)],
+    "pooling": lambda x: [
+        F.max_pool2d(x, 3, 2, 1, ceil_mode=True),
+        F.avg_pool2d(x, 3, 2, 1),
+        F.adaptive_avg_pool2d(x, 4),
+    ],
+    "nearest": lambda x: F.interpolate(x, scale_factor=1.7),
+    "norms": lambda x: [F.group_norm(x, 3), F.layer_norm(x, (5, 6)), F.rms_norm(x, (6,)), F.instance_norm(x)],
+    "fewer queries": lambda x: F.scaled_dot_product_attention(x[:, :, :2], x, x, is_causal=True),
+    "shared keys": lambda x: F.scaled_dot_product_attention(x, x[:, :1], x[:, 1:2], x[0, 0, :, :5], enable_gqa=True),
+    "class weights": lambda x: F.cross_entropy(x[:, :, 0, 0], LABELS, CLASS_WEIGHTS, label_smoothing=0.1),
+    "soft labels": lambda x: F.cross_entropy(x, (-x.detach()).softmax(1)),
+}
+
+
+class Applied(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_ops(name):
+    torch.manual_seed(0)
+    assert_like_torch(Applied(FUNCTIONS[name]), {"x": torch.randn(4, 3, 5, 6, requires_grad=True)}, 1e-5)
+
+
+def test_a_number_is_not_rounded_to_half_precision():
+    x = torch.arange(64, dtype=torch.bfloat16).requires_grad_()
+    assert_like_torch(Applied(lambda x: x * 1.003), {"x": x}, 0)
+
+
+def test_the_command_line_plans_a_module():
+    plan = facts(f"plan {ROOT}/examples/torch_module.py:model --mesh x=2 --layout inputs.0=x,_")
+    assert ("all_reduce", [1024, 256]) in [(c["kind"], c["shape"]) for c in plan["collectives"]]
