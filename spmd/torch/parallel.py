@@ -6,6 +6,7 @@ import copy
 import functools
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,10 +23,13 @@ from spmd.frontend.numpy.patterns import patterns_for
 from spmd.frontend.torch.guards import kind_of_call
 from spmd.frontend.torch.modules import ModuleCall, as_tree, example_tree, replace_parameters, tensors_in
 from spmd.frontend.torch.tensors import checksum_of
+from spmd.mesh.cluster import ONE_HOST, Link
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.torch.passes import Passes, Setting, placements
 
 KEPT_PLANS = 16
+# As measured between two ranks of one host. gloo goes through sockets, where MPI has shared memory.
+GLOO = replace(ONE_HOST, name="cpu over gloo", within_node=Link(1.5e-4, 1.3e9))
 REPLACED = "replaced_by_spmd"
 
 
@@ -54,7 +58,7 @@ def parallelize(
             raise Error(f"{name} is already a DTensor. Give parallelize the module as it was before it was sharded.")
         if x.device.type != "cpu":
             raise Error(f"{name} is on the device {x.device}, but parallelize runs on CPUs only. Load it on the CPU.")
-    setting = Setting(*_meshes(mesh), patterns_for(fuse), goal_of("torch", memory, cluster, time_limit))
+    setting = Setting(*_meshes(mesh), patterns_for(fuse), goal_of("torch", memory, cluster or GLOO, time_limit))
     forward = _Forward(model, model.forward, setting, {f"params.{glob}": x for glob, x in (layouts or {}).items()})
     with torch.enable_grad():
         plan = forward.passes_for(tree).plan

@@ -11,6 +11,7 @@ import numpy as np
 from spmd.frontend.numpy import layers as nn
 from spmd.frontend.numpy.tracer import current_tracer
 from spmd.frontend.torch.aten import aten, tensor, unsupported
+from spmd.graph.patterns import pattern
 from spmd.mesh.reductions import is_float
 from spmd.rules.ops.activation import widened
 from spmd.rules.ops.contraction import einsum
@@ -227,3 +228,8 @@ aten("rand rand_like")(lambda *, random, out: random.uniform(out.shape, out.dtyp
 aten("randn randn_like")(lambda *, random, out: random.normal(out.shape, out.dtype))
 aten("bernoulli.p")(lambda x, p, *, random: random.uniform(x.shape) < p)
 aten("bernoulli.default")(lambda p, *, random: random.uniform(p.shape) < p)
+
+
+@pattern("silu(gate) * value", where=lambda gate, value: (gate.shape, gate.dtype) == (value.shape, value.dtype))
+def swiglu(gate: Tensor, value: Tensor) -> Tensor:
+    return nn.swiglu(gate, value)
