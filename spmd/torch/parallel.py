@@ -122,10 +122,9 @@ class _Forward:
         return passes(self.model, inputs, _agreed(passes, inputs))
 
     def passes_for(self, tree: dict[str, Any]) -> Passes:
-        key = kind_of_call(self.model, self.own, tree)
-        passes = self._passes.pop(key, None) or Passes(
-            ModuleCall(self.model, self.own, tree), self.setting, self.layouts
-        )
+        if not (passes := self._passes.pop(key := kind_of_call(self.model, self.own, tree), None)):
+            passes = Passes(ModuleCall(self.model, self.own, tree), self.setting, self.layouts)
+            key = kind_of_call(self.model, self.own, tree)
         self._passes = dict([*self._passes.items(), (key, passes)][-KEPT_PLANS:])
         return passes
 

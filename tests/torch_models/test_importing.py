@@ -50,10 +50,18 @@ def written(x):
     return y.masked_fill_(y > 1, 5)
 
 
+def partly_without_gradients(x):
+    with torch.no_grad():
+        top = torch.stack([x, 2 * x]).amax(0)
+    return x * top + x.data * x.sin()
+
+
 LABELS, CLASS_WEIGHTS = torch.tensor([0, 2, -100, 1]), torch.tensor([1.0, 2.0, 0.5])
 FUNCTIONS = {
     "activations": lambda x: [F.gelu(3 * x), F.elu(x), F.hardswish(x), F.softplus(x), x.clamp(-1, 0.5), x.erf()],
     "writes": written,
+    "no_grad": partly_without_gradients,
+    "checkpoint": lambda x: torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=False) * x,
     "detach": lambda x: x * x.detach(),
     "promotion": lambda x: [(x > 0) * 2.5, x.long() / 2, x.long().div(2, rounding_mode="trunc"), x.double() + x],
     "reductions": lambda x: [x.var((1, 2)), x.max(2).values, x.topk(2, 3).values, F.normalize(x), x.logsumexp(1)],
@@ -85,6 +93,46 @@ class Applied(nn.Module):
 def test_ops(name):
     torch.manual_seed(0)
     assert_like_torch(Applied(FUNCTIONS[name]), {"x": torch.randn(4, 3, 5, 6, requires_grad=True)}, 1e-5)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, dy):
+        return -dy
+
+
+class Assigning(nn.BatchNorm1d):
+    def forward(self, x):
+        self.running_mean = self.running_mean + 1
+        return x
+
+
+SEEN = []
+
+
+def hooked(register):
+    register((model := nn.Sequential(nn.Linear(3, 3), nn.Tanh()))[1])
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (Assigning(3), "sets running_mean"),
+        (Applied(Reversed.apply), "backward pass of its own, ReversedBackward"),
+        (Applied(lambda x: ((y := 2 * x).register_hook(torch.neg), y)[1]), "register_hook"),
+        (hooked(lambda x: x.register_full_backward_hook(lambda _, dx, dy: (-dx[0],))), "backward pass of its own"),
+        (hooked(lambda x: x.register_forward_hook(lambda _, x, y: SEEN.append(y))), "changes a variable outside"),
+        (Applied(lambda x: x * np.random.rand()), "draws from np.random"),
+    ],
+)
+def test_what_an_export_would_lose_is_refused(model, message):
+    with pytest.raises(spmd.Error, match=message):
+        ModuleCall(model, model.forward, {"0": torch.ones(2, 3, requires_grad=True)})
 
 
 def test_a_number_is_not_rounded_to_half_precision():

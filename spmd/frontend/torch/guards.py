@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 import pickle
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,10 @@ OURS = ("spmd_plan", "forward")
 DEPTH = 3
 
 
+class SideEffectError(Error):
+    pass
+
+
 def kind_of_call(model: Any, forward: Function, tree: Mapping[str, Any]) -> object:
     """The arguments' types and plain values, the modes, the modules' attributes, and the variables that they name."""
     modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
@@ -38,10 +44,13 @@ def kind_of_call(model: Any, forward: Function, tree: Mapping[str, Any]) -> obje
             if name in STATE:
                 found += map(_kind, x.values())
             elif name not in OURS:
+                if isinstance(x, dict) and x:
+                    # Hooks lie in dicts.
+                    functions |= dict.fromkeys(filter(inspect.isfunction, x.values()))
                 found.append(x if type(x) in _PLAIN_TYPES else _value(x, DEPTH) if x.__class__ is not dict or x else ())
     for function in (x for root in functions for x in _called_by(root)):
         cells = (cell.cell_contents for cell in function.__closure__ or ())
-        found += [_value(x, DEPTH) for x in (*map(function.__globals__.get, function.__code__.co_names), *cells)]
+        found += [_value(x, DEPTH) for x in (*map(function.__globals__.get, _globals(function.__code__)), *cells)]
     return tuple(found)
 
 
@@ -51,19 +60,19 @@ def _kind(x: Any) -> object:
     return (type(x), x) if isinstance(x, PLAIN) else type(x)
 
 
-def _value(x: Any, depth: int) -> object:
+def _value(x: Any, depth: int, is_traced: bool = False) -> object:
     if isinstance(x, PLAIN):
         return x
     if isinstance(x, np.ndarray | np.generic):
         return x.shape, x.dtype, hash(x.tobytes())
-    if isinstance(x, torch.Tensor) and not isinstance(x, torch.nn.Parameter):
-        return _kind(x), checksum_of(x)
+    if isinstance(x, torch.Tensor):
+        return (_kind(x), checksum_of(x)) if type(x) is torch.Tensor and x.is_cpu and not is_traced else id(x)
     if not depth or callable(x) or inspect.ismodule(x):
         return id(x)
     if isinstance(x, list | tuple | set):
-        return tuple([_value(item, depth - 1) for item in x])
+        return tuple([_value(item, depth - 1, is_traced) for item in x])
     items = x if isinstance(x, dict) else getattr(x, "__dict__", {})
-    return tuple([(key, _value(item, depth - 1)) for key, item in items.items()])
+    return tuple([(key, _value(item, depth - 1, is_traced)) for key, item in items.items()])
 
 
 @lru_cache(maxsize=1 << 10)
@@ -73,8 +82,14 @@ def _called_by(root: Any) -> list[Any]:
     for function in pending:
         if inspect.isfunction(function) and function not in found and is_user_file(function.__code__.co_filename):
             found.append(function)
-            pending += map(function.__globals__.get, function.__code__.co_names)
+            pending += map(function.__globals__.get, _globals(function.__code__))
     return found
+
+
+@lru_cache(maxsize=1 << 10)
+def _globals(code: CodeType) -> list[str]:
+    inner = (name for x in code.co_consts if isinstance(x, CodeType) for name in _globals(x))
+    return [*(x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL"), *inner]
 
 
 @contextmanager
@@ -84,15 +99,15 @@ def refusing_effects(model: Any) -> Iterator[None]:
     def marks() -> dict[str, object]:
         found: dict[str, object] = {"draws from np.random": pickle.dumps(np.random.get_state())}
         for path, module in model.named_modules():
-            for name, x in vars(module).items():
-                mark = x if isinstance(x, PLAIN) else len(x) if isinstance(x, list) else id(x)
-                found[f"sets {path}{'.' * bool(path)}{name}"] = mark
+            for name, x in (*vars(module).items(), *module.named_buffers(recurse=False)):
+                if name not in (*STATE, *OURS):
+                    found[f"sets {path}{'.' * bool(path)}{name}"] = _value(x, DEPTH, is_traced=True)
         return found | {"draws from Python's random": random.getstate()}
 
     before = marks()
     yield
     if changed := [what for what, mark in marks().items() if before.get(what, before) != mark]:
-        raise Error(
-            f"The module's forward {changed[0]}, which a plan would do only once. Keep state in a buffer, and draw "
+        raise SideEffectError(
+            f"The module's forward {changed[0]}, which a plan would do only once. Write to a buffer in place, and draw "
             "random numbers with torch."
         )

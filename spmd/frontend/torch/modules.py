@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,8 @@ from spmd.frontend.numpy.function import ArraySpec, pure
 from spmd.frontend.numpy.layers import Random
 from spmd.frontend.numpy.transforms import grad
 from spmd.frontend.torch.exporting import Imported
-from spmd.frontend.torch.guards import PLAIN, refusing_effects
+from spmd.frontend.torch.gradients import MarkedGradients, refuse_own_gradients
+from spmd.frontend.torch.guards import PLAIN, SideEffectError, kind_of_call, refusing_effects
 from spmd.frontend.torch.tensors import numpy_dtype
 from spmd.graph.tree import leaves, map_leaves
 from spmd.rules.op import Function
@@ -74,16 +75,32 @@ class ModuleCall:
                 by_path = dict(zip(inputs, flat))
                 given = map_leaves(lambda path, x: by_path.get(path, x), dict(tree))
                 positional = [given.pop(key) for key in tree if key.isdigit()]
-                with refusing_effects(model):
+                with refusing_effects(model), MarkedGradients() if torch.is_grad_enabled() else nullcontext():
                     returned = forward(*positional, **given)
                 outputs = tensors_in({"out": returned})
+                refuse_own_gradients(outputs.values())
                 found[:] = map_leaves(_stand_in, returned, "out"), {n: x.requires_grad for n, x in outputs.items()}
                 return [*outputs.values()]
 
         device = next((x.device for x in self.parameters.values()), "cpu")
         (flat := Flat()).add_module(INNER, model)
-        with _plain_state(model):
-            self._imported = Imported(flat, [_like(x, device) for x in inputs.values()])
+
+        def imported() -> Imported:
+            kind = kind_of_call(model, forward, tree)
+            with _plain_state(model):
+                result = Imported(flat, [_like(x, device) for x in inputs.values()])
+            if kind != kind_of_call(model, forward, tree):
+                raise SideEffectError(
+                    "The module or one of its hooks changes a variable outside it, which a plan would do only once. "
+                    "Return the value instead."
+                )
+            return result
+
+        try:
+            self._imported = imported()
+        except SideEffectError:
+            # A setting that is filled in on first use stays as it is from then on.
+            self._imported = imported()
         self._returned, tracked = found
         self.checksum = zlib.crc32(self._imported.text.encode())
         self.inputs = {path: spec_of(x) for path, x in inputs.items()}
