@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -74,7 +76,8 @@ class _Split:
         # What a carried value is after the layers that have been added.
         self.latest: dict[Var, Var] = {}
         self.layered: dict[Var, Layers] = {}
-        self.places: dict[tuple[int, Layers | None], int] = {}
+        # For each part, the old places of the forward pass and the new ones, in order.
+        self.places: dict[Layers | None, list[tuple[int, int]]] = {}
         self.originals = dict(self.graph.originals)
         self.nodes, self.calls, self.strategies = list[Node](), list[Call](), list[Strategy]()
         # Loops keep their numbers. The old scans over layers are left empty.
@@ -149,13 +152,19 @@ class _Split:
             assert node
             inputs, outputs = (tuple([self.var(x, graph, layers, part) for x in side]) for side in node[1:3])
             attrs = tuple([(name, own(name, value)) for name, value in node.attrs])
-            # An op of the backward pass keeps the place of the one that it serves.
-            place = self.places.setdefault((node.place, part), len(self.places))
+            place = self._place(node, part)
             rewrite = node.rewrite and (node.rewrite[0], outputs[0])
             around = (*node.loops[: -1 if layers else None], *loops)
             self.nodes.append(Node(node.op, inputs, outputs, attrs, node.source, node.backward, around, rewrite, place))
             self.calls.append(call if attrs == node.attrs else Call(call.op, call.types, attrs, call.barred))
             self.strategies.append(variant.strategies[index])
+
+    def _place(self, node: Node, part: Layers | None) -> int:
+        """An op of the backward pass takes that of the op it serves, or if that is gone, of the one before."""
+        known = self.places.setdefault(part, [])
+        if not known or (not node.backward and node.place > known[-1][0]):
+            known.append((node.place, len(self.nodes)))
+        return known[max(bisect.bisect(known, (node.place, math.inf)) - 1, 0)][1]
 
     def finished(self, inputs: list[_End], outputs: list[_End]) -> Assignment:
         old, given = self.graph, self.whole.problem.given

@@ -73,9 +73,13 @@ def test_the_figures_are_the_same(monkeypatch, mesh, strategy, recompute):
     assert scanned.step_s == pytest.approx(flat.step_s, rel=0.02)
 
 
-@pytest.mark.parametrize(("mesh", "strategy"), [("dp=4,tp=2", "fsdp+tp+sp"), ("pp=2,dp=2,cp=2", "zero")])
-def test_with_micro_batches_the_collectives_are_the_same(monkeypatch, mesh, strategy):
-    step = TrainStep(LARGE, 16, 2048, dtype="bfloat16", micro_batches=4)
+@pytest.mark.parametrize(
+    ("mesh", "strategy", "recompute"),
+    [("dp=4,tp=2", "fsdp+tp+sp", "none"), ("pp=2,dp=2,cp=2", "zero", "selective"), ("pp=3,tp=2", "tp", "full")],
+)
+def test_with_micro_batches_the_collectives_are_the_same(monkeypatch, mesh, strategy, recompute):
+    model = GPT2(6, 1024, 16, 4096, 8192, 2048) if recompute == "full" else LARGE
+    step = TrainStep(model, 16, 2048, dtype="bfloat16", micro_batches=4, recompute=recompute, dropout=0.1)
     plans = both_ways(monkeypatch, lambda: step.plan(parallelism(strategy, parse_mesh(mesh)), cluster="h100"))
     scanned, flat = (Counter((c.kind, c.axes, c.bytes, c.count) for c in x.collectives if c.bytes > 4) for x in plans)
     assert scanned == flat and plans[0].layouts == plans[1].layouts
@@ -111,3 +115,8 @@ def test_the_trace_has_the_bars_of_every_layer(tmp_path):
     counts = Counter(x["args"]["collective"] for x in bars if "collective" in x["args"])
     assert 20 in counts.values() and all(plan.collectives[number].count == n for number, n in counts.items())
     assert max(x["ts"] + x["dur"] for x in bars) == pytest.approx(1e6 * plan.step_s, rel=0.01)
+
+
+def test_the_norm_of_all_layers_is_reduced_once():
+    plan = TrainStep(TIED, 4, 8).plan(parallelism("tp", parse_mesh("tp=2")))
+    assert sum(c.count for c in plan.collectives if c.shape == (1,)) == 1

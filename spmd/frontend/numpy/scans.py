@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -136,7 +136,8 @@ def sum_over_layers(function: Callable[[Tensor], Tensor], values: Sequence[Tenso
     total = sum(terms, total)
     for layers, own in groups.items():
         assert tracer and layers
-        added = partial(lambda own, _, totals: [sum(map(function, own), totals[0])], own)
+        # A layer's terms are added up first, which lets the total stay partial from layer to layer.
+        added = partial(lambda own, _, totals: [totals[0] + reduce(operator.add, map(function, own))], own)
         _, (total,) = record_scan(tracer, Scan(layers.rounds, layers=layers), added, [total])
     return total
 
