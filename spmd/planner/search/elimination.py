@@ -17,8 +17,8 @@ from spmd.mesh.block import Array
 from spmd.planner.search.messages import End, Messages
 from spmd.planner.search.model import Model, Picks
 
-# The most entries of a table: for a proposal, for the bound, and for a proposal once the search is stuck.
-NARROW, MIDDLING, WIDE = 1 << 14, 1 << 16, 1 << 19
+# The most entries of a table: as a rule, and once the search is stuck.
+NARROW, WIDE = 1 << 16, 1 << 19
 # For each class, the terms of which it is the first to be eliminated: their classes, and a table over those.
 Buckets = list[list[tuple[Sequence[int], Array]]]
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spmd.planner.search.elimination import MIDDLING, WIDE, Elimination
+from spmd.planner.search.elimination import WIDE, Elimination
 from spmd.planner.search.footprint import Footprint
 from spmd.planner.search.messages import Messages
 from spmd.planner.search.model import Budget, Model, Picks
@@ -41,7 +41,7 @@ class Relaxation:
         self._exact, self._ranked, self.is_wide = 0.0, list[Picks](), False
         is_folded = any(variable.copies > 1 for variable in model.variables)
         self.is_exact = elimination.is_exact and not is_folded
-        self.bounding = None if is_folded else Elimination(model, MIDDLING, heavy_only=True)
+        self.bounding = None if is_folded else Elimination(model, heavy_only=True)
         # An exact minimum is also the bound, so nothing may be excused in it.
         self.excusing = not self.is_exact
         # Each decision's first pick has it present and whole, which is always a plan.

@@ -20,7 +20,9 @@ from spmd.planner.search.options import groupings
 from spmd.planner.search.relaxation import Relaxation, mixed_seconds
 
 # The search ends at this gap, or when so many rounds have narrowed it by less than this share of it.
-GAP, PATIENCE, PROGRESS = 0.009, 3, 0.1
+GAP, PATIENCE, PROGRESS = 0.007, 3, 0.1
+# Above this gap it has twice the patience.
+POOR_GAP = 0.01
 # While rounds have taken less than so many seconds, it goes on to this gap, as named strategies often lie within GAP.
 CHEAP_SECONDS, FINE_GAP = 0.25, 2e-4
 # The first price makes all memory worth this share of the time. It grows until something fits.
@@ -63,7 +65,7 @@ class _Search:
         self.relaxation = Relaxation(model, self.footprint, self.elimination, self.budget)
         self.is_small = len(model.network.decisions) <= SMALL
         # `best` is the objective of a plan that was found with other groups of axes.
-        self.bound, self.price, self.best = 0.0, 0.0, math.inf
+        self.bound, self.price, self.price_of_bound, self.best = 0.0, 0.0, 0.0, math.inf
 
     def run(self) -> Chosen | None:
         chosen = self._fitting()
@@ -110,7 +112,8 @@ class _Search:
             latest = relaxation.round(self.price)
             fast, lean = relaxation.bracket(room)
             if latest.peak < OVERFULL * room or lean is not None or self.best < math.inf:
-                self.bound = max(self.bound, relaxation.bound() - (self.price * self.cap if self.price else 0))
+                bound = relaxation.bound() - (self.price * self.cap if self.price else 0)
+                self.bound, self.price_of_bound = max((self.bound, self.price_of_bound), (bound, self.price))
             is_beaten = self.bound >= self.best * (1 - GAP)
             if lean is None:
                 if is_beaten or not fast.peak or self.price * fast.peak >= LAST_SHARE * fast.seconds:
@@ -125,7 +128,8 @@ class _Search:
                 mixed = blend(self.model, self.footprint, fast.picks, lean.picks, aim)
             seconds = min(fast.seconds + mixed.extra, mixed_seconds(fast, lean, room)) + max(fast.excused, lean.excused)
             gaps.append(1 - self.bound / seconds if seconds else 0)
-            is_stuck = len(gaps) > PATIENCE and gaps[-1] > gaps[-1 - PATIENCE] * (1 - PROGRESS)
+            patience = PATIENCE * (2 if relaxation.is_wide and gaps[-1] > POOR_GAP else 1)
+            is_stuck = len(gaps) > patience and gaps[-1] > gaps[-1 - patience] * (1 - PROGRESS)
             is_cheap = self.time_limit - self.budget.seconds < CHEAP_SECONDS
             goal = ROUNDING if self.is_small else FINE_GAP if is_cheap else GAP
             if is_stuck and gaps[-1] > GAP and relaxation.widen():
@@ -136,6 +140,9 @@ class _Search:
                 relaxation.watch(fast, lean, room=room)
             saved = relaxation.held(fast) - relaxation.held(lean)
             self.price = max(lean.seconds - fast.seconds, 0) / saved if saved > 0 else 0.0
+            if relaxation.is_wide and len(gaps) % 2:
+                # Poor proposals suggest a poor price, at which no better ones are found.
+                self.price = self.price_of_bound
 
     def leanest(self) -> Chosen:
         """It starts afresh and ignores the cap, so the memory that it names is sure to be accepted as one."""
