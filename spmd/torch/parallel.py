@@ -61,13 +61,13 @@ def parallelize(
     setting = Setting(*_meshes(mesh), patterns_for(fuse), goal_of("torch", memory, cluster or GLOO, time_limit))
     forward = _Forward(model, model.forward, setting, {f"params.{glob}": x for glob, x in (layouts or {}).items()})
     with torch.enable_grad():
-        plan = forward.passes_for(tree).plan
-    forward.layouts = {path: x for path, x in plan.layouts.items() if path.startswith("params.")}
+        passes = forward.passes_for(tree)
+    forward.layouts = passes.parameter_layouts
     _shard(model, setting.device_mesh, forward.layouts)
     for buffer in model.buffers():
         dist.broadcast(shared := buffer.contiguous(), 0)
         buffer.copy_(shared)
-    model.forward, model.spmd_plan = forward, plan
+    model.forward, model.spmd_plan = forward, passes.plan
     return model
 
 

@@ -101,11 +101,11 @@ class Passes:
         self.usual = first = _Halves(self, call.usually_differentiated, layouts)
         self.plan, self._halves = first.plan, {call.usually_differentiated: first}
         self.is_random = "seed" in first.forward.program.inputs
-        self._layouts = {path: x for path, x in self.plan.layouts.items() if path.startswith("params.")}
+        self.parameter_layouts = {path: x for path, x in self.plan.layouts.items() if path.startswith("params.")}
 
     def halves_for(self, differentiated: tuple[str, ...]) -> _Halves:
         if differentiated not in self._halves:
-            self._halves[differentiated] = _Halves(self, differentiated, self._layouts)
+            self._halves[differentiated] = _Halves(self, differentiated, self.parameter_layouts)
         return self._halves[differentiated]
 
     def __call__(self, model: Any, inputs: Mapping[str, Any], seed: int) -> Any:

@@ -56,7 +56,7 @@ class Imported:
                 "tensor's values, nor make a shape from them."
             ) from error
         self.signature = self.program.graph_signature
-        for node in (node for node in self.program.graph.nodes if node.op == "call_function"):
+        for node in self._nodes():
             if not (node.target is operator.getitem or _rule_for(node.target) or _names(node.target)[1] in SKIPPED):
                 raise Error(unsupported(str(node.target)).message, _source(node))
         for spec in self.signature.output_specs:

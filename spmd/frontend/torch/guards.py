@@ -21,7 +21,6 @@ from spmd.graph.tree import nodes
 from spmd.rules.op import Function
 
 PLAIN = (bool, int, float, complex, str, bytes, torch.dtype, torch.device, type(None))
-_PLAIN_TYPES = frozenset(PLAIN)
 # Their tensors are arguments of the plan.
 STATE = ("_parameters", "_buffers")
 OURS = ("spmd_plan", "forward")
@@ -47,7 +46,7 @@ def kind_of_call(model: Any, forward: Function, tree: Mapping[str, Any]) -> obje
                 if isinstance(x, dict) and x:
                     # Hooks lie in dicts.
                     functions |= dict.fromkeys(filter(inspect.isfunction, x.values()))
-                found.append(x if type(x) in _PLAIN_TYPES else _value(x, DEPTH) if x.__class__ is not dict or x else ())
+                found.append(_value(x, DEPTH))
     for function in (x for root in functions for x in _called_by(root)):
         cells = (cell.cell_contents for cell in function.__closure__ or ())
         found += [_value(x, DEPTH) for x in (*map(function.__globals__.get, _globals(function.__code__)), *cells)]
