@@ -136,7 +136,7 @@ class Op:
     @cached_property
     def attributes(self) -> dict[str, Any]:
         """The kernel's keyword-only parameters, with their defaults."""
-        return {p.name: p.default for p in _parameters(self.kernel) if p.kind is p.KEYWORD_ONLY and p.name != "at"}
+        return {p.name: p.default for p in parameters_of(self.kernel) if p.kind is p.KEYWORD_ONLY and p.name != "at"}
 
     def signatures(self, types: tuple[TensorType, ...], attrs: Attrs) -> tuple[Signature, ...]:
         kinds: set[type] = {type(size) for t in types for size in t.shape}
@@ -148,7 +148,7 @@ class Op:
 
     def linearities(self, types: tuple[TensorType, ...], attrs: Attrs) -> tuple[Linearity, ...]:
         results = self.result_types(types, attrs)
-        operands = [p.name for p in _parameters(self.kernel) if p.kind is not p.KEYWORD_ONLY]
+        operands = [p.name for p in parameters_of(self.kernel) if p.kind is not p.KEYWORD_ONLY]
         operands += operands[-1:] * (len(types) - len(operands))
         found = []
         for reduction, text in ({"sum": self.linear} if isinstance(self.linear, str) else self.linear).items():
@@ -214,13 +214,13 @@ def _result_types(op: Op, signature: Signature, given: tuple[DType, ...], attrs:
 
 
 @cache
-def _parameters(function: Function) -> tuple[inspect.Parameter, ...]:
+def parameters_of(function: Function) -> tuple[inspect.Parameter, ...]:
     return tuple(inspect.signature(function).parameters.values())
 
 
 def call(function: Function, args: Sequence[Any], offered: Mapping[str, Any]) -> Any:
     """Calls `function` with the keywords on offer that it names after a `*`, or with all if it takes `**`."""
-    parameters = _parameters(function)
+    parameters = parameters_of(function)
     if not (parameters and parameters[-1].kind is inspect.Parameter.VAR_KEYWORD):
         offered = {p.name: offered[p.name] for p in parameters if p.kind is p.KEYWORD_ONLY and p.name in offered}
     return function(*args, **offered)

@@ -61,6 +61,23 @@ def erf(x: Array) -> Array:
 erf.gradient(lambda dy, x: widened(dy) * np.exp(-np.square(widened(x))) * (2 / math.sqrt(math.pi)))
 
 
+@op("... -> ...", precise=True)
+def exact_gelu(x: Array) -> Array:
+    return x * _normal_share(x)
+
+
+def _normal_share(x: Tensor) -> Tensor:
+    return 0.5 * (1 + erf(x * math.sqrt(0.5)))
+
+
+@op("..., ... -> ...", linear="dy", precise=True)
+def exact_gelu_grad(dy: Array, x: Array) -> Array:
+    return dy * (_normal_share(x) + x * np.exp(-0.5 * x * x) / math.sqrt(math.tau))
+
+
+exact_gelu.gradient(lambda dy, x: exact_gelu_grad(dy, x))
+
+
 @op("... -> ...", elementwise=True, overwrites=((0, 0),))
 def relu(x: Array) -> Array:
     return np.maximum(x, x.dtype.type(0))

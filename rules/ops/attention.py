@@ -236,3 +236,26 @@ def rotary(x: Array, *, frequencies: tuple[float, ...], inverse: bool = False, a
 
 
 rotary.gradient(lambda dy, x, *, frequencies, inverse: rotary(dy, frequencies=frequencies, inverse=not inverse))
+
+
+def _rotate_example(d: Draw) -> Example:
+    lead, width = d.shape(1, 3), 2 * d.integer(1, 3)
+    tables = (d.floats((*d.broadcastable(lead), width)) for _ in range(2))
+    return example(d.floats((*lead, width)), *tables, transposed=d.choice((False, True)))
+
+
+def _crossed(x: Tensor) -> Tensor:
+    first, second = np.split(x, 2, -1)
+    return np.concatenate([-second, first], -1)
+
+
+@op(Rule("... d, ... d, ... d -> ... d", whole="d"), linear="x", precise=True, example=_rotate_example)
+def rotate(x: Array, cos: Array, sin: Array, *, transposed: bool = False) -> Array:
+    """As `rotary`, from tables that are as wide as `x`. If `transposed`, it is the gradient of that."""
+    return x * cos - _crossed(x * sin) if transposed else x * cos + _crossed(x) * sin
+
+
+@rotate.gradient
+def _(dy: Tensor, x: Tensor, cos: Tensor, sin: Tensor, *, transposed: bool) -> tuple[Tensor, ...]:
+    d_sin = _crossed(dy) * x if transposed else dy * _crossed(x)
+    return rotate(dy, cos, sin, transposed=not transposed), dy * x, d_sin

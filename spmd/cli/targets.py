@@ -85,8 +85,8 @@ def _plan_module(
     model: Any, inputs: Any, mesh: ProcessMesh, layouts: Any, fuse: bool = True, **planning: Any
 ) -> tuple[Plan, list[Any]]:
     """Its forward and backward pass. Only the gradients of its outputs, and what has no values, are given as shapes."""
-    from spmd.frontend.torch.modules import ModuleCall, example_tree, tensors_in
-    from spmd.frontend.torch.tensors import as_array
+    from spmd.frontend.torch.modules import ModuleCall, example_tree
+    from spmd.frontend.torch.tensors import as_array, tensors_in
     from spmd.torch.passes import planned
 
     call = ModuleCall(model, model.forward, tree := example_tree(inputs))

@@ -57,7 +57,9 @@ def pose(
     if not isinstance(layouts, Mapping | None):
         raise Error("layouts must be a dict from argument names to layouts, as in {'x': 'dp,_'}.")
     arguments = (name for name in graph.inputs if not name.startswith(OUTSIDE))
-    specs = matched(flattened(layouts), {*arguments, *graph.labels.values()}, "layouts")
+    unmarked = {var for node in graph.nodes if not mark_of(node) for var in node.outputs}
+    named = (label for var, label in graph.labels.items() if var not in unmarked)
+    specs = matched(flattened(layouts), {*arguments, *named}, "layouts")
     is_model = any(mark.weight for mark in map(mark_of, graph.nodes) if mark)
     graph = graph.without(lambda node: bool((mark := mark_of(node)) and mark.name and mark.name not in specs))
 

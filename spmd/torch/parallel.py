@@ -20,9 +20,10 @@ from spmd.api.arrays import as_mesh
 from spmd.api.choosing import goal_of
 from spmd.errors import Error
 from spmd.frontend.numpy.patterns import patterns_for
+from spmd.frontend.torch.exporting import replace_state
 from spmd.frontend.torch.guards import kind_of_call
-from spmd.frontend.torch.modules import ModuleCall, as_tree, example_tree, replace_parameters, tensors_in
-from spmd.frontend.torch.tensors import checksum_of
+from spmd.frontend.torch.modules import ModuleCall, as_tree, example_tree
+from spmd.frontend.torch.tensors import checksum_of, tensors_in
 from spmd.mesh.cluster import ONE_HOST, Link
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.torch.passes import Passes, Setting, placements
@@ -64,7 +65,7 @@ def parallelize(
         passes = forward.passes_for(tree)
     forward.layouts = passes.parameter_layouts
     _shard(model, setting.device_mesh, forward.layouts)
-    for buffer in model.buffers():
+    for buffer in passes.call.buffers.values():
         dist.broadcast(shared := buffer.contiguous(), 0)
         buffer.copy_(shared)
     model.forward, model.spmd_plan = forward, passes.plan
@@ -73,10 +74,10 @@ def parallelize(
 
 def _shard(model: Any, mesh: Any, layouts: Mapping[str, Any]) -> None:
     sharded = {}
-    for name, x in model.named_parameters():
+    for name, x in sorted(model.named_parameters()):
         own = distribute_tensor(x.detach(), mesh, placements(layouts[f"params.{name}"]))
         sharded[id(x)] = torch.nn.Parameter(own, x.requires_grad)
-    for old in replace_parameters(model, sharded).values():
+    for old in replace_state(model, sharded).values():
         setattr(old, REPLACED, True)
 
 

@@ -14,7 +14,6 @@ from spmd.api.choosing import Goal, no_collection
 from spmd.api.origin import FromFunction, Options
 from spmd.api.planning import Plan
 from spmd.errors import Error
-from spmd.frontend.torch.layers import swiglu
 from spmd.frontend.torch.modules import ModuleCall
 from spmd.frontend.torch.tensors import as_array, as_tensor
 from spmd.graph.patterns import Pattern
@@ -59,7 +58,6 @@ def planned(
     ties = {f"out.grads.{name}": name for name in sources if name.startswith("params.")}
     whole = [f"outputs.{name}" for name in call.outputs if name not in call.beside_a_loss]
     whole += [f"buffers.{x}" for x in call.written] + [f"grads.{x}" for x in sources if x.startswith("inputs.")]
-    patterns = patterns and (*patterns, swiglu)
     options = Options(layouts, {f"out.{name}": WHOLE for name in whole}, (), True, patterns, goal, ties=ties)
     with no_collection():
         return Plan(FromFunction(call.step, (*call.arguments(differentiated),), mesh, None, options))

@@ -18,7 +18,7 @@ from spmd.frontend.numpy import layers as nn
 from spmd.frontend.numpy.tracer import current_tracer
 from spmd.mesh.reductions import DType, accumulator, is_float
 from spmd.rules.op import Function
-from spmd.rules.ops.activation import erf, widened
+from spmd.rules.ops.activation import erf, exact_gelu, widened
 from spmd.rules.ops.elementwise import cast, detach
 from spmd.rules.recorder import Tensor
 from spmd.rules.value import TensorType, is_number
@@ -133,7 +133,7 @@ def _elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
 
 @aten("gelu")
 def _gelu(x: Tensor, *, approximate: str) -> Tensor:
-    return nn.gelu(x) if approximate == "tanh" else (x := widened(x)) * 0.5 * (1 + erf(x * math.sqrt(0.5)))
+    return nn.gelu(x) if approximate == "tanh" else exact_gelu(x)
 
 
 @aten("where.self where.ScalarSelf where.ScalarOther where.Scalar")
@@ -141,6 +141,14 @@ def _where(condition: Tensor, x: Any, y: Any, *, out: TensorType) -> Tensor:
     return np.where(condition, tensor(x, out.dtype), tensor(y, out.dtype))
 
 
+@aten("getitem")
+def _result(results: Sequence[Tensor | None], number: int) -> Tensor:
+    if results[number] is None:
+        raise unsupported(f"result {number} of this op")
+    return results[number]
+
+
+aten("constant")(lambda value: value.array)
 aten("detach")(_as_they_are(detach))
 aten("alias clone _to_copy lift_fresh_copy")(lambda x: x)
 aten("view.default _unsafe_view squeeze unsqueeze")(lambda x, *, out: x.reshape(out.shape))

@@ -1,4 +1,4 @@
-"""Exports a module, and replays its ATen ops as NumPy's, so that it can be traced like any function."""
+"""Exports a module, and reads the graph that PyTorch gives into `Call`s."""
 
 from __future__ import annotations
 
@@ -7,122 +7,212 @@ import operator
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx.node import map_arg
 from torch.fx.operator_schemas import get_signature_for_torch_op
 
-import spmd.frontend.torch.layers  # noqa: F401  (registers its ops)
 from spmd.errors import Error, Source
-from spmd.frontend.numpy.function import ArraySpec
-from spmd.frontend.numpy.layers import Random
-from spmd.frontend.numpy.tracer import current_tracer
-from spmd.frontend.torch.aten import ATEN, tensor, unsupported
+from spmd.frontend.torch.aten import unsupported
+from spmd.frontend.torch.calls import INPUT, Call, described, ordered, rule_for
+from spmd.frontend.torch.equal_layers import ENTER, REPEAT, EqualLayers, NotRepeatable
+from spmd.frontend.torch.idioms import simplified
 from spmd.frontend.torch.tensors import as_array, numpy_dtype
-from spmd.rules.op import Function
-from spmd.rules.recorder import Tensor
+from spmd.rules.op import parameters_of
+from spmd.rules.ops.creation import Literal
 from spmd.rules.value import TensorType
 
-# They check what the export has already fixed.
-SKIPPED = ("_assert_tensor_metadata",)
+# The name under which the exported module holds the user's.
+INNER = "inner"
+# Each kind of layer that its types do not tell apart costs an export.
+MOST_KINDS = 4
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 
-class Results(NamedTuple):
-    """The flat outputs, and the new values of the buffers that were written to."""
+class Exported(NamedTuple):
+    """Of the `calls`, those that depend on no parameter come first, each once. `written` are buffers' new values."""
 
-    outputs: list[Tensor]
-    buffers: dict[str, Tensor]
-
-
-class Imported:
-    """`module` takes tensors by position, and returns a flat list of them. Only the inputs' types are read."""
-
-    def __init__(self, module: Any, inputs: Sequence[Any]) -> None:
-        try:
-            with warnings.catch_warnings(action="ignore", category=FutureWarning):
-                exported = torch.export.export(module, tuple(inputs), strict=False)
-                self.program = exported.run_decompositions(_decompositions())
-        except Error:
-            raise
-        except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise Error(
-                f"torch.export cannot export the module: {type(error).__name__}: {cause} It must not branch on a "
-                "tensor's values, nor make a shape from them."
-            ) from error
-        self.signature = self.program.graph_signature
-        for node in self._nodes():
-            if not (node.target is operator.getitem or _rule_for(node.target) or _names(node.target)[1] in SKIPPED):
-                raise Error(unsupported(str(node.target)).message, _source(node))
-        for spec in self.signature.output_specs:
-            if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.BUFFER_MUTATION):
-                raise Error(f"The module writes to {spec.target}, which is no buffer. Write to a clone() of it.")
-        self.written = [spec.target for spec in self.signature.output_specs if spec.target]
-        self._outputs = self.program.graph.output_node().args[0][len(self.written) :]
-        self.output_specs = [ArraySpec(*_type(node.meta["val"])) for node in self._outputs]
+    calls: list[Call]
+    outputs: list[Call]
+    written: dict[str, Call]
 
     @property
     def text(self) -> str:
-        """Its ops and their types."""
-        return repr([(x.format_node(), _type(x.meta.get("val"))) for x in self.program.graph.nodes if x.op != "output"])
-
-    def read_by(self, outputs: Sequence[int]) -> tuple[list[str], list[int]]:
-        """The state and the inputs that a gradient can reach from the outputs at these positions."""
-        reached = {self._outputs[number] for number in outputs}
-        for node in reversed(self.program.graph.nodes):
-            if node in reached and _names(node.target)[1] != "detach":
-                reached.update(node.all_input_nodes)
-        names, specs = {node.name for node in reached}, self.signature.input_specs
-        inputs = (spec for spec in specs if spec.kind == InputKind.USER_INPUT)
-        state = [spec.target for spec in specs if spec.kind == InputKind.PARAMETER and spec.arg.name in names]
-        return state, [number for number, spec in enumerate(inputs) if spec.arg.name in names]
-
-    def _nodes(self) -> Iterator[Any]:
-        return (node for node in self.program.graph.nodes if node.op == "call_function")
-
-    def __call__(self, state: Mapping[str, Tensor], inputs: Sequence[Tensor], random: Random) -> Results:
-        """`state` has the parameters and the buffers, by all their names."""
-        given, values = iter(inputs), dict[str, Any]()
-        for spec in self.signature.input_specs:
-            if spec.kind == InputKind.CONSTANT_TENSOR:
-                values[spec.arg.name] = tensor(as_array(self.program.constants[spec.target]))
-            else:
-                values[spec.arg.name] = next(given) if spec.kind == InputKind.USER_INPUT else state[spec.target]
-        for node in self._nodes():
-            values[node.name] = _replayed(node, values, random)
-        specs = [(spec, values[spec.arg.name]) for spec in self.signature.output_specs]
-        return Results(
-            [x for spec, x in specs if not spec.target], {spec.target: x for spec, x in specs if spec.target}
-        )
+        numbers = {call: number for number, call in enumerate(self.calls)}
+        ends = [numbers[x] for x in (*self.outputs, *self.written.values())]
+        return repr([ends, *(described(call, numbers.get) for call in self.calls)])
 
 
-def _names(op: Any) -> tuple[str, str]:
-    """With its overload, and without."""
-    name = str(op).removeprefix("aten.")
-    return name, name.partition(".")[0]
+def export(model: Any, function: Callable[..., list[Any]], inputs: Mapping[str, Any], device: Any) -> Exported:
+    """`function` calls the model, with tensors of the types of `inputs`. A tied tensor goes by its first name."""
+    sides = {"params": model.named_parameters, "buffers": model.named_buffers}
+    first = {id(x): f"{side}.{name}" for side, named in sides.items() for name, x in named()}
+    paths = {f"{INNER}.{name}": first[id(x)] for named in sides.values() for name, x in named(remove_duplicate=False)}
+
+    class Flat(torch.nn.Module):  # type: ignore[misc]
+        def forward(self, *flat: Any) -> list[Any]:
+            return function(*flat)
+
+    (flat := Flat()).add_module(INNER, model)
+    examples = [
+        torch.empty(x.shape, dtype=x.dtype, device=device, requires_grad=x.requires_grad) for x in inputs.values()
+    ]
+    with _plain_state(model, device):
+        distinct: list[int] = []
+        while len(distinct) < MOST_KINDS and (layers := EqualLayers(model, distinct)).layers:
+            # The plain export that follows tells what is wrong, if anything is.
+            with suppress(Exception), layers.standing_in():
+                program = _program(flat, examples)
+                if layers.mismatch is None:
+                    return _read(program, paths, [*inputs])
+            if layers.mismatch in (None, *distinct):
+                break
+            distinct.append(layers.mismatch or 0)
+        return _read(_program(flat, examples), paths, [*inputs])
 
 
-def _rule_for(op: Any) -> Function | None:
-    return next((ATEN[name] for name in _names(op) if name in ATEN), None) if str(op).startswith("aten.") else None
+@contextmanager
+def _plain_state(model: Any, device: Any) -> Iterator[None]:
+    """Meanwhile, the module's tensors, which may be sharded or have no values, are plain ones that take no memory."""
+
+    def like(x: Any) -> Any:
+        plain = torch.empty_strided(x.shape, [0] * x.ndim, dtype=x.dtype, device=device)
+        return torch.nn.Parameter(plain, x.requires_grad) if isinstance(x, torch.nn.Parameter) else plain
+
+    stand_ins = {id(x): like(x) for x in (*model.parameters(), *(x for x in model.buffers() if x.is_meta))}
+    old = replace_state(model, stand_ins)
+    try:
+        yield
+    finally:
+        replace_state(model, old)
+
+
+def replace_state(model: Any, new: Mapping[int, Any]) -> dict[int, Any]:
+    """`new` is keyed by the id of the parameter or buffer to replace. Returns what undoes it."""
+    old = {}
+    for module in model.modules():
+        for named in (module.named_parameters, module.named_buffers):
+            for name, x in [pair for pair in named(recurse=False, remove_duplicate=False) if id(pair[1]) in new]:
+                setattr(module, name, new[id(x)])
+                old[id(new[id(x)])] = x
+    return old
+
+
+def _program(module: Any, examples: Sequence[Any]) -> Any:
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            return torch.export.export(module, tuple(examples), strict=False).run_decompositions(_decompositions())
+    except Error:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise Error(
+            f"torch.export cannot export the module: {type(error).__name__}: {cause} It must not branch on a "
+            "tensor's values, nor make a shape from them."
+        ) from error
+
+
+def _name(op: Any) -> str:
+    return "getitem" if op is operator.getitem else str(op).removeprefix("aten.")
 
 
 @cache
 def _decompositions() -> Any:
     """PyTorch takes apart every op that has no rule here, down to its core set."""
     table = torch.export.default_decompositions()
-    for op in [op for op in table if _rule_for(op)]:
+    for op in [op for op in table if rule_for(_name(op))]:
         table.pop(op)
     return table
 
 
-@cache
-def _parameters(function: Function) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(function).parameters
+def _read(program: Any, paths: Mapping[str, str], inputs: Sequence[str]) -> Exported:
+    nodes, given = {node.name: node for node in program.graph.nodes}, iter(inputs)
+    calls, by_path, signature = dict[Any, Any](), dict[str, Call](), program.graph_signature
+    for spec in signature.input_specs:
+        node = nodes[spec.arg.name]
+        if spec.kind == InputKind.CONSTANT_TENSOR:
+            value = Literal(as_array(program.constants[spec.target].cpu()))
+            calls[node] = Call("constant", (value,), _type(node.meta["val"]))
+        else:
+            path = f"inputs.{next(given)}" if spec.kind == InputKind.USER_INPUT else paths[spec.target]
+            calls[node] = by_path.setdefault(path, Call(INPUT, (path,), _type(node.meta["val"])))
+    for node in (node for node in nodes.values() if node.op == "call_function"):
+        args, kwargs = _arguments((node.args, node.kwargs), calls)
+        if _name(node.target) == REPEAT:
+            calls[node] = _inlined(*args)
+        elif node.target is operator.getitem and isinstance(args[0], list):
+            calls[node] = args[0][args[1]]
+        else:
+            calls[node] = _call(node, args, kwargs)
+    for spec in signature.output_specs:
+        if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.BUFFER_MUTATION):
+            raise Error(f"The module writes to {spec.target}, which is no buffer. Write to a clone() of it.")
+    ends = [(spec.target, calls[nodes[spec.arg.name]]) for spec in signature.output_specs]
+    written = {paths[target].removeprefix("buffers."): x for target, x in ends if target}
+    return _tidied([x for target, x in ends if not target], dict(sorted(written.items())))
+
+
+def _arguments(x: Any, calls: Mapping[Any, Any]) -> Any:
+    """With plain containers, and without the names of devices, which differ between ranks."""
+    if isinstance(x, list | tuple):
+        return (tuple if isinstance(x, tuple) else list)([_arguments(item, calls) for item in x])
+    if isinstance(x, dict):
+        return {key: _arguments(item, calls) for key, item in x.items()}
+    return calls.get(x) if isinstance(x, torch.fx.Node | torch.device) else x
+
+
+def _call(node: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    op, source = _name(node.target), _source(node.meta.get("stack_trace") or "")
+    if not (rule := rule_for(op)) and op != ENTER:
+        return Call(op, args, None, kwargs, source)
+    if rule and node.target is not operator.getitem:
+        (bound := _schema(node.target).bind(*args, **kwargs)).apply_defaults()
+        args, kwargs = bound.args, bound.kwargs
+        if any(x.name == "common" for x in parameters_of(rule)):
+            operands = (x.meta["val"] if isinstance(x, torch.fx.Node) else x for x in node.args)
+            kwargs["common"] = numpy_dtype(torch.result_type(*operands))
+    *_, (module, _) = ("", None), *node.meta.get("nn_module_stack", {}).values()
+    return Call(op, args, _type(node.meta["val"], source), kwargs, source, module.removeprefix(INNER).lstrip("."))
+
+
+def _inlined(tensors: list[Call], entered: list[Call], results: list[Call], first: str, path: str) -> list[Call]:
+    new = {}
+    for x, given in zip(entered, tensors):
+        match x:
+            case Call("getitem", [Call(op=op), _]) | Call("detach", [Call("getitem", [Call(op=op), _])]) if op == ENTER:
+                new[x] = given
+            case _:
+                # The layer has written to it.
+                raise NotRepeatable
+    for call in ordered(results, new.__contains__):
+        module = path + call.module.removeprefix(first) if f"{call.module}.".startswith(f"{first}.") else call.module
+        new[call] = call.reading(new.__getitem__, module=module)
+    return [new[x] for x in results]
+
+
+def _tidied(outputs: list[Call], written: dict[str, Call]) -> Exported:
+    for call in ordered([*outputs, *written.values()]):
+        if call.op == ENTER:
+            # A value has left a layer in another way than as its result.
+            raise NotRepeatable
+        if call.op != INPUT and not rule_for(call.op):
+            raise Error(unsupported(f"aten.{call.op}" if call.op.count(".") == 1 else call.op).message, call.source)
+    ends, new = simplified([*outputs, *written.values()]), dict[Call, Call]()
+    shared, numbers, rest = dict[str, Call](), dict[Call, int](), list[Call]()
+    for old in ordered(ends):
+        new[old] = call = old.reading(new.__getitem__)
+        if call.parameter or call.is_random or not all(x in numbers for x in call.operands):
+            rest.append(call)
+        else:
+            key = described(call, numbers.get) + str(id(call) if call.op == "constant" else "")
+            new[old] = call = shared.setdefault(key, call)
+            numbers.setdefault(call, len(numbers))
+    ends = [new[x] for x in ends]
+    return Exported([*numbers, *rest], ends[: len(outputs)], dict(zip(written, ends[len(outputs) :])))
 
 
 @cache
@@ -130,51 +220,16 @@ def _schema(op: Any) -> inspect.Signature:
     return get_signature_for_torch_op(op)[0]
 
 
-def _source(node: Any) -> Source | None:
+def _source(stack: str) -> Source | None:
     """The innermost line outside PyTorch's own layers, if there is one."""
-    frames = [Source(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
+    frames = [Source(file, int(line)) for file, line in _FRAME.findall(stack)]
     own = [x for x in frames if not x.file.startswith((*torch.__path__, os.path.dirname(__file__)))]
     return next(reversed(own or frames), None)
 
 
-def _type(fake: Any) -> Any:
+def _type(fake: Any, source: Source | None = None) -> Any:
     if isinstance(fake, tuple | list):
-        return [*map(_type, fake)]
+        return [_type(x, source) for x in fake]
+    if fake is not None and not all(type(size) is int for size in fake.shape):
+        raise Error("This makes a shape from a tensor's values. Use torch.where or a mask instead.", source)
     return None if fake is None else TensorType(tuple(fake.shape), numpy_dtype(fake.dtype))
-
-
-def _replayed(node: Any, values: Mapping[str, Any], random: Random) -> Any:
-    if node.target is operator.getitem:
-        if (value := values[node.args[0].name][node.args[1]]) is None and node.users:
-            raise Error(unsupported(f"result {node.args[1]} of {node.args[0].target}").message, _source(node))
-        return value
-    if (function := _rule_for(node.target)) is None:
-        return None
-    tracer, source = current_tracer(), _source(node)
-    first = len(tracer.nodes) if tracer else 0
-    try:
-        result = _applied(function, node, values, random)
-    except Error as error:
-        raise Error(error.message, source) from None
-    if tracer:
-        tracer.nodes[first:] = [x._replace(source=source) for x in tracer.nodes[first:]]
-    return result
-
-
-def _applied(function: Function, node: Any, values: Mapping[str, Any], random: Random) -> Any:
-    bound, parameters = _schema(node.target).bind(*node.args, **node.kwargs), _parameters(function)
-    bound.apply_defaults()
-    args, kwargs = map_arg((bound.args, bound.kwargs), lambda x: values[x.name])
-    offered = {**kwargs, "out": (kinds := _type(node.meta["val"])), "random": random}
-    if "common" in parameters:
-        offered["common"] = numpy_dtype(torch.result_type(*map_arg(node.args, lambda x: x.meta["val"])))
-    if "operands" not in parameters:
-        args = args[: sum(x.kind is x.POSITIONAL_OR_KEYWORD for x in parameters.values())]
-    result = function(*args, **{name: offered[name] for name in parameters if name in offered})
-
-    def conformed(x: Any, kind: TensorType) -> Any:
-        if x is not None and (x := tensor(x, kind.dtype)).shape != kind.shape:
-            raise unsupported(f"{node.target} with these arguments")
-        return x
-
-    return [*map(conformed, result, kinds)] if isinstance(kinds, list) else conformed(result, kinds)

@@ -43,7 +43,8 @@ def refuse_own_gradients(outputs: Iterable[Any]) -> None:
     pending = [x.grad_fn for x in outputs if x.grad_fn]
     seen = {*pending}
     for node in pending:
-        if isinstance(node, BackwardCFunction):
+        # Our own ops stand for layers whose real ops lie behind them.
+        if isinstance(node, BackwardCFunction) and not node.name().startswith("GeneratedBackwardFor_spmd_"):
             raise Error(
                 f"The module has a backward pass of its own, {node.name()}, which an export loses. Write it with "
                 "ordinary ops and detach(), and remove backward hooks."

@@ -32,10 +32,14 @@ class SideEffectError(Error):
     pass
 
 
+def modes() -> tuple[object, ...]:
+    casts = (torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("cpu", "cuda"))
+    return torch.is_grad_enabled(), *casts
+
+
 def kind_of_call(model: Any, forward: Function, tree: Mapping[str, Any]) -> object:
     """The arguments' types and plain values, the modes, the modules' attributes, and the variables that they name."""
-    modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-    found: list[object] = [modes, *((path, _kind(x)) for path, x in nodes(tree))]
+    found: list[object] = [modes(), *((path, _kind(x)) for path, x in nodes(tree))]
     functions = {getattr(forward, "__func__", forward): None}
     for module in model.modules():
         functions[type(module).forward] = None

@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from spmd.frontend.numpy import layers as nn
-from spmd.frontend.numpy.tracer import current_tracer
 from spmd.frontend.torch.aten import aten, tensor, unsupported
-from spmd.graph.patterns import pattern
-from spmd.mesh.reductions import is_float
+from spmd.mesh.reductions import accumulator, is_float
 from spmd.rules.ops.activation import widened
+from spmd.rules.ops.attention import rotate
 from spmd.rules.ops.contraction import einsum
+from spmd.rules.ops.creation import arange
 from spmd.rules.ops.elementwise import cast, detach
-from spmd.rules.ops.normalization import exact_mean
+from spmd.rules.ops.normalization import exact_mean, rms_norm
 from spmd.rules.ops.window import Sliding, unfold
 from spmd.rules.recorder import Tensor
 from spmd.rules.value import TensorType
 
-# A constant mask of more elements is not looked at.
-LARGEST_MASK = 1 << 26
 REDUCTIONS = ("none", "mean", "sum")
 
 aten("mm bmm matmul")(lambda x, y, *, out: tensor(x, out.dtype) @ tensor(y, out.dtype))
@@ -60,6 +60,14 @@ def _over_last_dims(norm: Any, x: Tensor, shape: Sequence[int], *weights: Tensor
 
 aten("layer_norm")(lambda x, shape, scale, bias, eps: _over_last_dims(nn.layer_norm, x, shape, scale, bias, eps=eps))
 aten("group_norm")(lambda x, groups, scale, bias, eps: nn.group_norm(x, groups, scale, bias, eps))
+
+
+@aten("rms")
+def _rms(x: Tensor, scale: Tensor | None, eps: float, *, out: TensorType) -> Tensor:
+    x = cast(x, out.dtype) if out.dtype.itemsize > x.dtype.itemsize else x
+    scale = np.ones_like(x, shape=x.shape[-1:]) if scale is None else scale
+    # Rounded to half precision, a scale such as 1 + weight would lose most of the weight.
+    return rms_norm(x, scale if scale.dtype == x.dtype else cast(scale, accumulator(x.dtype)), eps=eps)[0]
 
 
 def _scaled(x: Tensor, mean: Tensor, variance: Tensor, scale: Any, bias: Any, eps: float) -> Tensor:
@@ -174,8 +182,6 @@ def _attention(
     if causal and queries != keys:
         # PyTorch's first query sees one key, where our last sees them all.
         mask, causal = np.tri(queries, keys, dtype=bool), False
-    elif mask is not None and queries == keys and _is_causal(mask, keys):
-        mask, causal = None, True
 
     def four_dims(x: Tensor, heads: int) -> Tensor:
         shape = (*lead[:-1], heads, *x.shape[-2:])
@@ -192,12 +198,27 @@ def _attention(
     return mixed.swapaxes(1, 2).reshape(out.shape)
 
 
-def _is_causal(mask: Tensor, keys: int) -> bool:
-    """transformers writes a causal mask out when it is exported."""
-    tracer = current_tracer()
-    if not (tracer and mask.dtype == bool and mask.size <= LARGEST_MASK and tracer.lift(mask).is_constant):
-        return False
-    return bool((tracer.fold(tracer.lift(mask).variable) == np.equal.outer(range(keys), range(keys)).cumsum(0)).all())
+@aten("attention")
+def _recognised_attention(
+    q: Tensor, k: Tensor, v: Tensor, terms: Sequence[Tensor], window: int, causal: bool, rate: float, scale: Any,
+    *, random: nn.Random, out: TensorType,
+) -> Tensor:  # fmt: skip
+    if window:
+        places = arange(count=k.shape[1])
+        terms = [*terms, places > places[:, None] - window]
+    operands = (cast(x, out.dtype) for x in (q, k, v))
+    mask = reduce(operator.and_, terms) if terms else None
+    return nn.attention(*operands, mask, causal=causal, scale=scale, dropout=rate, random=random)
+
+
+aten("rotate")(lambda x, cos, sin, *, out: rotate(*(cast(y, out.dtype) for y in (x, cos, sin))))
+aten("swiglu")(lambda gate, value: nn.swiglu(gate, value))
+
+
+@aten("token_loss")
+def _token_loss(logits: Tensor, labels: Tensor, reduction: int, ignored: int, smoothing: float) -> Tensor:
+    total = nn.cross_entropy(logits, labels, label_smoothing=smoothing, ignore_index=ignored, reduction="sum")
+    return total / (labels != ignored).sum(dtype=total.dtype) if REDUCTIONS[reduction] == "mean" else total
 
 
 @aten("cross_entropy_loss")
@@ -228,8 +249,3 @@ aten("rand rand_like")(lambda *, random, out: random.uniform(out.shape, out.dtyp
 aten("randn randn_like")(lambda *, random, out: random.normal(out.shape, out.dtype))
 aten("bernoulli.p")(lambda x, p, *, random: random.uniform(x.shape) < p)
 aten("bernoulli.default")(lambda p, *, random: random.uniform(p.shape) < p)
-
-
-@pattern("silu(gate) * value", where=lambda gate, value: (gate.shape, gate.dtype) == (value.shape, value.dtype))
-def swiglu(gate: Tensor, value: Tensor) -> Tensor:
-    return nn.swiglu(gate, value)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from spmd.errors import Error
+from spmd.graph.tree import leaves
 from spmd.mesh.block import Array
 from spmd.mesh.reductions import DType, dtype_named
 
@@ -19,6 +20,10 @@ def numpy_dtype(dtype: Any) -> DType:
     if not (dtype == torch.bool or dtype == torch.bfloat16 or hasattr(np, str(dtype).removeprefix("torch."))):
         raise Error(f"spmd has no {dtype}. Convert the model and its inputs to float32 or bfloat16.")
     return dtype_named(str(dtype).removeprefix("torch."))
+
+
+def tensors_in(tree: Any) -> dict[str, Any]:
+    return {path: x for path, x in leaves(tree).items() if isinstance(x, torch.Tensor)}
 
 
 def as_array(x: Any) -> Array:
