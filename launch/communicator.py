@@ -19,7 +19,7 @@ from spmd.launch.consistency import ConsistencyChecks
 from spmd.launch.window import Window, wait
 from spmd.mesh.block import Array
 from spmd.mesh.pieces import chunks
-from spmd.runtime.collectives import Blocks, Message, combine_by_shares, in_chunks
+from spmd.runtime.collectives import Blocks, Message, in_chunks
 from spmd.runtime.commands import IMMEDIATE, CommandBuffer
 from spmd.runtime.communicator import Communicator
 
@@ -157,7 +157,7 @@ class MpiCommunicator(Communicator):
             for source, target in zip(chunks(part, limit), chunks(total, limit)):
                 commands.call(self._sum, group, source, target)
             return
-        combine_by_shares(self.exchange, self.rank, group, part, total, reduction, commands)
+        super().combine(group, {self.rank: part}, totals, reduction, commands)
 
     def _sum(self, group: tuple[int, ...], part: Array, total: Array) -> None:
         if (is_light := total.nbytes <= SMALL_MESSAGE) or self._is_crowded:

@@ -54,6 +54,7 @@ class Cluster:
     overlap: collectives can run while ops do.
     slowdowns: by op name, how many times longer its kernel takes than the device's figures say.
     peak_flops: the maker's 16-bit FLOP/s, against which utilisation is reckoned, if it is known.
+    reduction_starts: how many times an all-reduce pays the latency: once for each of its two phases, or for the call.
     """
 
     within_node: Link = Link(1.2e-5, 3e9)
@@ -65,6 +66,7 @@ class Cluster:
     slowdowns: tuple[tuple[str, float], ...] = ()
     name: str = "cpu"
     peak_flops: float | None = field(default=None, compare=False)
+    reduction_starts: int = 2
 
     def __hash__(self) -> int:
         return self._hash

@@ -13,11 +13,13 @@ class Dialect(NamedTuple):
 
     uneven: the last chunks may be smaller.
     reordered: the axes that split one dim may come in another order than the mesh's.
+    only_ends: it holds only arguments and results, and the values between them are ours.
     """
 
     title: str
     uneven: bool
     reordered: bool
+    only_ends: bool = False
 
     def objection(self, layout: DistAttr) -> str:
         """Why it cannot express the layout's splits, or nothing if it can."""

@@ -40,7 +40,8 @@ class Hop:
             return 0.0
         mesh, received = self.source.mesh, int(np.max(self.received)) * itemsize
         if self.kind in ("all_gather", "reduce_scatter", "all_reduce"):
-            return cluster.ring_seconds(mesh, self.axes, received, phases=1 + (self.kind == "all_reduce"))
+            phases = cluster.reduction_starts if self.kind == "all_reduce" else 1
+            return cluster.ring_seconds(mesh, self.axes, received, phases)
         if self.kind in (SEND, BROADCAST):
             old, new = (m.grid // cluster.ranks_per_node for m in (mesh, self.target.mesh))
             is_far = (old != new).any() if self.kind == SEND else new.min() != new.max()

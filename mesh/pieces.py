@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, singledispatch
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,8 +39,14 @@ def view(array: Array, selection: Selection) -> Array:
         return first
     shape = [n for comb in selection for n in (comb.runs, comb.length)]
     strides = [n for comb, step in zip(selection, array.strides) for n in (comb.stride * step, step)]
+    return strided(first, shape, strides)
+
+
+@singledispatch
+def strided(x: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
+    """A backend with arrays of its own registers them here."""
     # as_strided goes through the array interface, which loses dtypes such as bfloat16.
-    return as_strided(first.view(f"V{array.itemsize}"), shape, strides).view(array.dtype)
+    return as_strided(x.view(f"V{x.itemsize}"), shape, strides).view(x.dtype)
 
 
 def _shared_runs(source: tuple[Range, ...], target: tuple[Range, ...]) -> Iterator[tuple[int, int, int]]:

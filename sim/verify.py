@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reductions import identity, is_float
 from spmd.planner.lower import lower
 from spmd.planner.problem import Assignment, Given, Problem, keeping
+from spmd.planner.program import Program
 from spmd.rules.draw import Draw, Example
 from spmd.rules.op import Op, freeze
 from spmd.rules.recorder import Tensor
@@ -22,6 +24,7 @@ from spmd.rules.signature import Rule
 from spmd.rules.strategies import Call, Strategy, legal_strategies
 from spmd.rules.value import TensorType
 from spmd.runtime.arrays import reshard_blocks
+from spmd.runtime.communicator import Communicator
 from spmd.runtime.cpu.backend import CPU
 from spmd.runtime.executor import Executor
 from spmd.sim.compare import mismatch, tolerance
@@ -29,6 +32,12 @@ from spmd.sim.virtual import VirtualCommunicator
 
 MESHES = (ProcessMesh(x=3), ProcessMesh(x=2, y=2))
 STEP = 1e-6
+# Makes an executor.
+Runner = Callable[[Program, Communicator], Any]
+
+
+def on_cpu(program: Program, communicator: Communicator) -> Executor:
+    return Executor(program, CPU, communicator)
 
 
 def examples(op: Op, count: int, seed: int = 0) -> Iterator[Example]:
@@ -66,7 +75,7 @@ def _random_parts(whole: Array, count: int, reduction: str, rng: np.random.Gener
 
 
 def run_strategy(
-    node: Call, strategy: Strategy, operands: Sequence[Array], rng: np.random.Generator
+    node: Call, strategy: Strategy, operands: Sequence[Array], rng: np.random.Generator, runner: Runner = on_cpu
 ) -> list[list[Array]]:
     """For each result, the whole array as each virtual rank sees it after running the op in these layouts."""
     tracer, mesh = Tracer(), strategy.outputs[0].mesh
@@ -80,7 +89,7 @@ def run_strategy(
         VirtualCommunicator(mesh.ranks),
     )
     blocks = {name: random_blocks(x, layout, rng) for name, x, layout in zip(graph.inputs, operands, strategy.inputs)}
-    results = Executor(program, CPU, communicator).run(blocks).values()
+    results = runner(program, communicator).run(blocks).values()
     return [
         list(reshard_blocks(result, layout, replicated(mesh, kind.shape), kind.dtype, communicator).values())
         for result, layout, kind in zip(results, strategy.outputs, node.results)
@@ -91,13 +100,13 @@ def call_of(op: Op, case: Example) -> Call:
     return Call(op, tuple(TensorType(x.shape, x.dtype) for x in case.operands), freeze(op.with_defaults(case.attrs)))
 
 
-def verify_strategies(op: Op, case: Example, mesh: ProcessMesh) -> int:
+def verify_strategies(op: Op, case: Example, mesh: ProcessMesh, runner: Runner = on_cpu) -> int:
     """Returns how many strategies ran."""
     node, rng = call_of(op, case), np.random.default_rng(0)
     expected, strategies = op.evaluate(case.operands, node.attrs), legal_strategies(node, mesh)
     for strategy in strategies:
         try:
-            results = run_strategy(node, strategy, case.operands, rng)
+            results = run_strategy(node, strategy, case.operands, rng, runner)
             pairs = ((i, x) for i, copies in enumerate(results) for x in copies)
             faults = (mismatch(f"result {i}", x, expected[i], _floor(case, expected[i])) for i, x in pairs)
             fault = next(filter(None, faults), "")

@@ -65,9 +65,6 @@ class VirtualCommunicator(Communicator):
             for rank in group:
                 totals[rank].reshape(-1)[chunk] = total
 
-    def announce(self, sender: int, text: str) -> str:
-        return text
-
     def _count(self, sender: int, receiver: int, size: int) -> None:
         self.bytes_sent[sender] += size
         self.bytes_received[receiver] += size

@@ -60,8 +60,12 @@ def visible_keys(query: Block, keys: int, causal: bool) -> Array:
 
 def score_grid(query: Block, keys: int) -> tuple[list[Array], Shape]:
     """The global indices and shape of the scores `[batch, heads, seq, keys]` that dropout draws for."""
+    return [query.indices(0), query.indices(2), query.indices(1), np.arange(keys)], score_shape(query, keys)
+
+
+def score_shape(query: Block, keys: int) -> Shape:
     batch, seq, heads, _ = query.global_shape
-    return [query.indices(0), query.indices(2), query.indices(1), np.arange(keys)], (batch, heads, seq, keys)
+    return batch, heads, seq, keys
 
 
 def _per_query_head(x: Array, q: Array) -> Array:

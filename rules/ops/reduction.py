@@ -134,7 +134,7 @@ def _(x: Tensor, *, axis: int, reverse: bool, layouts: tuple[DistAttr, ...]) -> 
     return segment_cumsum(x, segment_totals(x, axis=axis, edges=edges), axis=axis, edges=edges, reverse=reverse)
 
 
-def _segments(block: Block, axis: int, edges: tuple[int, ...]) -> list[tuple[int, Any]]:
+def segments(block: Block, axis: int, edges: tuple[int, ...]) -> list[tuple[int, Any]]:
     """The number of each segment that the block touches, and the local index of its elements."""
     cuts = np.searchsorted(block.indices(axis), [*edges, block.global_shape[axis]]).tolist()
     pairs = enumerate(itertools.pairwise(cuts))
@@ -155,7 +155,7 @@ def _totals_example(d: Draw) -> Example:
 def segment_totals(x: Array, *, axis: int, edges: tuple[int, ...], at: Site) -> Array:
     """The sum of each segment along `axis`. Segments start at `edges`."""
     out = np.full(at.outputs[0].shape, nothing := neutral("sum", x.dtype))
-    for number, index in _segments(at.inputs[0], axis, edges):
+    for number, index in segments(at.inputs[0], axis, edges):
         out[(*index[:-1], number)] = x[index].sum(axis, x.dtype, initial=nothing)
     return out
 
@@ -175,7 +175,7 @@ def segment_cumsum(x: Array, totals: Array, *, axis: int, edges: tuple[int, ...]
     """A running sum within each segment, on top of the totals of the segments before it."""
     out, running = x.copy(), _running_sum(totals, axis, reverse)
     first = (*[slice(None)] * axis, slice(-1, None) if reverse else slice(1))
-    for number, index in _segments(at.inputs[0], axis, edges):
+    for number, index in segments(at.inputs[0], axis, edges):
         if 0 <= (previous := number + (1 if reverse else -1)) < len(edges):
             out[index][first] += running.take([previous], axis)
         out[index] = _running_sum(out[index], axis, reverse)

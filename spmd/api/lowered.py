@@ -39,6 +39,8 @@ class Lowered:
     connect: Callable[[], Communicator]
     chosen: Chosen
     problem: Problem | None = None
+    # If this is set before the first run, the torch backend runs it there.
+    device: str | None = None
 
     @property
     def program(self) -> Program:
@@ -58,11 +60,19 @@ class Lowered:
         _programs_run[communicator] = count = _programs_run.get(communicator, 0) + 1
         if count > MOST_CACHED_PROGRAMS:
             _empty_caches()
+        if self.device:
+            from spmd.runtime.torch.backend import DeviceExecutor
+
+            return DeviceExecutor(self.program, communicator, self.device)
         return executor_for(self.program, CPU, communicator)
+
+    def require_room(self, shared_arguments: bool = False) -> None:
+        if self.device in (None, "cpu"):
+            require_room_for(self.memory, self.connect(), shared_arguments)
 
     @cached_property
     def agreement(self) -> Agreement:
-        require_room_for(self.memory, self.connect(), shared_arguments=True)
+        self.require_room(shared_arguments=True)
         return Agreement(self.program, self.connect())
 
     @cached_property

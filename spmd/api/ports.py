@@ -67,9 +67,9 @@ class Ports:
             elif isinstance(x, ShardedArray) and x._communicator.ranks == communicator.ranks:
                 held = moved(x, slot.layout)
                 is_shared = owned and held is own_blocks(x) and (type(x) is not ShardedArray or is_lent(x))
-                found[name] = {
-                    r: y.copy() if is_shared or (owned and not y.flags.carray) else y for r, y in held.items()
-                }
+                found[name] = (
+                    {r: y.copy() if is_shared or not y.flags.carray else y for r, y in held.items()} if owned else held
+                )
             else:
                 found[name] = blocks_for(name, x, slot.layout, slot.dtype, communicator, owned)
         return found

@@ -119,7 +119,7 @@ class Request:
             raise Error(f"{flag} is for functions. For a model, give --strategy, --batch and --seq.")
         parallel = parallelism(self.strategy or (AUTO if self.auto else None), mesh, self.interleave, self.stage_layers)
         options = self._planning(parallel.auto) | dict(planning)
-        model = find_model(self.target, with_weights=False).model
+        model = find_model(self.target, with_weights=False).for_length(self.seq).model
         dtype = self.dtype or ("bfloat16" if find_cluster(self.cluster).device.favours_half else "float32")
         settings = {"micro_batches": self.accumulate, "recompute": self.recompute}
         return train_step(model, self.batch, self.seq, dtype, self.dropout, **settings).plan(parallel, **options)

@@ -106,7 +106,8 @@ class Job:
         return group_of(name).commands[name]
 
     def _question(self) -> Question:
-        goal, model = goal_of(False, self.memory, self.cluster, None), find_model(self.model, with_weights=False).model
+        goal = goal_of(False, self.memory, self.cluster, None)
+        model = find_model(self.model, with_weights=False).for_length(self.seq).model
         dtype = self.dtype or ("bfloat16" if goal.cluster.device.favours_half else "float32")
         step = train_step(model, self.batch, self.seq, dtype, self.dropout)
         pinned = dict(zip((mesh := parse_mesh(self.mesh)).names, mesh.shape)) if self.mesh else {}

@@ -87,11 +87,11 @@ def _plan_module(
     """Its forward and backward pass. Only the gradients of its outputs, and what has no values, are given as shapes."""
     from spmd.frontend.torch.modules import ModuleCall, example_tree
     from spmd.frontend.torch.tensors import as_array, tensors_in
-    from spmd.torch.passes import planned
+    from spmd.torch.passes import Setting, planned
 
     call = ModuleCall(model, model.forward, tree := example_tree(inputs))
     goal = goal_of(planning.get("auto", False), *map(planning.get, ("memory", "cluster", "time_limit")))
-    made = planned(call, call.usually_differentiated, mesh, layouts, patterns_for(fuse), goal)
+    made = planned(call, call.usually_differentiated, layouts, Setting(mesh, patterns_for(fuse), goal))
     arguments = call.arguments(call.usually_differentiated)
     for number, tensors in enumerate((call.parameters, call.buffers, tensors_in(tree))):
         arguments[number] = arguments[number] | {name: as_array(x) for name, x in tensors.items() if not x.is_meta}

@@ -13,7 +13,7 @@ from spmd.rules.value import TensorType
 PARAMETERS, WEIGHT = "state.params.", ".weight"
 # A tied table is read a second time, by the module of this name.
 TIED_HEAD = "lm_head"
-BATCH = {"batch.ids": "input_ids", "batch.labels": "labels"}
+IDS, LABELS = "batch.ids", "batch.labels"
 
 
 class Point(NamedTuple):
@@ -31,12 +31,13 @@ def points_of(program: Program) -> Sections:
     inputs, outputs = (
         {n: Point(program.slots[x].layout) for n, x in side.items()} for side in (program.inputs, program.outputs)
     )
-    if not inputs.keys() >= BATCH.keys() or not (parameters := _under(PARAMETERS, inputs)):
+    if LABELS not in inputs or not (parameters := _under(PARAMETERS, inputs)):
         return {"inputs": inputs, "outputs": outputs}
+    batch = (_under(f"{IDS}.", inputs) or {"input_ids": inputs[IDS]}) | {"labels": inputs[LABELS]}
     return {
         "parameters": parameters,
         "optimizer": {f"{key}.{n}": x for key in PER_PARAMETER for n, x in _under(f"state.{key}.", inputs).items()},
-        "inputs": {name: Point(_one_micro_batch(inputs[path].layout)) for path, name in BATCH.items()},
+        "inputs": {name: Point(_one_micro_batch(x.layout)) for name, x in batch.items()},
         "activations": dict(_Flow(program).around_modules()),
     }
 
@@ -76,7 +77,9 @@ class _Flow:
                     "output": self._result(step, self.program.inputs.get(f"{PARAMETERS}{module}.bias")),
                 }
                 # No framework lets one ask for a partial, so where the plan puts off a reduction, it is left to decide.
-                yield from ((f"{module}:{role}", x) for role, x in points.items() if x and not x.layout.partial)
+                # Nor is a halo the value's own layout.
+                plain = {role: x for role, x in points.items() if x and not (x.layout.partial or x.layout.has_halo)}
+                yield from ((f"{module}:{role}", x) for role, x in plain.items())
 
     def _reads(self, slot: int) -> Iterator[tuple[Compute, int]]:
         """The ops that read a value, in whatever layout, each with the slot that it reads."""

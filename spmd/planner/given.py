@@ -90,7 +90,10 @@ def pose(
             except Error as error:
                 raise Error(error.message, node.source) from None
     ties = {name: name.removeprefix(WRITTEN) for name in graph.outputs if name not in results} | {**(tied or {})}
-    ties |= _successors(graph, [name for name in graph.outputs if name in results - {*outputs}], donated)
+    free = results - outputs.keys() - ties.keys()
+    ties |= _successors(
+        graph, [name for name in graph.outputs if name in free], {*donated} - {*(tied or {}).values(), *(tied or ())}
+    )
     return Problem(graph, mesh, Given(inputs, outputs, marks, ties, frozenset(donated), is_model))
 
 

@@ -20,7 +20,7 @@ from spmd.rules.strategies import Call, Strategy
 class Given:
     """The layouts that must be kept.
 
-    `marks` is keyed by a mark's result. `ties` names, for a result, the argument whose layout it must share.
+    `marks` is keyed by a mark's result. `ties` names, for a result or an argument, the argument whose layout it shares.
     """
 
     inputs: Mapping[str, DistAttr] = field(default_factory=dict)
@@ -103,8 +103,8 @@ class Problem:
     def aliases(self) -> list[tuple[int, ...]]:
         """For each choice, all that must have the same strategy: tied ends, and a loop's carried value."""
         groups: list[tuple[int, ...]] = [(index,) for index in range(len(self.choices))]
-        results = {choice.name: i for i, choice in enumerate(self.choices) if not choice.writes}
-        tied = [(self.makers[self.graph.inputs[arg]][0], results[out]) for out, arg in self.given.ties.items()]
+        ends = {choice.name: i for i, choice in enumerate(self.choices) if not choice.node}
+        tied = [(self.makers[self.graph.inputs[arg]][0], ends[out]) for out, arg in self.given.ties.items()]
         carried = [
             tuple(self.makers[var][0] for var in carry if var in self.makers)
             for loop in self.graph.scans

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from spmd.graph.ir import Graph
-from spmd.mesh.block import Array
+from spmd.mesh.block import Array, Shape
+from spmd.mesh.reductions import DType
 from spmd.planner.program import Compute, Program, Step
 from spmd.rules.op import Attrs, Op, Site
+from spmd.runtime.buffers import BufferPool
 from spmd.runtime.commands import Action, CommandBuffer, Writer, aligned_bytes
 
 Calls = list[tuple[Step, Action]]
@@ -20,6 +22,16 @@ class Backend:
 
     def allocate(self, nbytes: int) -> Array:
         return aligned_bytes(nbytes)
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        return np.empty(shape, dtype)
+
+    def pool(self, shape: Shape, dtype: DType, keeps: bool) -> Callable[[], Array]:
+        """Gives a new array at each call. If it `keeps` memory, that may be of one which is no longer in use."""
+        return BufferPool(shape, dtype, keeps).take
+
+    def is_view_of(self, base: Array, x: Array) -> bool:
+        return np.may_share_memory(base, x)
 
     def commands(self, scratch_bytes: int) -> CommandBuffer:
         return CommandBuffer(scratch_bytes)

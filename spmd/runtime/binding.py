@@ -6,10 +6,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from spmd.errors import Error
 from spmd.mesh.pieces import shared_pieces, view
+from spmd.planner.overlap import together
 from spmd.planner.program import Compute, Move, Program, Repeat, Step, walk
 from spmd.rules.op import Site
 from spmd.runtime.backend import Backend, Calls
@@ -21,6 +20,8 @@ from spmd.runtime.communicator import Communicator
 Watch = Callable[[Compute | Move, int, Blocks], None]
 # An array of at most this many bytes is cheaper to copy, or to keep, than to bind again.
 SMALL = 1 << 14
+# A collective that has started holds a copy of its operand, so only this many may be under way.
+MOST_STARTED = 3
 
 
 def perform(calls: Calls) -> None:
@@ -61,15 +62,37 @@ class Binder:
         self.backend, self.loose, self.constants = backend, {*loose}, set[int]()
         self._is_quiet, self._compiles_small_ops = is_quiet, False
         self._changing = {*program.outputs.values(), *_carried(program.steps)}
+        # The collectives that are under way at this point of a run: the moves, and a place for what awaits them.
+        self._started: list[tuple[list[Move], list[Action]]] = []
 
     def record(self, steps: Sequence[Step]) -> Calls:
-        return [*self.backend.batches([call for group in _together(steps) for call in self._calls(group)])]
+        calls = [call for group in together(steps) for call in self._calls(group)]
+        return [*self.backend.batches(calls + self._waits())]
+
+    def _waits(self, slots: Collection[int] | None = None, most: int = MOST_STARTED) -> Calls:
+        """For the collectives that write these slots, or any, and for the oldest beyond the `most`."""
+        calls, started, self._started = Calls(), self._started, []
+        for number, (moves, wait) in enumerate(started):
+            if slots is None or number < len(started) - most or any(move.writes[0] in slots for move in moves):
+                calls.append((moves[-1], partial(lambda wait: wait.pop()(), wait)))
+            else:
+                self._started.append((moves, wait))
+        return calls
+
+    def _start(self, moves: list[Move], wait: list[Action]) -> None:
+        wait[:] = [self.communicator.start(self._legs(moves), self.program.cluster)]
 
     def _calls(self, group: list[Any]) -> Calls:
         step, self.commands.calls = group[-1], []
+        starts = self.communicator.overlaps and isinstance(step, Move) and not (step.hop.is_local or self.watch)
+        reads = None if isinstance(step, Repeat) else [slot for x in group for slot in x.reads]
+        calls = self._waits(reads, MOST_STARTED - starts)
+        if starts:
+            self._started.append((group, wait := []))
+            return [*calls, (step, partial(self._start, group, wait))]
         with self.commands.scope():
             perform([(step, partial(self._record, group))])
-        calls: Calls = [(step, call) for call in self.commands.calls]
+        calls += [(step, call) for call in self.commands.calls]
         if self._is_quiet and not self._compiles_small_ops:
             self._compiles_small_ops = any(map(self.backend.is_batched, self.commands.calls))
         if self.watch and not isinstance(step, Repeat):
@@ -78,7 +101,7 @@ class Binder:
 
     def record_releasing(self, steps: Sequence[Step], births: Mapping[int, Sequence[Action]]) -> Calls:
         """A loose slot gets its memory from its `births` just before it is written, and is let go once it is read."""
-        groups = [*_together(steps)]
+        groups = [*together(steps)]
         touched = [[slot for x, _ in walk(group) for slot in x.reads + x.writes] for group in groups]
         last = {slot: number for number, slots in enumerate(touched) for slot in slots}
         calls, unborn, kept = Calls(), dict(births), {*self.program.outputs.values()}
@@ -87,7 +110,7 @@ class Binder:
             calls += self._calls(group)
             if spent := [slot for slot in slots if last[slot] == number and slot in self.loose and slot not in kept]:
                 calls.append((group[-1], partial(self._release, spent)))
-        return [*self.backend.batches(calls)]
+        return [*self.backend.batches(calls + self._waits())]
 
     def _release(self, slots: Sequence[int]) -> None:
         for arrays in self.arrays.values():
@@ -134,7 +157,7 @@ class Binder:
         self.constants.update(slots)
         for slot in slots:
             for rank, block in self.blocks(slot).items():
-                self.arrays[rank][slot] = np.empty_like(block)
+                self.arrays[rank][slot] = self.backend.empty(block.shape, block.dtype)
 
     def _repeat(self, step: Repeat) -> None:
         inner = self.record(step.steps)
@@ -154,8 +177,10 @@ class Binder:
             commands.copy(self.arrays[rank][following], block)
 
     def _move(self, moves: list[Move], commands: CommandBuffer) -> None:
-        legs = [Leg(move.hop, self.blocks(move.reads[0]), self.blocks(move.writes[0])) for move in moves]
-        self.communicator.carry_out(legs, self.program.cluster, commands)
+        self.communicator.carry_out(self._legs(moves), self.program.cluster, commands)
+
+    def _legs(self, moves: list[Move]) -> list[Leg]:
+        return [Leg(move.hop, self.blocks(move.reads[0]), self.blocks(move.writes[0])) for move in moves]
 
     def _site(self, step: Compute, rank: int) -> Site:
         sides = [[self.program.slots[slot] for slot in side] for side in (step.reads, step.writes)]
@@ -190,7 +215,7 @@ class Binder:
                 self.constants.update(step.writes)
                 return
             # A reshape of a strided array is a copy.
-            if all(np.may_share_memory(base, result) or not result.size for base, result in pairs):
+            if all(self.backend.is_view_of(base, result) or not result.size for base, result in pairs):
                 return
         self.loose.update(step.writes)
         self.commands.call(take)
@@ -203,23 +228,13 @@ class Binder:
             )
         block = step.hop.target.block(rank)
         if not (pieces := shared_pieces(step.hop.source.block(rank), block) if all(block.shape) else []):
-            return lambda x: [np.empty(block.shape, x.dtype)]
+            return lambda x: [self.backend.empty(block.shape, x.dtype)]
         whole = [old == new for old, new in zip(step.hop.source.dims, step.hop.target.dims)]
         selection = tuple(
             comb._replace(start=0, length=size, runs=1) if same else comb
             for comb, size, same in zip(pieces[0].source, block.shape, whole)
         )
         return lambda x: [view(x, selection)]
-
-
-def _together(steps: Sequence[Step]) -> Iterator[list[Any]]:
-    """Each step alone, or the moves of a bucket."""
-    group: list[Step] = []
-    for step in steps:
-        group.append(step)
-        if not (isinstance(step, Move) and step.bucketed):
-            yield group
-            group = []
 
 
 def _carried(steps: Sequence[Step]) -> Iterator[int]:

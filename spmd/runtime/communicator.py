@@ -16,7 +16,7 @@ from spmd.mesh.cluster import Cluster
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.runtime import collectives
 from spmd.runtime.collectives import Blocks, Leg, Message
-from spmd.runtime.commands import IMMEDIATE, CommandBuffer
+from spmd.runtime.commands import IMMEDIATE, Action, CommandBuffer
 
 NAMED = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all")
 
@@ -51,6 +51,8 @@ class Communicator(ABC):
     checks: ConsistencyChecks | None = None
     # One thread at a time moves data, or runs a plan in its arena.
     lock: threading.RLock
+    # Whether a collective goes on by itself between its `start` and the wait for it.
+    overlaps = False
 
     @abstractmethod
     def exchange(
@@ -58,15 +60,22 @@ class Communicator(ABC):
     ) -> None:
         """Delivers the messages. Between two ranks they match in order, and in shape."""
 
-    @abstractmethod
     def combine(
         self, group: tuple[int, ...], parts: Blocks, totals: Blocks, reduction: str, commands: CommandBuffer = IMMEDIATE
     ) -> None:
         """Gives every member of the group the same combination of their parts. `totals` are in C order."""
+        (rank,) = self.ranks
+        part, total = commands.flat(parts[rank]), totals[rank].reshape(-1)
+        collectives.combine_by_shares(self.exchange, rank, group, part, total, reduction, commands)
 
-    @abstractmethod
     def announce(self, sender: int, text: str) -> str:
-        """The sender's text, on every rank. Those who wait for it leave the cores free."""
+        """The sender's text, on every rank. Those who wait for it leave the cores free. By default all are here."""
+        return text
+
+    def start(self, legs: Sequence[Leg], cluster: Cluster) -> Action:
+        """Returns the wait after which the targets are filled. The sources may be overwritten at once."""
+        self.carry_out(legs, cluster)
+        return lambda: None
 
     def all_reduce(self, legs: Sequence[Leg], cluster: Cluster, commands: CommandBuffer) -> None:
         for group in collectives.groups(legs, commands):

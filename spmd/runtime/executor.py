@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from operator import getitem, is_
 from typing import Any, NamedTuple
@@ -13,11 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from spmd.mesh.block import Array
+from spmd.planner.overlap import prefetched
 from spmd.planner.program import Program
 from spmd.rules.recorder import RECORDER
 from spmd.runtime.backend import Backend, Calls
 from spmd.runtime.binding import SMALL, Binder, Watch, perform
-from spmd.runtime.buffers import BufferPool, assign_buffers
+from spmd.runtime.buffers import assign_buffers
 from spmd.runtime.collectives import Blocks
 from spmd.runtime.commands import Action
 from spmd.runtime.communicator import Communicator
@@ -31,14 +33,14 @@ class _External(NamedTuple):
 
     rank: int
     slots: list[int]
-    pool: BufferPool
+    take: Callable[[], Array]
     name: str
     result: str
     is_small: bool
 
 
 def _place(external: _External, arrays: Mapping[int, list[Any]], inputs: Mapping[str, Blocks]) -> None:
-    array = inputs[external.name][external.rank] if external.name else external.pool.take()
+    array = inputs[external.name][external.rank] if external.name else external.take()
     for slot in external.slots:
         arrays[external.rank][slot] = array
 
@@ -70,6 +72,7 @@ class Executor:
     def __init__(
         self, program: Program, backend: Backend, communicator: Communicator, keeps: bool = True, is_part: bool = False
     ) -> None:
+        program = replace(program, steps=prefetched(program.steps)) if communicator.overlaps else program
         self.program, self.backend, self.communicator = program, backend, communicator
         self._keeps, self._is_part = keeps, is_part
         self.ranks = [rank for rank in communicator.ranks if rank in program.mesh]
@@ -107,7 +110,7 @@ class Executor:
         for owner, slots in sharers.items():
             slot, ends = self.program.slots[owner], (names.get(owner, ""), results.get(owner, ""))
             for rank in (rank for rank in self.ranks if rank in slot.layout.mesh):
-                pool = BufferPool(slot.layout.block(rank).shape, slot.dtype, self._keeps and bool(ends[1]))
+                pool = self.backend.pool(slot.layout.block(rank).shape, slot.dtype, self._keeps and bool(ends[1]))
                 found.append(_External(rank, slots, pool, *ends, slot.nbytes <= SMALL))
         return found
 
@@ -168,7 +171,7 @@ class Executor:
         for number, external in enumerate(self._externals):
             array = pinned.get(number)
             if array is None and external.is_small:
-                copied.append((external, array := external.pool.take()))
+                copied.append((external, array := external.take()))
             elif array is None:
                 loose.append(external)
             for slot in external.slots:

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
-import numpy as np
-
 from spmd.errors import Error
 from spmd.mesh.block import Array
 from spmd.planner.pipeline.parts import parts_of
@@ -40,7 +38,7 @@ class PipelineExecutor(Executor):
         loop = program.pipeline
         assert loop and loop.schedule
         self.program, self.communicator, self._passes = program, communicator, loop.schedule.passes
-        order = loop.schedule.order(loop.rounds)
+        self.backend, order = backend, loop.schedule.order(loop.rounds)
         if order.passes * order.rounds > MAX_TASKS:
             raise Error(f"The pipeline has more than {MAX_TASKS} passes in one step. Use fewer micro-batches.")
         *parts, last = parts_of(program)
@@ -117,7 +115,8 @@ class PipelineExecutor(Executor):
                 for rank, block in outbox.pop((slot, batch), {}).items():
                     sends.append(Message(rank, target.rank_at(source.coords(rank)), block))
                 dtype = self.program.slots[slot].dtype
-                places = {rank: np.empty(send.hop.target.block(rank).shape, dtype) for rank in self._holders(slot)}
+                blocks = {rank: send.hop.target.block(rank) for rank in self._holders(slot)}
+                places = {rank: self.backend.empty(block.shape, dtype) for rank, block in blocks.items()}
                 receives += [Message(source.rank_at(target.coords(rank)), rank, x) for rank, x in places.items()]
                 arrived[slot, batch] = places
         if sends or receives:

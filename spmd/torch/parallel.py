@@ -4,34 +4,35 @@ from __future__ import annotations
 
 import copy
 import functools
-import zlib
+import inspect
+import os
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
-import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, distribute_tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.distributed.tensor import DTensor
 
-from spmd.api.arrays import as_mesh
 from spmd.api.choosing import goal_of
-from spmd.errors import Error
+from spmd.errors import Error, RetraceWarning
 from spmd.frontend.numpy.patterns import patterns_for
-from spmd.frontend.torch.exporting import replace_state
 from spmd.frontend.torch.guards import kind_of_call
 from spmd.frontend.torch.modules import ModuleCall, as_tree, example_tree
-from spmd.frontend.torch.tensors import checksum_of, tensors_in
-from spmd.mesh.cluster import ONE_HOST, Link
-from spmd.mesh.process_mesh import ProcessMesh
-from spmd.torch.passes import Passes, Setting, placements
+from spmd.frontend.torch.pretrained import is_pretrained
+from spmd.frontend.torch.tensors import tensors_in
+from spmd.mesh.dialects import DIALECTS
+from spmd.planner.given import matched
+from spmd.runtime.torch.devices import cluster_of
+from spmd.torch.inputs import agree, require_equal
+from spmd.torch.passes import Passes, Setting
+from spmd.torch.ranks import Ranks, ranks_of
+from spmd.torch.state import file_reader, refuse_sharded, shard
+from spmd.torch.strategy import apply_strategy, strategy_named
+from spmd.train.strategies import Parallelism
 
 KEPT_PLANS = 16
-# As measured between two ranks of one host. gloo goes through sockets, where MPI has shared memory.
-GLOO = replace(ONE_HOST, name="cpu over gloo", within_node=Link(1.5e-4, 1.3e9))
-REPLACED = "replaced_by_spmd"
+# Batches of a few lengths, and the modes, are no cause for a warning.
+PLANS_IN_A_ROW = 8
 
 
 def parallelize(
@@ -39,7 +40,11 @@ def parallelize(
     example_inputs: Sequence[Any] | Mapping[str, Any],
     *,
     mesh: Any,
+    strategy: str | None = None,
     layouts: Mapping[str, Any] | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    device: Any = None,
+    optimizer: bool = True,
     fuse: Any = True,
     memory: int | float | str | None = None,
     cluster: Any = None,
@@ -47,100 +52,119 @@ def parallelize(
 ) -> Any:
     """Searches for the fastest way to run `model` on the mesh. Changes the module in place, and returns it.
 
-    example_inputs: a tuple of arguments or a dict of keywords, for the whole batch.
+    example_inputs: a tuple of arguments or a dict of keywords, like those of a call.
     mesh: a `ProcessMesh`, its text, or a `DeviceMesh` with named dims. It must have all the job's ranks.
-    layouts: layouts to keep, by a parameter's name or a glob. The other options are those of `spmd.plan`.
+    strategy: such as "fsdp+tp+sp", in place of the search.
+    layouts: layouts to keep, by a parameter's name or a glob.
+    weights: a safetensors file, a folder or a Hugging Face name, from which each rank reads its blocks.
+    device: where the parameters go. By default where they are, or for those on the meta device, a GPU if there is one.
+    optimizer: whether the plan counts Adam's memory and time. The other options are those of `spmd.plan`.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise Error(f"parallelize needs a torch.nn.Module first, not a {type(model).__name__}.")
-    tree = example_tree(example_inputs)
-    for name, x in (*model.named_parameters(), *model.named_buffers()):
-        if isinstance(x, DTensor):
-            raise Error(f"{name} is already a DTensor. Give parallelize the module as it was before it was sharded.")
-        if x.device.type != "cpu":
-            raise Error(f"{name} is on the device {x.device}, but parallelize runs on CPUs only. Load it on the CPU.")
-    setting = Setting(*_meshes(mesh), patterns_for(fuse), goal_of("torch", memory, cluster or GLOO, time_limit))
-    forward = _Forward(model, model.forward, setting, {f"params.{glob}": x for glob, x in (layouts or {}).items()})
+    refuse_sharded(model)
+    tree, ranks = example_tree(example_inputs), ranks_of(mesh, device or _device_of(model))
+    parallel, read = strategy_named(strategy, ranks.mesh), file_reader(model, weights) if weights else None
+    setting = setting_for(ranks, not parallel, optimizer, fuse, memory, cluster, time_limit)
+    given = matched(layouts or {}, dict(model.named_parameters()), "layouts")
+    forward = Forward(model, model.forward, ranks, setting, parallel, {f"params.{x}": given[x] for x in given})
     with torch.enable_grad():
-        passes = forward.passes_for(tree)
+        passes = forward.planned(forward.completed(tree), ranks.device)
+    agree(passes.checksum)
     forward.layouts = passes.parameter_layouts
-    _shard(model, setting.device_mesh, forward.layouts)
-    for buffer in passes.call.buffers.values():
-        dist.broadcast(shared := buffer.contiguous(), 0)
-        buffer.copy_(shared)
+    shard(model, ranks, {path.removeprefix("params."): x for path, x in forward.layouts.items()}, read)
     model.forward, model.spmd_plan = forward, passes.plan
+    if not any(x.is_meta for x in model.parameters()):
+        with torch.enable_grad():
+            forward.keep(forward.completed(tree), passes)
     return model
 
 
-def _shard(model: Any, mesh: Any, layouts: Mapping[str, Any]) -> None:
-    sharded = {}
-    for name, x in sorted(model.named_parameters()):
-        own = distribute_tensor(x.detach(), mesh, placements(layouts[f"params.{name}"]))
-        sharded[id(x)] = torch.nn.Parameter(own, x.requires_grad)
-    for old in replace_state(model, sharded).values():
-        setattr(old, REPLACED, True)
+def _device_of(model: Any) -> Any:
+    device = next((x.device for x in (*model.parameters(), *model.buffers())), torch.device("cpu"))
+    return device if device.type != "meta" else "cuda" if torch.cuda.is_available() else "cpu"
 
 
-@register_optimizer_step_pre_hook  # type: ignore[untyped-decorator]
-def _refuse_replaced(optimizer: Any, args: Any, kwargs: Any) -> None:
-    """Such an optimizer would train nothing, without a word."""
-    if any(REPLACED in vars(x) for group in optimizer.param_groups for x in group["params"]):
-        raise Error("The optimizer holds parameters that parallelize has replaced. Make it after parallelize.")
+def setting_for(
+    ranks: Ranks,
+    auto: bool,
+    optimizer: bool = True,
+    fuse: Any = True,
+    memory: Any = None,
+    cluster: Any = None,
+    time_limit: float | None = None,
+) -> Setting:
+    goal = goal_of(auto, memory, cluster or cluster_of(ranks.device), time_limit)
+    dialect = DIALECTS["torch"]._replace(only_ends=True) if auto else None
+    return Setting(ranks.mesh, patterns_for(fuse), goal._replace(dialect=dialect), optimizer)
 
 
-def _meshes(mesh: Any) -> tuple[ProcessMesh, Any]:
-    if not dist.is_initialized():
-        try:
-            dist.init_process_group("gloo")
-        except ValueError:
-            raise Error("parallelize needs a process group. Start the script with torchrun.") from None
-    if isinstance(given := mesh, DeviceMesh):
-        if not mesh.mesh_dim_names:
-            raise Error("The DeviceMesh has no names for its dims. Give it mesh_dim_names.")
-        mesh = ProcessMesh(mesh.mesh.flatten().tolist(), **dict(zip(mesh.mesh_dim_names, mesh.shape)))
-    if sorted((mesh := as_mesh(mesh)).ranks) != [*range(dist.get_world_size())]:
-        raise Error(f"The mesh {mesh} has {mesh.size} ranks, and the job {dist.get_world_size()}. Make them equal.")
-    return mesh, given if isinstance(given, DeviceMesh) else DeviceMesh("cpu", mesh.grid, mesh_dim_names=mesh.names)
+class Forward:
+    """Plans anew for each kind of call. The parameters keep their `layouts`."""
 
-
-class _Forward:
-    """Plans anew for each kind of call. The parameters keep the `layouts` of the first plan."""
-
-    def __init__(self, model: Any, own: Any, setting: Setting, layouts: Mapping[str, Any]) -> None:
-        self.model, self.own, self.setting, self.layouts = model, own, setting, layouts
+    def __init__(
+        self,
+        model: Any,
+        own: Any,
+        ranks: Ranks,
+        setting: Setting,
+        parallel: Parallelism | None,
+        layouts: Mapping[str, Any],
+        never_caches: bool = False,
+    ) -> None:
+        self.model, self.own, self.ranks, self.setting = model, own, ranks, setting
+        self.parallel, self.layouts, self.never_caches = parallel, layouts, never_caches
         self._passes: dict[object, Passes] = {}
+        self._plans_in_a_row = 0
+        self._keywords = inspect.signature(own).parameters if is_pretrained(model) else {}
         functools.update_wrapper(self, self.own, updated=())
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Forward:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Forward:
         """A copy of the module, as for an average of its weights, must run on its own parameters."""
         memo[id(self.model.spmd_plan)] = self.model.spmd_plan
-        return _Forward(*copy.deepcopy((self.model, self.own), memo), self.setting, self.layouts)
+        rest = self.ranks, self.setting, self.parallel, self.layouts, self.never_caches
+        return Forward(*copy.deepcopy((self.model, self.own), memo), *rest)
+
+    def completed(self, tree: dict[str, Any]) -> dict[str, Any]:
+        """transformers makes a key-value cache by default, of which one who trains or scores has no use."""
+        if "use_cache" in self._keywords:
+            if tree.get("use_cache") or tree.get("past_key_values") is not None:
+                raise Error("A sharded model has no key-value cache. Pass use_cache=False, or load the model whole.")
+            if self.never_caches or self.model.training or tree.get("labels") is not None:
+                return tree | {"use_cache": False}
+        return tree
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        tree = as_tree(args, kwargs)
-        inputs = {path: x.full_tensor() if isinstance(x, DTensor) else x for path, x in tensors_in(tree).items()}
-        passes = self.passes_for(tree)
-        return passes(self.model, inputs, _agreed(passes, inputs))
-
-    def passes_for(self, tree: dict[str, Any]) -> Passes:
+        tree = as_tree(args, self.completed(kwargs))
+        device = next((x.device for x in self.model.parameters()), self.ranks.device)
         if not (passes := self._passes.pop(key := kind_of_call(self.model, self.own, tree), None)):
-            passes = Passes(ModuleCall(self.model, self.own, tree), self.setting, self.layouts)
-            key = kind_of_call(self.model, self.own, tree)
-        self._passes = dict([*self._passes.items(), (key, passes)][-KEPT_PLANS:])
-        return passes
+            self.keep(tree, passes := self.planned(tree, device))
+            self.model.spmd_plan = self.model.spmd_plan or passes.plan
+        else:
+            self._passes[key], self._plans_in_a_row = passes, 0
+        seed = agree(passes.checksum, int(torch.randint(2**62, (), device="cpu")) if passes.is_random else 0)
+        inputs = {path: self._taken(x, device) for path, x in tensors_in(tree).items()}
+        require_equal(inputs)
+        return passes(self.model, inputs, seed)
 
+    def _stays_split(self, x: Any) -> bool:
+        return isinstance(x, DTensor) and not x.requires_grad and self.ranks.layout_of(x) is not None
 
-def _agreed(passes: Passes, inputs: Mapping[str, Any]) -> int:
-    """Raises on every rank unless all make the same call. Returns a seed from rank 0's generator, if one is needed."""
-    program, data = passes.call.checksum, zlib.crc32(np.array([*map(checksum_of, inputs.values())], np.int64).data)
-    seed = int(torch.randint(2**62, ())) if passes.is_random else 0
-    row = torch.tensor([program, -program, data, -data, seed * (dist.get_rank() == 0)])
-    dist.all_reduce(row, dist.ReduceOp.MAX)
-    if row[0] != -row[1]:
-        raise Error("The ranks call the module with different shapes, options or modes. Make the same call on each.")
-    if row[2] != -row[3]:
-        raise Error(
-            "The ranks call the module with different inputs. Pass the whole batch on each, or with a "
-            "DistributedSampler, pass DTensor.from_local(x, device_mesh, [Shard(0)])."
-        )
-    return int(row[4])
+    def _taken(self, x: Any, device: Any) -> Any:
+        return x if self._stays_split(x) else (x.full_tensor() if isinstance(x, DTensor) else x).to(device)
+
+    def planned(self, tree: dict[str, Any], device: Any) -> Passes:
+        call = ModuleCall(self.model, self.own, tree, self.ranks.device)
+        layouts = apply_strategy(call, self.parallel) if self.parallel else {}
+        shares = {path: x for path, x in tensors_in(tree, "inputs").items() if self._stays_split(x)}
+        layouts |= {path: self.ranks.layout_of(x) for path, x in shares.items()}
+        return Passes(call, self.setting, layouts | dict(self.layouts), self.ranks, device)
+
+    def keep(self, tree: dict[str, Any], passes: Passes) -> None:
+        self._passes = dict([*self._passes.items(), (kind_of_call(self.model, self.own, tree), passes)][-KEPT_PLANS:])
+        self._plans_in_a_row += 1
+        if self._plans_in_a_row == PLANS_IN_A_ROW:
+            warnings.warn(
+                "Each call of the module is planned anew, which is slow. Pad batches to a few shapes, and keep what "
+                "changes from step to step in a buffer or a tensor argument.",
+                RetraceWarning,
+                stacklevel=5,
+            )

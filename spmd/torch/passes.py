@@ -2,141 +2,193 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.distributed.tensor import DTensor, Replicate, Shard
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
+from spmd.api.agreement import fingerprint
 from spmd.api.choosing import Goal, no_collection
 from spmd.api.origin import FromFunction, Options
 from spmd.api.planning import Plan
-from spmd.errors import Error
+from spmd.frontend.numpy.function import ArraySpec, pure
 from spmd.frontend.torch.modules import ModuleCall
-from spmd.frontend.torch.tensors import as_array, as_tensor
 from spmd.graph.patterns import Pattern
-from spmd.mesh.block import Array
-from spmd.mesh.dialects import DIALECTS
 from spmd.mesh.dist_attr import DistAttr
-from spmd.mesh.factors import axes_of
 from spmd.mesh.process_mesh import ProcessMesh
+from spmd.planner.buckets import fill_buckets
 from spmd.planner.passes import forward_and_backward
-from spmd.runtime.cpu.backend import CPU
+from spmd.planner.program import Program
+from spmd.rules.ops.optimizer import AdamScalars, adam
+from spmd.runtime.cpu.fusion import fuse_locally
 from spmd.runtime.executor import Executor
-from spmd.runtime.torch.communicator import TorchCommunicator
+from spmd.runtime.torch.arrays import DeviceArray
+from spmd.runtime.torch.backend import TorchBackend
+from spmd.runtime.torch.communicator import of_default_group
+from spmd.torch.ranks import Ranks, objection, placements
 
 WHOLE = "..."
-communicator = cache(TorchCommunicator)
+MOMENTS = ("first", "second")
 
 
 class Setting(NamedTuple):
+    """With `has_optimizer`, a plan counts the time and the memory of an Adam, though the user's own runs."""
+
     mesh: ProcessMesh
-    device_mesh: Any
     patterns: tuple[Pattern, ...]
     goal: Goal
-
-
-def placements(layout: DistAttr) -> list[Any]:
-    if objection := "cannot hold a partial here" if layout.partial else DIALECTS["torch"].objection(layout):
-        raise Error(f"The layout [{layout}] is of no use for a parameter: DTensor {objection}. Split it plainly.")
-    dims = {axis: number for number, dim in enumerate(layout.dims) for axis in axes_of(dim)}
-    return [Shard(dims[axis]) if axis in dims else Replicate() for axis in layout.mesh.names]
+    has_optimizer: bool = False
 
 
 def planned(
     call: ModuleCall,
     differentiated: Sequence[str],
-    mesh: ProcessMesh,
     layouts: Mapping[str, Any] | None,
-    patterns: tuple[Pattern, ...],
-    goal: Goal,
+    setting: Setting,
+    sharded: Collection[str] | None = None,
 ) -> Plan:
-    """A parameter's gradient is laid out like it. The other results are whole, but for those beside a loss."""
-    sources = call.reaching(differentiated)
-    ties = {f"out.grads.{name}": name for name in sources if name.startswith("params.")}
-    whole = [f"outputs.{name}" for name in call.outputs if name not in call.beside_a_loss]
+    """A gradient is laid out like its source. The outputs are whole, but for the `sharded`: those beside a loss."""
+    sources, arguments = call.reaching(differentiated), call.arguments(differentiated)
+    trained = [name.removeprefix("params.") for name in sources if name.startswith("params.")]
+    ties = {f"out.grads.params.{name}": f"params.{name}" for name in trained}
+    whole = [f"outputs.{x}" for x in call.outputs if x not in (call.beside_a_loss if sharded is None else sharded)]
     whole += [f"buffers.{x}" for x in call.written] + [f"grads.{x}" for x in sources if x.startswith("inputs.")]
-    options = Options(layouts, {f"out.{name}": WHOLE for name in whole}, (), True, patterns, goal, ties=ties)
+    step, donated = call.step, []
+
+    @pure
+    def training_step(params: Any, buffers: Any, inputs: Any, output_grads: Any, seed: Any, optimizer: Any) -> Any:
+        results, updated = call.step(params, buffers, inputs, output_grads, seed), {}
+        for name in trained:
+            moments = (optimizer[key][name] for key in MOMENTS)
+            new = adam(params[name], results["grads"][f"params.{name}"], *moments, optimizer["settings"])
+            updated |= {f"{key}.{name}": x for key, x in zip(("params", *MOMENTS), new)}
+        return results | {"updated": updated}
+
+    if setting.has_optimizer and trained:
+        step, moments = training_step, {key: {name: arguments[0][name] for name in trained} for key in MOMENTS}
+        arguments.append(moments | {"settings": ArraySpec((len(AdamScalars._fields),), np.float64)})
+        for name in trained:
+            own = [f"optimizer.{key}.{name}" for key in MOMENTS]
+            ties |= dict.fromkeys([*own, *(f"out.updated.{x}.{name}" for x in ("params", *MOMENTS))], f"params.{name}")
+        donated = ["params", *(f"optimizer.{key}" for key in MOMENTS)]
+    outs = {f"out.{name}": WHOLE for name in whole}
+    options = Options(layouts, outs, donated, True, setting.patterns, setting.goal, ties=ties)
     with no_collection():
-        return Plan(FromFunction(call.step, (*call.arguments(differentiated),), mesh, None, options))
+        return Plan(FromFunction(step, (*arguments,), setting.mesh, None, options))
 
 
 class _Halves:
-    """The plan that takes gradients for these outputs, and an executor for each of its passes."""
+    """The plan that takes gradients for these outputs, and a program for each of its passes."""
 
     def __init__(self, passes: Passes, differentiated: tuple[str, ...], layouts: Mapping[str, Any]) -> None:
-        setting, self.sources = passes.setting, passes.call.reaching(differentiated)
-        self.plan = planned(passes.call, differentiated, setting.mesh, layouts, setting.patterns, setting.goal)
-        graph, self.whole = self.plan._lowered.graph, self.plan._lowered.chosen.lowered
-        halves = forward_and_backward(self.whole, [x for x in self.whole.outputs if not x.startswith("out.grads.")])
-        fused = (CPU.fuse(program, graph) if setting.patterns else program for program in halves)
-        self.forward, self.backward = (Executor(program, CPU, communicator()) for program in fused)
+        call, self.passes = passes.call, passes
+        self.sources, self.sharded = call.reaching(differentiated), call.beside_a_loss
+        self.plan = planned(call, differentiated, layouts, passes.setting)
+        if odd := {name for name in self.sharded if objection(self.layout_of(f"out.outputs.{name}"))}:
+            self.sharded = self.sharded - odd
+            self.plan = planned(call, differentiated, layouts, passes.setting, self.sharded)
+        whole = self.plan._lowered.chosen.lowered
+        outputs = {name: slot for name, slot in whole.outputs.items() if not name.startswith("out.updated.")}
+        self.whole = whole = replace(whole, outputs=outputs, donated=frozenset())
+        self.forward, self.backward = forward_and_backward(
+            whole, [x for x in outputs if not x.startswith("out.grads.")]
+        )
+        self._executors: dict[Program, Executor] = {}
 
-    def run(self, executor: Executor, tensors: Mapping[str, Any], saved: Mapping[str, Array]) -> dict[str, Array]:
-        """From `DTensor`s, and whole tensors of which this rank reads its block, to its blocks of the results."""
-        rank, program = communicator().rank, executor.program
+    def layout_of(self, result: str) -> DistAttr:
+        program = self.plan._lowered.chosen.lowered
+        return program.slots[program.outputs[result]].layout
 
-        def block(name: str) -> Array:
-            layout, x = program.slots[program.inputs[name]].layout, tensors[name]
-            if isinstance(x, DTensor):
-                is_there = list(x.placements) == placements(layout)
-                return as_array((x if is_there else x.redistribute(placements=placements(layout))).to_local())
-            ranges: Any = [slice(start, stop) for ((_, start, stop),) in layout.block(rank).dims]
-            return as_array(x)[(*ranges, ...)]
+    def _executor(self, program: Program) -> Executor:
+        if program not in self._executors:
+            (communicator := of_default_group(self.passes.device)).prepare(program)
+            fused = replace(program, steps=tuple(fill_buckets(program, program.steps)))
+            if self.passes.setting.patterns:
+                fused = fuse_locally(program, self.plan._lowered.graph, chains=False)
+            # With no arena, what a pass is done with serves the next pass, the optimizer and other plans.
+            self._executors[program] = Executor(fused, self.passes.backend, communicator, keeps=False, is_part=True)
+        return self._executors[program]
 
-        given = {name: {rank: saved[name] if name in saved else block(name)} for name in program.inputs}
-        with communicator().lock, np.errstate(all="ignore"):
-            return {name: blocks[rank] for name, blocks in executor.run(given).items()}
+    def run(self, program: Program, tensors: Mapping[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+        """From `DTensor`s, and whole tensors of which this rank reads its block, to its blocks of the results.
+
+        It takes what is `saved` out of that dict, so that each is freed as soon as it has been read.
+        """
+        rank, executor = dist.get_rank(), self._executor(program)
+
+        def block(name: str) -> Any:
+            slot = program.slots[program.inputs[name]]
+            if name in saved:
+                return DeviceArray(saved.pop(name), slot.dtype)
+            if isinstance(x := tensors[name], DTensor):
+                if self.passes.holds(x, name, slot.layout):
+                    return DeviceArray(x.to_local().detach().to(self.passes.device), slot.dtype)
+                x = x.full_tensor()
+            return slot.layout.block(rank).take(DeviceArray(x.detach().to(self.passes.device), slot.dtype))  # type: ignore[arg-type]
+
+        with executor.communicator.lock, self.passes.backend.running():
+            results: Any = executor.run({name: {rank: block(name)} for name in program.inputs})
+        return {name: blocks[rank].tensor for name, blocks in results.items()}
 
 
 class Passes:
     """If the module returns a loss, the plan is for the gradient of that alone, and its other outputs stay sharded."""
 
-    def __init__(self, call: ModuleCall, setting: Setting, layouts: Mapping[str, Any]) -> None:
-        self.call, self.setting = call, setting
+    def __init__(self, call: ModuleCall, setting: Setting, layouts: Mapping[str, Any], ranks: Ranks, device: Any):
+        self.call, self.setting, self.ranks, self.device = call, setting, ranks, device
+        self.backend = TorchBackend(device)
         self.usual = first = _Halves(self, call.usually_differentiated, layouts)
         self.plan, self._halves = first.plan, {call.usually_differentiated: first}
-        self.is_random = "seed" in first.forward.program.inputs
+        self.is_random = "seed" in first.forward.inputs
         self.parameter_layouts = {path: x for path, x in self.plan.layouts.items() if path.startswith("params.")}
+        self._layouts = {**layouts, **self.parameter_layouts}
+        self._placements = {path: (*placements(x),) for path, x in self.parameter_layouts.items()}
+
+    @cached_property
+    def checksum(self) -> int:
+        return int(fingerprint(self.usual.whole), 16) >> 2
+
+    def holds(self, x: Any, name: str, layout: DistAttr) -> bool:
+        """Whether the `DTensor` has this layout."""
+        is_ours = x.device_mesh is self.ranks.device_mesh and x.placements == self._placements.get(name)
+        return is_ours or self.ranks.layout_of(x) == layout
 
     def halves_for(self, differentiated: tuple[str, ...]) -> _Halves:
         if differentiated not in self._halves:
-            self._halves[differentiated] = _Halves(self, differentiated, self.parameter_layouts)
+            self._halves[differentiated] = _Halves(self, differentiated, self._layouts)
         return self._halves[differentiated]
 
     def __call__(self, model: Any, inputs: Mapping[str, Any], seed: int) -> Any:
         sides = {"params": model.named_parameters(), "buffers": model.named_buffers(), "inputs": inputs.items()}
         tensors = {f"{side}.{name}": x for side, pairs in sides.items() for name, x in pairs}
-        tensors["seed"] = torch.tensor(seed)
+        tensors |= {"seed": torch.full((), seed, device=self.device)} if self.is_random else {}
         return self.call.returned(dict(zip(self.call.outputs, _Run.apply(self, [*tensors], *tensors.values()))))
-
-    def sharded_like(self, block: Array, layout: DistAttr) -> Any:
-        strides = torch.empty(layout.shape, device="meta").stride()
-        mesh, shape = self.setting.device_mesh, torch.Size(layout.shape)
-        return DTensor.from_local(as_tensor(block), mesh, placements(layout), shape=shape, stride=strides)
 
 
 class _Run(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, passes: Passes, names: Sequence[str], *given: Any) -> tuple[Any, ...]:
         halves, call, tensors = passes.usual, passes.call, dict(zip(names, given))
-        blocks, whole = halves.run(halves.forward, tensors, {}), halves.whole
+        blocks = halves.run(halves.forward, tensors, {})
 
-        def result(name: str) -> Array:
+        def result(name: str) -> Any:
             """The user may write to it, so it is a copy if the backward pass reads it."""
-            return blocks.pop(name) if name in blocks else blocks[str(whole.outputs[name])].copy()
+            return blocks.pop(name) if name in blocks else blocks[str(halves.whole.outputs[name])].clone()
 
         outputs = {}
         for name in call.outputs:
-            block, layout = result(path := f"out.outputs.{name}"), whole.slots[whole.outputs[path]].layout
-            outputs[name] = passes.sharded_like(block, layout) if name in call.beside_a_loss else as_tensor(block)
+            block = result(path := f"out.outputs.{name}")
+            outputs[name] = passes.ranks.sharded(block, halves.layout_of(path)) if name in halves.sharded else block
         for name in call.written:
             buffer, tensors[f"buffers.{name}"] = tensors[f"buffers.{name}"], tensors[f"buffers.{name}"].clone()
-            buffer.copy_(as_tensor(result(f"out.buffers.{name}")))
+            buffer.copy_(result(f"out.buffers.{name}"))
         ctx.passes, ctx.names, ctx.kept = passes, names, [*blocks]
-        ctx.save_for_backward(*tensors.values(), *map(as_tensor, blocks.values()))
+        ctx.save_for_backward(*tensors.values(), *blocks.values())
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(x for name, x in outputs.items() if name not in call.differentiable))
         return (*outputs.values(),)
@@ -147,13 +199,16 @@ class _Run(torch.autograd.Function):  # type: ignore[misc]
         passes, held = ctx.passes, ctx.saved_tensors
         given = {name: dy for name, dy in zip(passes.call.outputs, output_grads) if dy is not None}
         tensors = dict(zip(ctx.names, held)) | {f"output_grads.{name}": dy for name, dy in given.items()}
-        if (halves := passes.halves_for((*given,))) is passes.usual:
-            saved = dict(zip(ctx.kept, map(as_array, held[len(ctx.names) :])))
-        else:
+        saved = dict(zip(ctx.kept, held[len(ctx.names) :]))
+        del held
+        # Unless the graph is retained.
+        ctx.maybe_clear_saved_tensors()
+        if (halves := passes.halves_for((*given,))) is not passes.usual:
             # Another plan keeps other values, so its forward pass runs first, with the same random numbers.
+            saved.clear()
             saved = halves.run(halves.forward, tensors, {})
         blocks, grads = halves.run(halves.backward, tensors, saved), {}
         for name in halves.sources:
-            block, layout = blocks[path := f"out.grads.{name}"], halves.whole.slots[halves.whole.outputs[path]].layout
-            grads[name] = passes.sharded_like(block, layout) if name.startswith("params.") else as_tensor(block)
+            block = blocks[path := f"out.grads.{name}"]
+            grads[name] = passes.ranks.sharded(block, halves.layout_of(path)) if name.startswith("params.") else block
         return None, None, *map(grads.get, ctx.names)

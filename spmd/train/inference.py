@@ -9,7 +9,7 @@ import numpy as np
 
 from spmd.api.planning import Plan, plan
 from spmd.frontend.numpy import layers as nn
-from spmd.frontend.numpy.function import ArraySpec
+from spmd.frontend.numpy.function import ArraySpec, pure
 from spmd.mesh.block import Array
 from spmd.rules.recorder import Tensor
 from spmd.train.data.tokens import Tokens, in_order
@@ -24,10 +24,14 @@ def logits(model: Model, params: Params, ids: Tensor) -> Tensor:
     return model.logits(InUse(params), ids, nn.Random(0), 0.0)
 
 
-def _planned(function: Callable[..., Any], model: Model, parallel: Parallelism, *args: Any, fuse: bool) -> Plan:
+def _planned(
+    function: Callable[..., Any], model: Model, parallel: Parallelism, *args: Any, fuse: bool, device: str | None
+) -> Plan:
     params, batch = args[:2]
     layouts = parallel.forward_layouts(model, params, batch["ids"].shape)
-    return plan(function, *args, mesh=parallel.mesh, layouts=layouts, strict=True, fuse=fuse)
+    made = plan(pure(function), *args, mesh=parallel.mesh, layouts=layouts, strict=True, fuse=fuse)
+    made._lowered.device = device
+    return made
 
 
 class Evaluator:
@@ -41,20 +45,29 @@ class Evaluator:
         tokens: Tokens | Array,
         shape: Sequence[int],
         fuse: bool,
+        device: str | None = None,
     ) -> None:
         def total_loss(params: Params, batch: Batch) -> Tensor:
             return nn.cross_entropy(logits(model, params, batch["ids"]), batch["labels"], reduction="sum")
 
         batch = dict.fromkeys(("ids", "labels"), ArraySpec(shape, np.int32))
         self.tokens, self.shape = tokens, shape
-        self.plan = _planned(total_loss, model, parallel, params, batch, fuse=fuse)
+        self.plan = _planned(total_loss, model, parallel, params, batch, fuse=fuse, device=device)
 
     def __call__(self, params: Params) -> float:
         totals = (float(self.plan(params, batch)) for batch in in_order(self.tokens, *self.shape))
         return sum(totals) / (len(self.tokens) - 1)
 
 
-def generate(model: Model, parallel: Parallelism, params: Params, prompt: Array, count: int, fuse: bool) -> list[int]:
+def generate(
+    model: Model,
+    parallel: Parallelism,
+    params: Params,
+    prompt: Array,
+    count: int,
+    fuse: bool,
+    device: str | None = None,
+) -> list[int]:
     """The `count` tokens that follow the prompt, each the likeliest. It keeps no cache, so it is for short samples."""
 
     def likeliest(params: Params, batch: Batch, position: Tensor) -> Tensor:
@@ -62,7 +75,7 @@ def generate(model: Model, parallel: Parallelism, params: Params, prompt: Array,
 
     # Attention is causal, so the padding after the last token changes nothing, and one plan serves all lengths.
     ids, tokens = np.zeros((1, min(len(prompt) + count - 1, model.max_seq)), np.int32), prompt.tolist()
-    step = _planned(likeliest, model, parallel, params, {"ids": ids}, np.int64(0), fuse=fuse)
+    step = _planned(likeliest, model, parallel, params, {"ids": ids}, np.int64(0), fuse=fuse, device=device)
     for _ in range(count):
         seen = tokens[-ids.size :]
         ids[0, : len(seen)] = seen

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from spmd.errors import Error, suggest
 from spmd.frontend.numpy import layers as nn
+from spmd.frontend.numpy.function import ArraySpec
 from spmd.frontend.numpy.layers import Random, named
 from spmd.frontend.numpy.scans import through_layers
 from spmd.frontend.numpy.transforms import dropping, recompute
-from spmd.mesh.block import Shape
+from spmd.mesh.block import Array, Shape
 from spmd.rules.op import Function
 from spmd.rules.ops.attention import causal_softmax
 from spmd.rules.ops.contraction import einsum
@@ -89,6 +92,10 @@ class Weight(NamedTuple):
     std: float = 0.0
 
 
+class Lacking(Error):
+    """The built-in model lacks what a config asks for."""
+
+
 class Model(Protocol):
     @property
     def layers(self) -> int: ...
@@ -112,6 +119,20 @@ class Model(Protocol):
     def dropouts(self) -> tuple[float, ...]:
         """The config's rate at each place that has dropout."""
 
+    def inputs(self, shape: Shape, dtype: str) -> Any:
+        """What `logits` takes as `ids`, for labels of this shape."""
+
+    def has_equal_layers(self, shape: Shape, dtype: str, dropout: float) -> bool:
+        """Whether one layer's ops serve for all."""
+
+    def names_of(self, keys: Iterable[str]) -> dict[str, str]:
+        """The model's own name for each key of a file of weights."""
+
+    def fixed(self) -> dict[str, Array]:
+        """Arrays that are no parameters, but that such a file may hold."""
+
+    def refuse_training(self, is_exported: bool) -> None: ...
+
     def resized(self, layers: int, tied: bool) -> Model: ...
 
     def with_dropouts(self, rates: tuple[float, ...]) -> Model: ...
@@ -123,6 +144,24 @@ class Model(Protocol):
         self, params: Mapping[str, Tensor], ids: Tensor, random: Random, dropout: float, style: Style = PLAIN
     ) -> Tensor:
         """`dropout` is the highest rate. The others keep the proportion to it that they have in `dropouts`."""
+
+
+class BuiltIn:
+    """What a `Model` that is written here need not say for itself."""
+
+    def inputs(self, shape: Shape, dtype: str) -> Any:
+        return ArraySpec(shape, np.int32)
+
+    def has_equal_layers(self, shape: Shape, dtype: str, dropout: float) -> bool:
+        return True
+
+    def names_of(self, keys: Iterable[str]) -> dict[str, str]:
+        return {key: key for key in keys}
+
+    def fixed(self) -> dict[str, Array]:
+        return {}
+
+    def refuse_training(self, is_exported: bool) -> None: ...
 
 
 class Config:
@@ -165,11 +204,13 @@ class Config:
         return float(value)
 
     def flag(self, key: str, default: bool) -> bool:
-        return bool(self.one_of(key, default, not default))
+        if (value := self.values.get(key, default)) not in (True, False):
+            raise Error(f"{self.origin}: {key} is {value!r}. Give true or false.")
+        return bool(value)
 
     def one_of(self, key: str, default: Any, *others: Any) -> Any:
         value = self.values.get(key, default)
         if value not in (default, *others):
             supported = " or ".join(map(repr, (default, *others)))
-            raise Error(f"{self.origin} asks for {key}={value!r}, which spmd lacks. It supports {supported}.")
+            raise Lacking(f"{self.origin} asks for {key}={value!r}, which spmd lacks. It supports {supported}.")
         return value

@@ -114,6 +114,10 @@ class TrainStep:
         count, seq = self.micro_batches, self.seq + self.padding
         return (count, -(-self.batch // count), seq) if self.is_looped else (self.batch, seq)
 
+    @property
+    def batch_specs(self) -> dict[str, Any]:
+        return {"ids": self.model.inputs(self.batch_shape, self.dtype), "labels": ArraySpec(self.batch_shape, np.int32)}
+
     def cut(self, batch: Mapping[str, Array]) -> dict[str, Array]:
         """In `batch_shape`. What is added to fill it has no labels, and follows the text, so it adds no loss."""
         shape = self.batch_shape
@@ -142,8 +146,12 @@ class TrainStep:
 
     def _planned_weights(self) -> dict[str, Weight]:
         """If all layers are trained alike, one entry stands for a parameter of each, and the layers are a scan."""
-        model, layers = self.model, Layers(0, self.model.layers)
-        if model.layers < FEWEST_SCANNED or self.recompute == "alternate":
+        model, is_uniform = self.model, self.model.has_equal_layers(self.batch_shape, self.dtype, self.dropout)
+        if (
+            (layers := Layers(0, model.layers)).rounds < FEWEST_SCANNED
+            or self.recompute == "alternate"
+            or not is_uniform
+        ):
             return model.weights()
         rolled = {Layers(0, 1).renamed(name, layers): x for name, x in model.resized(1, model.tied).weights().items()}
         for glob in self.optimizer.groups:
@@ -229,7 +237,7 @@ class TrainStep:
         return plan(
             step.train_step,
             state,
-            dict.fromkeys(("ids", "labels"), ArraySpec(step.batch_shape, np.int32)),
+            step.batch_specs,
             mesh=parallel.mesh,
             layouts=parallel.layouts(self.model, per_parameter, step.batch_shape[-1], sums, weights),
             out_layouts={

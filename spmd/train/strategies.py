@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from spmd.errors import Error, suggest
+from spmd.frontend.numpy.function import ArraySpec
 from spmd.mesh.block import Shape
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import DimLayout, Factor, canonical, is_whole, subdivided
@@ -53,6 +54,11 @@ class Parallelism:
     def count(self, *strategies: str) -> int:
         """How many ranks these strategies span together."""
         return self.mesh.count(self._axes(*strategies))
+
+    @property
+    def batch_axes(self) -> str:
+        """As a dim of a layout."""
+        return "+".join(self._axes(*DATA)) or "_"
 
     def _axes(self, *strategies: str) -> Axes:
         return self.mesh.ordered(self.axes[name] for name in strategies if name in self.axes)
@@ -127,12 +133,14 @@ class Parallelism:
         return {"batch": layouts["batch"], **homes}
 
     def _activations(self, model: Model, seq: int) -> dict[str, LayoutSpec]:
-        batch, mesh = "+".join(self._axes(*DATA)) or "_", self.stage_mesh
+        batch, mesh = self.batch_axes, self.stage_mesh
         if self.count("cp") == 1:
             return {"batch": f"...,{batch},_", STREAM: f"{batch},{self.axes.get('sp', '_')},_"}
         stripes = striped(seq, self.axes["cp"], mesh)
         cut = subdivided(stripes, self._axes("sp"), mesh)
         tokens, stream = (DistAttr(mesh, (dim,)) for dim in (stripes, cut))
+        if not model.heads or not isinstance(model.inputs((1, seq), "float32"), ArraySpec):
+            raise Error("cp needs one sequence of tokens, and attention by PyTorch's own function. Plan without it.")
         heads = f"({model.kv_heads}:{self.axes['tp']})({model.heads // model.kv_heads})" if "tp" in self.axes else "_"
         return {"batch": f"...,{batch},{tokens}", STREAM: f"{batch},{stream},_", HEADS: f"{batch},{tokens},{heads},_"}
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from spmd.api.host_memory import require_room_for
 from spmd.api.nans import NanFinder
 from spmd.api.resident import Resident
 from spmd.errors import Error
@@ -35,7 +34,10 @@ class Metrics(NamedTuple):
 
 
 class Trainer:
-    """`read` gives blocks of the starting parameters by name, or, if `resumed`, of the whole state by path."""
+    """`read` gives blocks of the starting parameters by name, or, if `resumed`, of the whole state by path.
+
+    With a `device`, the steps run there by PyTorch's kernels.
+    """
 
     def __init__(
         self,
@@ -44,11 +46,13 @@ class Trainer:
         read: Reader,
         comm: Any = None,
         resumed: bool = False,
+        device: str | None = None,
         **planning: Any,
     ) -> None:
         self.definition, self.plan = step.under(parallel), step.plan(parallel, comm, **planning)
         layouts, communicator = self.plan.layouts, self.plan._communicator
-        require_room_for(self.plan._lowered.memory, communicator)
+        self.plan._lowered.device = device
+        self.plan._lowered.require_room()
         read = read if resumed else _fresh(leaves(step.first_state), read)
 
         def initial(path: str, like: Any) -> ShardedArray:

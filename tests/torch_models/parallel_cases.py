@@ -4,6 +4,8 @@ import copy
 import json
 import sys
 import traceback
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import architectures
@@ -17,7 +19,6 @@ from torch.distributed.tensor import DTensor, Shard
 
 import spmd
 from spmd.torch import parallelize
-from spmd.torch.passes import communicator
 
 MESH, FOLDER, *NAMES = sys.argv[1:]
 # Bytes are dear and ops are slow there, so that even a small model is worth splitting.
@@ -44,25 +45,54 @@ def grads(model):
 
 def pair(model, inputs, **options):
     plain = copy.deepcopy(model)
-    return parallelize(model, inputs, mesh=MESH, cluster=CLUSTER, time_limit=0.3, **options), plain
+    return parallelize(model, inputs, mesh=MESH, cluster=CLUSTER, time_limit=0.3, optimizer=False, **options), plain
 
 
-def architecture(name):
+@contextmanager
+def counted():
+    """Yields a list for the bytes that each of the library's calls receives, an all-reduce's as in a ring."""
+
+    def others(group):
+        return 1 - 1 / dist.get_world_size(group)
+
+    sizes = {
+        "all_reduce": lambda x, group, async_op: 2 * x.nbytes * others(group),
+        "all_gather_single": lambda whole, own, group, async_op: whole.nbytes - own.nbytes,
+        "reduce_scatter_single": lambda own, whole, group, async_op: whole.nbytes - own.nbytes,
+        "batch_isend_irecv": lambda posts: sum(x.tensor.nbytes for x in posts if x.op is dist.irecv),
+    }
+    received = []
+
+    def noting(name, function, *args, **options):
+        # The checks before a call are no part of its plan, and block.
+        received.extend([sizes[name](*args, **options)] if options.get("async_op") or "batch" in name else [])
+        return function(*args, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in sizes:
+            patch.setattr(dist, name, partial(noting, name, getattr(dist, name)))
+        yield received
+
+
+def assert_receives_its_plan(model, received):
+    dist.all_reduce(most := torch.tensor(float(sum(received))), dist.ReduceOp.MAX)
+    assert 0 < float(most) == pytest.approx(model.spmd_plan.bytes_received, rel=0.02)
+
+
+def architecture(name, strategy=None):
     model, batch = architectures.built(name)
-    model, plain = pair(model, batch)
+    model, plain = pair(model, batch, strategy=strategy)
     assert [n for n, _ in model.named_parameters()] == [n for n, _ in plain.named_parameters()]
-    before = communicator().bytes_received
-    found, wanted = model(**batch), plain(**batch)
-    for result in (found, wanted):
-        result.loss.backward()
-    received = torch.tensor(communicator().bytes_received - before)
-    dist.all_reduce(received, dist.ReduceOp.MAX)
+    with counted() as received:
+        found, wanted = model(**batch), plain(**batch)
+        for result in (found, wanted):
+            result.loss.backward()
     assert type(found) is type(wanted) and type(found.loss) is torch.Tensor
     assert_close([found.loss], [wanted.loss])
     assert_close([found.logits], [wanted.logits])
     assert_close(grads(model), grads(plain))
     assert_close([found.loss, *model.buffers()], [wanted.loss, *plain.buffers()])
-    assert 0 < int(received) == pytest.approx(model.spmd_plan.bytes_received, rel=0.02)
+    assert_receives_its_plan(model, received)
 
 
 def mlp(*more):
@@ -223,7 +253,7 @@ def case_refusals():
     refused(r"parallel_cases.py:\d+: spmd has no rule for aten._linalg_eigh", parallelize, Spectral(), (x,), mesh=MESH)
     refused("sets calls", parallelize, counting, (x,), mesh=MESH)
     refused("has 64 ranks", parallelize, model, (x,), mesh="x=64")
-    refused("CPUs only", parallelize, copy.deepcopy(model).to("meta"), (x,), mesh=MESH)
+    refused("no strategy zero", parallelize, model, (x,), mesh=f"dp={dist.get_world_size()}", strategy="zero")
     early = torch.optim.SGD(model.parameters(), 0.1)
     parallelize(model, (x,), mesh=MESH)
     refused("Make it after", early.step)
@@ -234,7 +264,7 @@ def case_refusals():
 
 def outcome(name):
     try:
-        architecture(name) if name in architectures.NAMES else globals()[f"case_{name}"]()
+        architecture(*name.split(":")) if name.split(":")[0] in architectures.NAMES else globals()[f"case_{name}"]()
     except (Exception, pytest.fail.Exception):
         return traceback.format_exc()
     return "ok"

@@ -6,6 +6,7 @@ from comparing import assert_like_torch
 from torch import nn
 from torch.nn import functional as F
 
+import spmd
 from spmd.frontend.torch import equal_layers, exporting
 from spmd.frontend.torch.modules import ModuleCall
 
@@ -106,5 +107,5 @@ class Unordered(nn.Module):
 
 def test_the_order_of_a_set_does_not_change_the_export():
     calls = [ModuleCall(x, x.forward, {"0": torch.ones(2, 4)}) for x in map(Unordered, ("ab", "ba"))]
-    first, second = ((x.exported.text, [*x.parameters, *x.buffers, *x.outputs]) for x in calls)
-    assert first == second
+    first, second = (str(spmd.plan(x.step, *x.arguments(["out.loss"]), mesh="x=2")) for x in calls)
+    assert first == second and [*calls[0].buffers] == [*calls[1].buffers]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -88,6 +88,11 @@ def train(
         float | None,
         typer.Option(min=0, metavar="SECONDS", help="End the job if a rank waits this long; 600 by default."),
     ] = None,
+    device: Annotated[Literal["cpu", "cuda"], typer.Option(help="With cuda, each rank takes one GPU.")] = "cpu",
+    backend: Annotated[
+        Literal["native", "torch"] | None,
+        typer.Option(help="Whose kernels and collectives run: by default spmd's on a CPU, and PyTorch's on a GPU."),
+    ] = None,
     fuse: options.Fuse = True,
     virtual: options.Virtual = False,
     json: options.Json = False,
@@ -107,6 +112,8 @@ def train(
         raise Error("Training needs a text. Give --data FILE.")
     if (strategy or auto) and mesh is None:
         raise Error(f"{'--auto' if auto else '--strategy'} needs a mesh to work on. Add one, such as --mesh tp=2.")
+    if device == "cuda" and backend == "native":
+        raise Error("spmd's own kernels run on CPUs only. Leave --backend out.")
     parallel = parallelism(strategy or (AUTO if auto else None), parse_mesh(mesh or "dp=1"), interleave, stage_layers)
 
     def is_given(name: str) -> bool:
@@ -116,6 +123,7 @@ def train(
         "data": data or [DEMO_TEXT],
         "eval_data": eval_data or [],
         "parallel": parallel,
+        "device": device if device == "cuda" or backend == "torch" else None,
         "debug_nans": debug_nans or is_debugging_nans(),
         "given": {x.name: values[x.name] for x in fields(Settings) if is_given(x.name)},
         "planning": options.planning(auto or parallel.auto, memory, cluster, time_limit) | {"fuse": fuse},

@@ -130,15 +130,25 @@ def replayed(call: Call, values: Mapping[Call, Any], random: Random | None, modu
     return result
 
 
+class Values(dict[Call, Any]):
+    """Asks `read` for an input, by its path, at each use. So a weight may be gathered anew for each."""
+
+    def __init__(self, read: Callable[[str], Tensor]) -> None:
+        self.read = read
+
+    def __missing__(self, call: Call) -> Tensor:
+        assert call.op == INPUT, call.op
+        return self.read(call.args[0])
+
+
 def replay(
     calls: Iterable[Call],
     values: MutableMapping[Call, Any],
     random: Random | None = None,
     marked: Callable[[Call, Tensor], Tensor] = lambda _, x: x,
 ) -> None:
-    """`values` must have the inputs, and gets the rest."""
-    for call in calls:
-        values[call] = marked(call, values[call] if call.op == INPUT else replayed(call, values, random, call.module))
+    for call in (call for call in calls if call.op != INPUT):
+        values[call] = marked(call, replayed(call, values, random, call.module))
 
 
 def _applied(call: Call, values: Mapping[Call, Any], random: Random | None) -> Any:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import io
 import operator
 import os
 import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -39,12 +41,6 @@ class Exported(NamedTuple):
     calls: list[Call]
     outputs: list[Call]
     written: dict[str, Call]
-
-    @property
-    def text(self) -> str:
-        numbers = {call: number for number, call in enumerate(self.calls)}
-        ends = [numbers[x] for x in (*self.outputs, *self.written.values())]
-        return repr([ends, *(described(call, numbers.get) for call in self.calls)])
 
 
 def export(model: Any, function: Callable[..., list[Any]], inputs: Mapping[str, Any], device: Any) -> Exported:
@@ -83,7 +79,9 @@ def _plain_state(model: Any, device: Any) -> Iterator[None]:
         plain = torch.empty_strided(x.shape, [0] * x.ndim, dtype=x.dtype, device=device)
         return torch.nn.Parameter(plain, x.requires_grad) if isinstance(x, torch.nn.Parameter) else plain
 
-    stand_ins = {id(x): like(x) for x in (*model.parameters(), *(x for x in model.buffers() if x.is_meta))}
+    stand_ins = {
+        id(x): like(x) for x in (*model.parameters(), *(x for x in model.buffers() if x.device != torch.device(device)))
+    }
     old = replace_state(model, stand_ins)
     try:
         yield
@@ -104,8 +102,9 @@ def replace_state(model: Any, new: Mapping[int, Any]) -> dict[int, Any]:
 
 def _program(module: Any, examples: Sequence[Any]) -> Any:
     try:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            return torch.export.export(module, tuple(examples), strict=False).run_decompositions(_decompositions())
+        # When it fails, PyTorch prints all the graph so far.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning), redirect_stderr(io.StringIO()) as said:
+            program = torch.export.export(module, tuple(examples), strict=False).run_decompositions(_decompositions())
     except Error:
         raise
     except Exception as error:
@@ -114,6 +113,8 @@ def _program(module: Any, examples: Sequence[Any]) -> Any:
             f"torch.export cannot export the module: {type(error).__name__}: {cause} It must not branch on a "
             "tensor's values, nor make a shape from them."
         ) from error
+    sys.stderr.write(said.getvalue())
+    return program
 
 
 def _name(op: Any) -> str:

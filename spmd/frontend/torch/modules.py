@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -15,7 +14,7 @@ from spmd.errors import Error
 from spmd.frontend.numpy.function import ArraySpec, pure
 from spmd.frontend.numpy.layers import Random
 from spmd.frontend.numpy.transforms import grad
-from spmd.frontend.torch.calls import INPUT, Call, ordered, replay
+from spmd.frontend.torch.calls import INPUT, Call, Values, ordered, replay
 from spmd.frontend.torch.exporting import Exported, export
 from spmd.frontend.torch.gradients import MarkedGradients, refuse_own_gradients
 from spmd.frontend.torch.guards import PLAIN, SideEffectError, kind_of_call, refusing_effects
@@ -89,7 +88,6 @@ class ModuleCall:
             # A setting that is filled in on first use stays as it is from then on.
             self.exported = exported()
         self._returned, tracked = found
-        self.checksum = zlib.crc32(self.exported.text.encode())
         uses = {call.args[0]: number for number, call in enumerate(self.exported.calls) if call.op == INPUT}
         self.parameters, self.buffers = (
             dict(sorted(named, key=lambda pair: (uses.get(f"{side}.{pair[0]}", -1), pair[0])))
@@ -106,7 +104,8 @@ class ModuleCall:
         self.written = [*self.exported.written]
         self.sources = [f"params.{name}" for name, x in self.parameters.items() if x.requires_grad]
         self.sources += [f"inputs.{name}" for name, x in inputs.items() if x.requires_grad]
-        # A named strategy lays values out through this.
+        # A named strategy lays values out through these.
+        self.in_use: Callable[[str, Tensor], Tensor] = lambda _, x: x
         self.marked: Callable[[Call, Tensor], Tensor] = lambda _, x: x
 
     def returned(self, outputs: Mapping[str, Any]) -> Any:
@@ -125,8 +124,12 @@ class ModuleCall:
 
         def called(sources: Mapping[str, Tensor]) -> dict[str, Any]:
             own = arrays | dict(sources)
-            values = {call: own[call.args[0]] for call in calls if call.op == INPUT}
-            replay(calls, values, Random(seed), self.marked)
+
+            def read(path: str) -> Tensor:
+                side, _, name = path.partition(".")
+                return self.in_use(name, own[path]) if side == "params" else own[path]
+
+            replay(calls, values := Values(read), Random(seed), self.marked)
             sides = {"outputs": self._results, "buffers": self.exported.written}
             return {side: {name: values[call] for name, call in ends.items()} for side, ends in sides.items()}
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from functools import cache
 from typing import Any
 
@@ -14,6 +13,8 @@ from spmd.graph.tree import leaves
 from spmd.mesh.block import Array
 from spmd.mesh.reductions import DType, dtype_named
 
+GOLDEN = 0x61C8864680B583EB
+
 
 @cache
 def numpy_dtype(dtype: Any) -> DType:
@@ -22,8 +23,13 @@ def numpy_dtype(dtype: Any) -> DType:
     return dtype_named(str(dtype).removeprefix("torch."))
 
 
-def tensors_in(tree: Any) -> dict[str, Any]:
-    return {path: x for path, x in leaves(tree).items() if isinstance(x, torch.Tensor)}
+@cache
+def torch_dtype(dtype: DType) -> Any:
+    return getattr(torch, dtype.name)
+
+
+def tensors_in(tree: Any, path: str = "") -> dict[str, Any]:
+    return {name: x for name, x in leaves(tree, path).items() if isinstance(x, torch.Tensor)}
 
 
 def as_array(x: Any) -> Array:
@@ -40,5 +46,9 @@ def as_tensor(x: Array) -> Any:
     return torch.from_numpy(x)
 
 
-def checksum_of(x: Any) -> int:
-    return zlib.crc32(np.ascontiguousarray(as_array(x)).reshape(-1).view(np.uint8).data)
+def checksum_of(x: Any) -> Any:
+    """Of its bits, as an int64 on its device. Each word has an odd weight of its own, so a change in one shows."""
+    data = x.detach().contiguous().view(-1).view(torch.uint8)
+    words = torch.nn.functional.pad(data, (0, -len(data) % 4)).view(torch.int32)
+    weights = torch.arange(1, len(words) + 1, device=x.device).mul_(GOLDEN)
+    return weights.bitwise_xor_(weights >> 29).mul_(GOLDEN).bitwise_or_(1).mul_(words).sum()

@@ -160,13 +160,14 @@ def hop_bounds(layouts: Sequence[DistAttr], itemsize: int, cluster: Cluster) -> 
     even = math.prod(layouts[0].shape) * itemsize / costs.counts[split]
     # Only uneven blocks are scattered in stages.
     scattered = np.where(sizes > even, np.minimum(scattered, costs.in_stages.seconds(pending, even)), scattered)
+    starts = cluster.reduction_starts
     hops = (
         ((pending | opened == 0) & ~np.eye(count, dtype=bool), np.where(inside, copied * ~halo, sent)),
         # A reduce-scatter, and an all-reduce.
         (reduces & (pending & split == pending), scattered),
         (
             reduces & inside.T & (split[:, None] == split),
-            2 * costs.ring.seconds(pending, sizes * others / (others + 1)),
+            starts * costs.ring.seconds(pending, 2 / starts * sizes * others / (others + 1)),
         ),
         # A split along an axis is already a partial along it, once the gaps are filled.
         ((pending == 0) & (opened > 0) & inside.T & (split == split[:, None] & ~opened) & ~halo, copied),

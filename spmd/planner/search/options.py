@@ -101,6 +101,8 @@ class Options:
 
 def _is_expressed(strategy: Strategy, choice: Choice, dialect: Dialect) -> bool:
     """The frameworks let no one ask for a partial, though in the backward pass they add up partials by themselves."""
+    if choice.node and dialect.only_ends:
+        return True
     if choice.node and not choice.node.backward and any(layout.partial for layout in strategy.inputs):
         return False
     # A halo is how an op reads a slice, and no value's own layout.

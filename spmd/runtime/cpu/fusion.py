@@ -21,11 +21,14 @@ from spmd.runtime.cpu.fusion_patterns import FUSIONS, Gradient
 OPAQUE = Op("", lambda: None, Rule("->"))
 
 
-def fuse_locally(program: Program, graph: Graph) -> Program:
-    """The plan also lists the rewrites that were made in `graph`, from which it was lowered."""
+def fuse_locally(program: Program, graph: Graph, chains: bool = True) -> Program:
+    """The plan also lists the rewrites that were made in `graph`, from which it was lowered.
+
+    Only a backend that generates loops gains from `chains` of elementwise ops.
+    """
     rewrites = {node.rewrite: node.source for node in graph.nodes if node.rewrite}
     fused = [Fusion(pattern, source) for (pattern, _), source in rewrites.items()]
-    steps = _fused(program, program.steps, {*program.outputs.values()}, fused)
+    steps = _fused(program, program.steps, {*program.outputs.values()}, fused, chains)
     return replace(program, steps=steps, fused=tuple(fused))
 
 
@@ -41,14 +44,14 @@ def _as_node(step: Step) -> Node:
 
 
 def _fused(
-    program: Program, steps: Sequence[Step], wanted: Collection[int], fused: list[Fusion], layers: int = 1
+    program: Program, steps: Sequence[Step], wanted: Collection[int], fused: list[Fusion], chains: bool, layers: int = 1
 ) -> tuple[Step, ...]:
     later, steps = {*wanted}, [*steps]
     for index, x in reversed([*enumerate(steps)]) if any(isinstance(x, Repeat) for x in steps) else ():
         if isinstance(x, Repeat):
             own, count = list[Fusion](), x.rounds if x.layers else 1
             steps[index] = x._replace(
-                steps=_fused(program, x.steps, later.union(new for _, new in x.carried), own, count)
+                steps=_fused(program, x.steps, later.union(new for _, new in x.carried), own, chains, count)
             )
             fused[:0] = own * count
         later.update(slots_read(x))
@@ -79,7 +82,7 @@ def _fused(
         )
         fused.append(Fusion(match.pattern.name, first.source))
     steps = [*merged(_needed([step for group in placed for step in group], wanted), fused)]
-    return tuple(fill_buckets(program, fuse_chains(program, steps, wanted, fused), layers))
+    return tuple(fill_buckets(program, fuse_chains(program, steps, wanted, fused) if chains else steps, layers))
 
 
 def _needed(steps: Sequence[Step], wanted: Collection[int]) -> list[Step]:

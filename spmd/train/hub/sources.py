@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -15,7 +16,7 @@ from spmd.train.data.tokenizer_files import SETTINGS, TOKENIZER, TokenizerFiles
 from spmd.train.defaults import PRESETS
 from spmd.train.hub.companions import COMPANIONS
 from spmd.train.hub.download import Repository, cache_of
-from spmd.train.model import Config, Model
+from spmd.train.model import Config, Lacking, Model
 from spmd.train.models.gpt2 import GPT2
 from spmd.train.models.llama import FAMILIES, Llama
 
@@ -44,6 +45,15 @@ class ModelSource:
     weights: Path | None = None
     tokenizer: TokenizerFiles | None = None
 
+    def for_length(self, seq: int | None) -> ModelSource:
+        """The built-in Mistral has no sliding window, and so serves only up to the window's length."""
+        if not isinstance(self.model, Llama) or not (seq or 0) > self.model.max_seq == self.config.get(
+            "sliding_window", 4096
+        ):
+            return self
+        cause = f"The built-in model takes at most {self.model.max_seq} positions, not {seq}."
+        return replace(self, model=_imported(Config(self.config, CONFIG), cause))
+
     @property
     def asks_to_tie(self) -> bool:
         """A head of its own in the weights overrules this."""
@@ -52,7 +62,9 @@ class ModelSource:
     @property
     def end_token(self) -> int | None:
         """The token that follows a record. Bytes have none."""
-        end = self.config.get("eos_token_id", END_TOKENS.get(self.config["model_type"]))
+        end = self.config.get(
+            "eos_token_id", END_TOKENS.get(self.config["model_type"], getattr(self.model, "end", None))
+        )
         end = end[0] if isinstance(end, list) and end else end
         return end if self.tokenizer and type(end) is int and 0 <= end < self.model.vocab else None
 
@@ -65,12 +77,7 @@ def find_model(name: str, with_weights: bool) -> ModelSource:
     if os.path.isfile(path):
         source = _from_config(read_json(path), name)
         return _with_tokenizer(source, path.parent) if os.path.lexists(path.with_name(TOKENIZER)) else source
-    if os.path.isdir(path):
-        return _from_folder(path, None, with_weights)
-    if not _is_repository(name):
-        raise Error(f"There is no file or folder {name!r}. Give a config.json, a model folder or a Hugging Face name.")
-    repository = Repository(name, CONFIG)
-    return _from_folder(repository.folder, repository, with_weights)
+    return _from_folder(_Folder(name), with_weights)
 
 
 def model_files(name: str) -> list[Path]:
@@ -103,48 +110,73 @@ def shards(index: Path) -> list[str]:
     return sorted({*files.values()})
 
 
-def _from_folder(folder: Path, repository: Repository | None, with_weights: bool) -> ModelSource:
+class _Folder:
     """A repository's files are fetched into the folder as they are needed."""
 
-    def has(file: str, is_usual: bool = False) -> bool:
-        if repository:
-            repository.fetch(file, is_usual)
-        return os.path.lexists(folder / file)
+    def __init__(self, name: str) -> None:
+        self.path, self.repository = Path(os.path.expanduser(name)), None
+        if not os.path.isdir(self.path):
+            if not _is_repository(name):
+                raise Error(
+                    f"There is no file or folder {name!r}. Give a config.json, a model folder or a Hugging Face name."
+                )
+            self.repository = Repository(name, CONFIG)
+            self.path = self.repository.folder
 
-    def needed(file: str, way_out: str = "Save the model and its tokenizer there.") -> Path:
-        if not has(file, is_usual=True):
-            if repository and repository.is_offline:
+    def has(self, file: str, is_usual: bool = False) -> bool:
+        if self.repository:
+            self.repository.fetch(file, is_usual)
+        return os.path.lexists(self.path / file)
+
+    def needed(self, file: str, way_out: str = "Save the model and its tokenizer there.") -> Path:
+        if not self.has(file, is_usual=True):
+            if (repository := self.repository) and repository.is_offline:
                 raise Error(f"The cache has no {file} of {repository.name}. Unset HF_HUB_OFFLINE to fetch it.")
-            place = f"The repository {repository.name}" if repository else f"The folder {folder}"
+            place = f"The repository {repository.name}" if repository else f"The folder {self.path}"
             raise Error(f"{place} has no {file}. {way_out}")
-        if not os.path.exists(path := folder / file):
+        if not os.path.exists(path := self.path / file):
             raise Error(f"{path} is a link to {os.readlink(path)}, which is not there. Fetch or copy the model again.")
         return path
 
-    source = _from_config(read_json(needed(CONFIG)), str(folder / CONFIG))
+    def weights(self, way_out: str) -> Path:
+        folder, repository = self.path, self.repository
+        # An index that is at hand already spares a request for a single file that does not exist.
+        order = sorted((WEIGHTS, WEIGHTS_INDEX), key=lambda file: not os.path.lexists(folder / file))
+        name = next(filter(self.has, order), WEIGHTS)
+        if not os.path.lexists(folder / name) and any(
+            os.path.lexists(folder / file) or (repository and repository.has(file)) for file in PICKLES
+        ):
+            model = repository.name if repository else str(folder)
+            raise Error(
+                f"{model} has its weights only as {PICKLES[0]}, a pickle, which can run code. If you trust it, convert "
+                f"it to safetensors with transformers: AutoModelForCausalLM.from_pretrained({model!r})"
+                ".save_pretrained(DIR), and save its tokenizer there too."
+            )
+        weights = self.needed(name, way_out)
+        for file in shards(weights) if name == WEIGHTS_INDEX else ():
+            self.needed(file)
+        return weights
+
+
+def find_weights(name: str) -> Path:
+    """A safetensors file or an index of several, given as that, as its folder or as a Hugging Face name."""
+    path = Path(os.path.expanduser(name))
+    return path if os.path.isfile(path) else _Folder(name).weights("Save the weights there.")
+
+
+def _from_folder(folder: _Folder, with_weights: bool) -> ModelSource:
+    source = _from_config(read_json(config := folder.needed(CONFIG)), str(config))
     if not with_weights:
         return source
-    # An index that is at hand already spares a request for a single file that does not exist.
-    order = sorted((WEIGHTS, WEIGHTS_INDEX), key=lambda file: not os.path.lexists(folder / file))
-    name = next(filter(has, order), WEIGHTS)
-    if not os.path.lexists(folder / name) and any(
-        os.path.lexists(folder / file) or (repository and repository.has(file)) for file in PICKLES
-    ):
-        model = repository.name if repository else str(folder)
-        raise Error(
-            f"{model} has its weights only as {PICKLES[0]}, a pickle, which can run code. If you trust it, convert it "
-            f"to safetensors with transformers: AutoModelForCausalLM.from_pretrained({model!r}).save_pretrained(DIR), "
-            "and save its tokenizer there too."
-        )
-    weights = needed(name, f"Save the weights there, or name {folder / CONFIG} to start from random ones.")
-    for file in shards(weights) if name == WEIGHTS_INDEX else ():
-        needed(file)
+    source = replace(
+        source, weights=folder.weights(f"Save the weights there, or name {config} to start from random ones.")
+    )
     if source.config.get(BYTE_LEVEL) is True:
-        return replace(source, weights=weights)
-    needed(TOKENIZER, "Make one with transformers: AutoTokenizer.from_pretrained(MODEL).save_pretrained(DIR).")
+        return source
+    folder.needed(TOKENIZER, "Make one with transformers: AutoTokenizer.from_pretrained(MODEL).save_pretrained(DIR).")
     for file in COMPANIONS:
-        has(file, is_usual=file == SETTINGS)
-    return _with_tokenizer(replace(source, weights=weights), folder)
+        folder.has(file, is_usual=file == SETTINGS)
+    return _with_tokenizer(source, folder.path)
 
 
 def _with_tokenizer(source: ModelSource, folder: Path) -> ModelSource:
@@ -161,13 +193,24 @@ def _from_config(values: Mapping[str, Any], origin: str) -> ModelSource:
         for key in ("quantization_config", "per_layer_config", "transformers_weights", "configuration_files"):
             config.one_of(key, None)
         _refuse_odd_end(values.get("eos_token_id"), origin)
-        source = ModelSource(ARCHITECTURES[config.one_of("model_type", *ARCHITECTURES)](config), values)
+        try:
+            source = ModelSource(ARCHITECTURES[config.one_of("model_type", *ARCHITECTURES)](config), values)
+        except Lacking as error:
+            source = ModelSource(_imported(Config(values, origin), error.message), values)
     except Error as error:
         consulted.refuse_misspellings(origin)
         # The fault is the file's, so the message should not point at a line of the model.
         raise Error(error.message) from None
     consulted.refuse_misspellings(origin)
     return source
+
+
+def _imported(config: Config, cause: str) -> Model:
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        raise Error(f"{cause} Anything else comes from transformers: pip install 'spmd-planner[torch]'.")
+    from spmd.train.models.imported import Imported
+
+    return Imported.from_config(config)
 
 
 def _refuse_odd_end(end: Any, origin: str) -> None:

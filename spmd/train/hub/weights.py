@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
@@ -27,6 +28,8 @@ INITIAL_STEP = 2**63
 
 def random_reader(model: Model, seed: int, dtype: DType) -> Reader:
     weights, counter = model.weights(), np.array([seed, INITIAL_STEP], np.uint64)
+    for name in (name for name, x in weights.items() if math.isnan(x.mean + x.std)):
+        raise Error(f"{name} does not start as random numbers. Build the model with transformers, and name its folder.")
     keys = {name: key for key, name in enumerate(weights)}
 
     def read(name: str, block: Block) -> Array:
@@ -46,9 +49,14 @@ def random_reader(model: Model, seed: int, dtype: DType) -> Reader:
     return read
 
 
-def _stored(path: Path) -> dict[str, Stored]:
+def stored_in(path: Path) -> dict[str, Stored]:
     files = [path.with_name(file) for file in shards(path)] if path.name == WEIGHTS_INDEX else [path]
     return {key: x for file in files for key, x in contents(file).items()}
+
+
+def _by_own_names(model: Model, path: Path) -> dict[str, Stored]:
+    stored = stored_in(path)
+    return {name: stored[key] for key, name in model.names_of(stored).items()}
 
 
 def _find(stored: Mapping[str, Stored], name: str) -> Stored | None:
@@ -58,7 +66,7 @@ def _find(stored: Mapping[str, Stored], name: str) -> Stored | None:
 
 def as_stored(model: Model, path: Path) -> Model:
     """As in transformers, a head that differs from the embedding is not tied to it, whatever the config says."""
-    stored = _stored(path)
+    stored = _by_own_names(model, path)
     table, head = _find(stored, next(iter(model.weights()))), stored.get(HEAD)
     is_own = model.tied and table and head and not table.equals(head)
     return model.resized(model.layers, False) if is_own else model
@@ -66,7 +74,7 @@ def as_stored(model: Model, path: Path) -> Model:
 
 def file_reader(model: Model, path: Path, dtype: DType) -> Reader:
     """`path` is a safetensors file, or the index of several. One that does not fit the model is refused at once."""
-    stored, tensors, weights = _stored(path), {}, model.weights()
+    stored, tensors, weights = _by_own_names(model, path), {}, model.weights()
     if model.tied and HEAD in stored and not _find(stored, embedding := next(iter(weights))):
         # A file may hold the tied tensor under either name.
         stored[embedding] = stored.pop(HEAD)
@@ -78,7 +86,12 @@ def file_reader(model: Model, path: Path, dtype: DType) -> Reader:
         if "float" not in tensor.dtype:
             raise Error(f"{path} has {name} as {tensor.dtype}. Give weights that are not quantized.")
         tensors[name] = tensor
-    if extra := _left_over(stored, tensors):
+    for name, value in ((name, x) for name, x in model.fixed().items() if name in stored):
+        if stored[name].shape == value.shape:
+            stored[name].copy_into(held := np.empty_like(value), *[Block.whole(value.shape)] * 2)
+        if stored[name].shape != value.shape or not np.allclose(held.astype(float), value.astype(float), 1e-2, 0):
+            raise Error(f"{path} has another {name} than its config gives. Use spmd.torch.parallelize for this model.")
+    if extra := left_over(stored, [*tensors, *model.fixed()]):
         raise Error(f"{path} has {extra}, for which its config has no place. Give the config that it was saved with.")
 
     def read(name: str, block: Block) -> Array:
@@ -89,7 +102,7 @@ def file_reader(model: Model, path: Path, dtype: DType) -> Reader:
     return read
 
 
-def _left_over(stored: Iterable[str], names: Collection[str]) -> str | None:
+def left_over(stored: Iterable[str], names: Collection[str]) -> str | None:
     """A further layer or bias, which the model would silently do without. Files also hold buffers, such as masks."""
 
     def kind(name: str) -> str:

@@ -13,14 +13,14 @@ from spmd.frontend.numpy import layers as nn
 from spmd.frontend.numpy.layers import named
 from spmd.graph.ir import Layers
 from spmd.rules.recorder import Tensor
-from spmd.train.model import HEAD, MAX_LAYERS, PLAIN, STREAM, Config, Style, Weight, layer_end
+from spmd.train.model import HEAD, MAX_LAYERS, PLAIN, STREAM, BuiltIn, Config, Style, Weight, layer_end
 
 Params = Mapping[str, Tensor]
 TOKENS, POSITIONS = "transformer.wte.weight", "transformer.wpe.weight"
 
 
 @dataclass(frozen=True)
-class GPT2:
+class GPT2(BuiltIn):
     layers: int
     hidden: int
     heads: int

@@ -16,7 +16,7 @@ from spmd.graph.ir import Layers
 from spmd.rules.ops.attention import rotary
 from spmd.rules.ops.contraction import einsum
 from spmd.rules.recorder import Tensor
-from spmd.train.model import HEAD, MAX_LAYERS, PLAIN, STREAM, Config, Style, Weight, layer_end
+from spmd.train.model import HEAD, MAX_LAYERS, PLAIN, STREAM, BuiltIn, Config, Lacking, Style, Weight, layer_end
 
 TOKENS = "model.embed_tokens.weight"
 QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
@@ -41,7 +41,7 @@ FAMILIES = {
 
 
 @dataclass(frozen=True)
-class Llama:
+class Llama(BuiltIn):
     """`frequencies` are the rotary ones, one for each pair of a head's elements. `biased` names projections.
 
     The row `pad` of the embedding gets no gradient from being looked up.
@@ -79,7 +79,9 @@ class Llama:
             )
         layers, vocab = config.count("num_hidden_layers", 32, MAX_LAYERS), config.count("vocab_size", defaults.vocab)
         if config.values.get("layer_types") not in (None, ["full_attention"] * layers):
-            raise Error(f"{config.origin}: layer_types must be 'full_attention' for each layer. spmd lacks the others.")
+            raise Lacking(
+                f"{config.origin}: layer_types must be 'full_attention' for each layer. spmd lacks the others."
+            )
         max_seq = positions = config.count("max_position_embeddings", defaults.max_seq)
         if family == "mistral" and config.values.get("sliding_window", 4096) is not None:
             # Up to the window's length, a sliding window is plain causal attention.
@@ -183,7 +185,9 @@ def _frequencies(config: Config, head_dim: int, max_seq: int) -> tuple[float, ..
     # Transformers 5 writes rope_parameters, with the base inside it.
     rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
     if nested := [key for key, value in rope.values.items() if isinstance(value, dict)]:
-        raise Error(f"{rope.origin} has its own values for {nested[0]}, which spmd lacks. Give one set for all layers.")
+        raise Lacking(
+            f"{rope.origin} has its own values for {nested[0]}, which spmd lacks. Give one set for all layers."
+        )
     for part in (config, rope):
         part.one_of("partial_rotary_factor", 1.0, None)
     base = rope.positive("rope_theta", config.positive("rope_theta", 10000.0))

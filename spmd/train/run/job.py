@@ -58,6 +58,8 @@ class Job:
     profile: bool
     trace: Path | None
     virtual: bool
+    # Where the torch backend runs. None stands for spmd's own.
+    device: str | None = None
     reporter: Reporter = field(default_factory=Reporter)
 
     @property

@@ -35,6 +35,7 @@ MEANINGS = {
     "tied": "tie_word_embeddings",
     "biased": "set of biases",
     "pad": "pad_token_id",
+    **dict.fromkeys(("config", "rates", "task", "cut", "end"), "config"),
 }
 ADVICE = "Name the model that was trained, or --export it and start a new run from that."
 

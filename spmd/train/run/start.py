@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import importlib.util
 import math
 import zlib
 from collections.abc import Callable, Mapping
@@ -49,7 +50,11 @@ def run(job: Job, before_ranks: Callable[[], None] = lambda: None) -> dict[str, 
     mesh = job.parallel.mesh
     # Fetched before the ranks start, so that they find it on disk.
     source = find_model(job.model, with_weights=True)
-    if not job.is_resumed:
+    source.model.refuse_training(bool(job.export))
+    if job.device:
+        job = replace(job, planning=planning_for(job.device, job.planning))
+    if not job.is_resumed and job.device != "cuda":
+        source = source.for_length(job.given.get("seq"))
         _refuse_too_large(Recipe(**job.given).step(source.model), 1 if launched_rank() is None else mesh.size)
     before_ranks()
 
@@ -70,6 +75,8 @@ def _run(job: Job, source: ModelSource, team: Team) -> dict[str, Any]:
     checkpoint = newest_whole(job.resume, team) if job.resume and team.once(lambda: job.is_resumed, "") else None
     if checkpoint:
         recipe = resumed(checkpoint.index.notes.get("recipe"), job.given, str(checkpoint.path))
+    source = source.for_length(recipe.seq)
+    if checkpoint:
         source = as_trained(source, tokenizer, checkpoint, job.model)
     elif source.weights:
         source = replace(source, model=as_stored(source.model, source.weights))
@@ -104,7 +111,9 @@ def _run(job: Job, source: ModelSource, team: Team) -> dict[str, Any]:
     if failures:
         raise failures[0]
     if is_done and job.sample_tokens:
-        new = generate(source.model, job.parallel, state["params"], prompt, job.sample_tokens, job.planning["fuse"])
+        new = generate(
+            source.model, job.parallel, state["params"], prompt, job.sample_tokens, job.planning["fuse"], job.device
+        )
         report["sample"] = tokenizer.decode([*prompt.tolist(), *new])
         job.reporter.say(f"Sample: {report['sample']!r}")
     return report
@@ -128,7 +137,7 @@ def _train(
         read = file_reader(model, source.weights, step.master_dtype)
     else:
         read = random_reader(model, step.seed, step.master_dtype)
-    trainer = Trainer(step, parallel, read, resumed=bool(checkpoint), **job.planning)
+    trainer = Trainer(step, parallel, read, resumed=bool(checkpoint), device=job.device, **job.planning)
     refuse_unequal_copies(trainer.state["params"], team.mesh, team.communicator, "Give every host the same weights.")
     size = sum(math.prod(weight.shape) for weight in model.weights().values())
     job.reporter.say(
@@ -149,7 +158,9 @@ def _train(
     evaluate = None
     if held_out is not None:
         shape = trainer.definition.batch_shape[-2], step.seq
-        evaluate = Evaluator(model, parallel, trainer.state["params"], held_out, shape, job.planning["fuse"])
+        evaluate = Evaluator(
+            model, parallel, trainer.state["params"], held_out, shape, job.planning["fuse"], job.device
+        )
     divergence = Divergence(trainer, team, job.debug_nans)
     profiler = Profiler(trainer.plan, job.reporter) if job.profile or job.trace else None
     report = Loop(job, recipe, trainer, evaluate, team, notes, divergence, profiler).run(batches)
@@ -168,6 +179,15 @@ def _train(
         "peak_bytes": trainer.plan.peak_bytes,
         "sample": None,
     }
+
+
+def planning_for(device: str, planning: Mapping[str, Any]) -> dict[str, Any]:
+    """Unless a cluster is named, the plan is for the device that it runs on."""
+    if not importlib.util.find_spec("torch"):
+        raise Error("The torch backend needs PyTorch. Install it with: pip install 'spmd-planner[torch]'.")
+    from spmd.runtime.torch.devices import cluster_of, own_device
+
+    return {**planning, "cluster": planning.get("cluster") or cluster_of(own_device(device))}
 
 
 def _agree_on_settings(

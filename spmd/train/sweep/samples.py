@@ -11,7 +11,7 @@ import numpy as np
 
 from spmd.api.lowered import Lowered
 from spmd.api.planning import plan
-from spmd.frontend.numpy.function import ArraySpec, trace
+from spmd.frontend.numpy.function import ArraySpec, pure, trace
 from spmd.graph.ir import Graph
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh
@@ -134,13 +134,14 @@ class Samples:
         step = self._step(1, ROUNDS * rows, tied, micro_batches=ROUNDS, recompute=recompute).under(parallel)
         state = step.first_state
 
+        @pure
         def gradients(state: State, batch: Batch) -> Any:
             return step.loss_and_grads(state | {"first": state["params"]}, batch)
 
         made = plan(
             gradients,
             {key: x for key, x in state.items() if key in ("params", "step", "loss_scale")},
-            dict.fromkeys(("ids", "labels"), ArraySpec(step.batch_shape, np.int32)),
+            step.batch_specs,
             mesh=parallel.mesh,
             layouts=parallel.layouts(
                 step.model, {"state.params": state["params"]}, step.batch_shape[-1], state["params"]
@@ -234,7 +235,9 @@ def model_flops(model: Model, batch: int, seq: int) -> float:
     def forward(layers: int) -> float:
         sample = model.resized(layers, model.tied)
         params = {name: ArraySpec(weight.shape) for name, weight in sample.weights().items()}
-        graph = trace(partial(logits, sample), {"params": params, "ids": ArraySpec((1, seq), np.int32)}).graph
+        graph = trace(
+            pure(partial(logits, sample)), {"params": params, "ids": sample.inputs((1, seq), "float32")}
+        ).graph
         calls = (graph.call(node) for node in graph.nodes if node.op.flops)
         return sum(call.flops(call.signatures[0].sizes, {}, ProcessMesh(dp=1)) for call in calls)
 

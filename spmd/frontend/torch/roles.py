@@ -1,0 +1,119 @@
+"""Reads off an exported graph what a named strategy needs: how Megatron would split each weight, and the stream."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from spmd.frontend.torch.calls import Call
+
+NORMS = ("rms", "layer_norm")
+
+
+class _Product(NamedTuple):
+    """`outputs` is the weight's dim of output features."""
+
+    x: Call
+    weight: Call
+    outputs: int
+    bias: Call | None
+
+
+class Roles:
+    """A product that reads the residual stream splits its outputs, and the next one its inputs.
+
+    `splits` has the parameters' layouts, with `tp` for that axis. `streams` are the `[batch, seq, hidden]` sums
+    between the sub-blocks.
+    """
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self.splits: dict[str, str] = {}
+        self.streams: list[Call] = []
+        self._readers = defaultdict[Call, list[Call]](list)
+        for call in calls:
+            for x in call.operands:
+                self._readers[x].append(call)
+        # For each activation, the products whose split features it still has. One of the stream has none.
+        self._opened: dict[Call, frozenset[Call]] = {}
+        self._heads: dict[Call, int] = {}
+        self._products = {call: product for call in calls if (product := _product(call))}
+        tables = [x for x in calls if x.name == "embedding" and _uncast(x.args[0]).parameter]
+        most = max((x.args[0].shape[0] for x in tables), default=0)
+        for table in (x for x in tables if x.args[0].shape[0] == most):
+            self.splits[_uncast(table.args[0]).parameter], self._opened[table] = "tp,_", frozenset()
+        for call in (x for x in calls if x not in self._opened):
+            self._follow(call)
+        for call, product in self._products.items():
+            self._split(call, product)
+
+    def _follow(self, call: Call) -> None:
+        known = [x for x in call.operands if x in self._opened]
+        opened = frozenset[Call]().union(*map(self._opened.__getitem__, known))
+        if product := self._products.get(call):
+            self._opened[call] = frozenset() if self._opened.get(product.x) else frozenset({call})
+        elif call.name == "attention":
+            q, k, v = ([*self._opened.get(x, ())] for x in call.args[:3])
+            heads, keys = call.args[0].shape[2], call.args[1].shape[2]
+            # With one key head the queries are split, and each rank makes the keys.
+            self._heads |= dict.fromkeys(k + v, keys) | dict.fromkeys([*q, call], keys if keys > 1 else heads)
+            self._opened[call] = frozenset({call})
+        elif call.name in NORMS and len(call.shape) < 4 and not self._leads_to_heads(call):
+            self._opened[call] = frozenset()
+        elif known:
+            is_joined = call.name == "add" and any(not self._opened[x] and x.shape == call.shape for x in known)
+            self._opened[call] = frozenset() if is_joined else opened
+            if is_joined and len(call.shape) == 3 and sum(x.shape == call.shape for x in known) == 2:
+                self.streams.append(call)
+
+    def _leads_to_heads(self, call: Call) -> bool:
+        return all(x.name == "view" and len(x.shape) == 4 for x in self._readers[call])
+
+    def _split(self, call: Call, product: _Product) -> None:
+        is_column, size = bool(self._opened[call]), product.weight.shape
+        dim = product.outputs if is_column else 1 - product.outputs
+        sources = [call] if is_column else self._opened[product.x]
+        heads = max(self._heads.get(x, 0) for x in sources)
+        summed = [x for x in self._readers[call] if x.name == "add" and _uncast(x.args[1]).parameter]
+        bias = product.bias or next((_uncast(x.args[1]) for x in summed), None)
+        parts = self._parts((summed or [call])[0]) if is_column else 1
+        if heads and not size[dim] % (parts * heads):
+            split = "_" if heads == 1 else f"({parts})" * (parts > 1) + f"({heads}:tp)({size[dim] // parts // heads})"
+        else:
+            split = f"({parts})({size[dim] // parts}:tp)" if parts > 1 else "tp"
+        self.splits.setdefault(product.weight.parameter, f"_,{split}" if dim else f"{split},_")
+        if is_column and bias and bias.shape == (size[dim],):
+            self.splits.setdefault(bias.parameter, split)
+
+    def _parts(self, call: Call) -> int:
+        """Into how many equal parts its features are cut, as a fused projection's are."""
+        for reader in self._readers[call]:
+            match reader:
+                case Call("view") if reader.shape[-1:] == call.shape[-1:]:
+                    return self._parts(reader)
+                case Call("split_with_sizes", [_, sizes, dim]) if dim in (-1, len(call.shape) - 1):
+                    return len(sizes) if len({*sizes}) == 1 else 1
+        pieces = [x.shape[-1] for x in self._readers[call] if x.name == "slice"]
+        return len(pieces) if len({*pieces}) == 1 and sum(pieces) == call.shape[-1] else 1
+
+
+def _uncast(x: Call) -> Call:
+    if not isinstance(x, Call):
+        return Call("", (), None)
+    return _uncast(x.args[0]) if x.name in ("_to_copy", "detach") else x
+
+
+def _product(call: Call) -> _Product | None:
+    match call:
+        case Call("linear", [x, weight, bias]):
+            outputs = 0
+        case Call("addmm", [bias, x, weight]):
+            outputs = 1
+        case Call("mm" | "matmul", [x, weight]):
+            outputs, bias = 1, None
+        case _:
+            return None
+    if (weight := _uncast(weight)).name == "permute":
+        weight, outputs = _uncast(weight.args[0]), 1 - outputs
+    is_fit = weight.parameter and len(weight.shape) == 2
+    return _Product(x, weight, outputs, _uncast(bias) if _uncast(bias).parameter else None) if is_fit else None

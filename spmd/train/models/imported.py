@@ -1,0 +1,253 @@
+"""Any architecture of transformers as a `Model`. Its layers, heads and splits are read off its exported graph."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from spmd.errors import Error
+from spmd.frontend.numpy.function import ArraySpec
+from spmd.frontend.numpy.layers import Random, named
+from spmd.frontend.torch.calls import INPUT, Call, Values, replayed
+from spmd.frontend.torch.exporting import Exported
+from spmd.frontend.torch.pretrained import names_in_model
+from spmd.frontend.torch.roles import NORMS, Roles
+from spmd.frontend.torch.stacks import Stack, stack_of
+from spmd.frontend.torch.tensors import as_array
+from spmd.graph.ir import Layers
+from spmd.graph.tree import leaves, map_leaves
+from spmd.mesh.block import Array, Shape
+from spmd.rules.ops.elementwise import cast
+from spmd.rules.recorder import Tensor
+from spmd.train.model import HEADS, MAX_LAYERS, PLAIN, STREAM, Config, Style, Weight, layer_end
+from spmd.train.models import transformers as hf
+
+# These say how a model was saved or is to generate, not what it computes.
+NOTES = ("architectures", "dtype", "torch_dtype", "transformers_version", "use_cache", "spmd_byte_level")
+DROPOUT = re.compile(r"(?!.*(classifier|summary)).*(dropout|pdrop)")
+# What `--recompute selective` drops.
+CHEAP = (*NORMS, "swiglu", "gelu")
+NO_LIMIT = 1 << 31
+
+
+class _Anatomy(NamedTuple):
+    """What is the same at every size of batch."""
+
+    weights: dict[str, Weight]
+    path: str
+    layers: int
+    heads: int
+    kv_heads: int
+    built: hf.Built
+
+
+@dataclass(frozen=True)
+class Imported:
+    """`config` has its entries as JSON, but for the dropout rates. `cut` is a number of layers other than its own."""
+
+    config: tuple[str, ...]
+    rates: tuple[str, ...]
+    dropouts: tuple[float, ...]
+    tied: bool
+    vocab: int
+    max_seq: int
+    task: str
+    # The token that ends a text, as transformers fills it in.
+    end: int | None
+    cut: int | None = None
+
+    @staticmethod
+    def from_config(given: Config) -> Imported:
+        values = {key: x for key, x in hf.without_code(given.values).items() if key not in NOTES}
+        try:
+            task = hf.task_of(config := hf.config_of(values))
+        except Error as error:
+            raise Error(f"{given.origin}: {error.message}") from None
+        text = config.get_text_config()
+        own = Config({key: getattr(text, key, None) for key in ("num_hidden_layers", "vocab_size")}, given.origin)
+        own.count("num_hidden_layers", limit=MAX_LAYERS, if_null=1)
+        found = {path: x for path, x in leaves(config.to_dict()).items() if type(x) in (int, float)}
+        rates = {path: Config(found, given.origin).rate(path, 0) for path in sorted(found) if DROPOUT.match(path)}
+        limits = (
+            getattr(text, key, None) for key in ("max_target_positions", "max_position_embeddings", "max_seq_len")
+        )
+        values = map_leaves(lambda path, x: 0.0 if path in rates else x, values)
+        return Imported(
+            config=tuple(
+                f"{json.dumps(key)}: {json.dumps(x)}" for key, x in sorted(values.items()) if key not in rates
+            ),
+            rates=(*rates,),
+            dropouts=(*rates.values(),) or (0.0,),
+            tied=bool(getattr(config, "tie_word_embeddings", getattr(text, "tie_word_embeddings", False))),
+            vocab=config.num_labels if task == hf.IMAGES else own.count("vocab_size"),
+            max_seq=1 if task == hf.IMAGES else next((x for x in limits if x and x > 0), NO_LIMIT),
+            task=task,
+            end=next(iter(leaves([getattr(text, "eos_token_id", None)]).values()), None),
+        )
+
+    def _text(self, dropout: float = 0.0) -> str:
+        values = json.loads(f"{{{', '.join(self.config)}}}") | {"tie_word_embeddings": self.tied}
+        for path, rate in zip(self.rates, self.dropouts):
+            *sections, key = path.split(".")
+            place = values
+            for section in sections:
+                place = place.setdefault(section, {})
+            place[key] = rate and rate * (dropout / max(self.dropouts))
+        return json.dumps(values)
+
+    def inputs(self, shape: Shape, dtype: str) -> Any:
+        """An image or a sound is one flat row."""
+        tokens, *rows, _ = ArraySpec(shape, np.int32), *shape
+        if self.task in (hf.CAUSAL, hf.MASKED):
+            return tokens
+        found = {name: ArraySpec((*rows, math.prod(row)), dtype) for name, row in self._features.items()}
+        return (found or {"input_ids": tokens}) | ({} if self.task == hf.IMAGES else {"decoder_input_ids": tokens})
+
+    @property
+    def _features(self) -> dict[str, Shape]:
+        return _features(self._text(), self.task)
+
+    def _exported(self, ids: Any, dtype: str, dropout: float) -> tuple[Exported, Stack, list[Call], hf.Built]:
+        features, text = self._features, self._text(dropout)
+        shapes = {name: (x.shape[-2], *features.get(name, x.shape[-1:])) for name, x in _by_name(ids).items()}
+        exported = hf.exported(text, dtype, (*((n, x, n not in features) for n, x in shapes.items()),), bool(dropout))
+        if exported.written:
+            raise Error(f"The model writes to its buffer {min(exported.written)}. Use spmd.torch.parallelize for it.")
+        stack, roles, built = stack_of(exported), Roles(exported.calls), hf.built(text, dtype)
+        if (key := self._text()) not in _ANATOMIES:
+            _ANATOMIES[key] = _anatomy(exported, stack, roles, built)
+        return exported, stack, roles.streams, built
+
+    @property
+    def _anatomy(self) -> _Anatomy:
+        """From the first export, since each takes a second."""
+        if self._text() not in _ANATOMIES:
+            self._exported(self.inputs((2, min(8, self.max_seq)), "float32"), "float32", 0.0)
+        return _ANATOMIES[self._text()]
+
+    @property
+    def layers(self) -> int:
+        return self.cut or self._anatomy.layers
+
+    @property
+    def heads(self) -> int:
+        return self._anatomy.heads
+
+    @property
+    def kv_heads(self) -> int:
+        return self._anatomy.kv_heads
+
+    def has_equal_layers(self, shape: Shape, dtype: str, dropout: float) -> bool:
+        return self._exported(self.inputs(shape, dtype), dtype, dropout)[1].has_equal_layers
+
+    def resized(self, layers: int, tied: bool) -> Imported:
+        """It has the first of its layers."""
+        return replace(self, tied=tied, cut=layers if layers < self._anatomy.layers else None)
+
+    def with_dropouts(self, rates: tuple[float, ...]) -> Imported:
+        if any(rates) and not self.rates:
+            raise Error("This architecture has no dropout. Leave --dropout out.")
+        return replace(self, dropouts=rates)
+
+    def weights(self) -> dict[str, Weight]:
+        weights, path, count, *_ = self._anatomy
+        gone = tuple(f"{path}.{layer}." for layer in range(self.layers, count))
+        return {name: x for name, x in weights.items() if not name.startswith(gone)}
+
+    def logits(
+        self, params: Mapping[str, Tensor], ids: Any, random: Random, dropout: float, style: Style = PLAIN
+    ) -> Any:
+        given, features = _by_name(ids), self._features
+        dtype = params[next(iter(params))].dtype.name
+        exported, stack, streams, built = self._exported(ids, dtype, dropout)
+        # In a scan, the first layer's calls stand for all.
+        renamed = [stack.prefix(0)] * 2
+
+        def read(path: str) -> Tensor:
+            side, _, name = path.partition(".")
+            if side == "inputs":
+                x = given[name]
+                return x.reshape(len(x), *features[name]) if name in features else cast(x, np.int64)
+            return params[name.replace(*renamed)] if side == "params" else as_array(built.model.get_buffer(name))
+
+        values = Values(read)
+
+        def run(calls: Iterable[Call], layer: object = None) -> None:
+            for number, call in enumerate(calls):
+                own = partial(replayed, call, values, random, f"{call.module}.".replace(*renamed)[:-1])
+                if call.name == "attention":
+                    values[call.args[0]] = named(values[call.args[0]], f"{HEADS}.{layer}.{number}.queries", weight=True)
+                    values[call] = named(own(), f"{HEADS}.{layer}.{number}.mixed")
+                else:
+                    values[call] = (style.cheap(own) if call.name in CHEAP and layer is not None else own)()
+                if call in streams and call not in stack.streams and layer is not None:
+                    values[call] = named(values[call], f"{STREAM}.{layer}.{number}")
+
+        def block(x: Tensor, layer: int | Layers) -> Tensor:
+            index = 0 if isinstance(layer, Layers) else layer
+            renamed[1] = stack.prefix(layer if isinstance(layer, Layers) else 0)
+            values[stack.streams[index]] = _shaped(x, stack.streams[index].shape)
+            run(stack.layers[index], layer)
+            renamed[1] = renamed[0]
+            return _as_stream(values[stack.streams[index + 1]])
+
+        run(stack.before)
+        x = style.layers(self.layers, block, named(_as_stream(values[stack.streams[0]]), layer_end(-1)), random)
+        values[stack.streams[-1]] = _shaped(x, stack.streams[-1].shape)
+        run(stack.after)
+        return _as_stream(values[exported.outputs[0]])
+
+    def names_of(self, keys: Iterable[str]) -> dict[str, str]:
+        return names_in_model(self._anatomy.built.model, keys)
+
+    def fixed(self) -> dict[str, Array]:
+        """The buffers that a file of weights may hold, with the values that the config gives them."""
+        model = self._anatomy.built.model
+        return {name: as_array(x) for name, x in model.named_buffers() if name in model.state_dict()}
+
+    def refuse_training(self, is_exported: bool) -> None:
+        if self.task != hf.CAUSAL:
+            raise Error(
+                "spmd train teaches next tokens, and this is no causal model. Use spmd.torch.parallelize for it."
+            )
+        if is_exported and (unused := self._anatomy.built.starts.keys() - self.weights().keys()):
+            raise Error(f"Text does not reach {min(unused)}, so --export would lose it. Use spmd.torch.parallelize.")
+
+
+_ANATOMIES: dict[str, _Anatomy] = {}
+
+
+def _anatomy(exported: Exported, stack: Stack, roles: Roles, built: hf.Built) -> _Anatomy:
+    weights = {
+        name: Weight(call.shape, roles.splits.get(name, "..."), *built.starts[name])
+        for call in exported.calls
+        if call.op == INPUT and (name := call.parameter)
+    }
+    counts = {(x.args[0].shape[2], x.args[1].shape[2]) for x in exported.calls if x.name == "attention"}
+    heads, keys = counts.pop() if len(counts) == 1 else (0, 0)
+    return _Anatomy(weights, stack.path, len(stack.layers), heads, keys if keys > 1 else heads, built)
+
+
+@cache
+def _features(text: str, task: str) -> dict[str, Shape]:
+    return hf.features_of(hf.config_of(json.loads(text)), task)
+
+
+def _by_name(ids: Any) -> dict[str, Any]:
+    return ids if isinstance(ids, dict) else {"input_ids": ids}
+
+
+def _shaped(x: Tensor, shape: Shape) -> Tensor:
+    return x if x.shape == shape else x.reshape(shape)
+
+
+def _as_stream(x: Tensor) -> Tensor:
+    """With three dims."""
+    return _shaped(x, (x.shape[0], 1, x.shape[1]) if x.ndim == 2 else (*x.shape[:2], math.prod(x.shape[2:])))
