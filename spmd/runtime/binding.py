@@ -88,7 +88,8 @@ class Binder:
         reads = None if isinstance(step, Repeat) else [slot for x in group for slot in x.reads]
         calls = self._waits(reads, MOST_STARTED - starts)
         if starts:
-            self._started.append((group, wait := []))
+            wait: list[Action] = []
+            self._started.append((group, wait))
             return [*calls, (step, partial(self._start, group, wait))]
         with self.commands.scope():
             perform([(step, partial(self._record, group))])

@@ -19,6 +19,7 @@ from spmd.frontend.numpy.patterns import patterns_for
 from spmd.frontend.torch.guards import kind_of_call
 from spmd.frontend.torch.modules import ModuleCall, as_tree, example_tree
 from spmd.frontend.torch.pretrained import is_pretrained
+from spmd.frontend.torch.stacks import inside_layers
 from spmd.frontend.torch.tensors import tensors_in
 from spmd.mesh.dialects import DIALECTS
 from spmd.planner.given import matched
@@ -41,6 +42,7 @@ def parallelize(
     *,
     mesh: Any,
     strategy: str | None = None,
+    recompute: bool | None = None,
     layouts: Mapping[str, Any] | None = None,
     weights: str | os.PathLike[str] | None = None,
     device: Any = None,
@@ -55,6 +57,7 @@ def parallelize(
     example_inputs: a tuple of arguments or a dict of keywords, like those of a call.
     mesh: a `ProcessMesh`, its text, or a `DeviceMesh` with named dims. It must have all the job's ranks.
     strategy: such as "fsdp+tp+sp", in place of the search.
+    recompute: keep only what passes between the layers. By default, if transformers' gradient checkpointing is on.
     layouts: layouts to keep, by a parameter's name or a glob.
     weights: a safetensors file, a folder or a Hugging Face name, from which each rank reads its blocks.
     device: where the parameters go. By default where they are, or for those on the meta device, a GPU if there is one.
@@ -63,18 +66,19 @@ def parallelize(
     refuse_sharded(model)
     tree, ranks = example_tree(example_inputs), ranks_of(mesh, device or _device_of(model))
     parallel, read = strategy_named(strategy, ranks.mesh), file_reader(model, weights) if weights else None
-    setting = setting_for(ranks, not parallel, optimizer, fuse, memory, cluster, time_limit)
+    setting = setting_for(ranks, not parallel, optimizer, fuse, memory, cluster, time_limit)._replace(
+        recompute=recompute
+    )
     given = matched(layouts or {}, dict(model.named_parameters()), "layouts")
     forward = Forward(model, model.forward, ranks, setting, parallel, {f"params.{x}": given[x] for x in given})
     with torch.enable_grad():
-        passes = forward.planned(forward.completed(tree), ranks.device)
+        passes = forward.planned(forward.completed(tree))
     agree(passes.checksum)
     forward.layouts = passes.parameter_layouts
     shard(model, ranks, {path.removeprefix("params."): x for path, x in forward.layouts.items()}, read)
     model.forward, model.spmd_plan = forward, passes.plan
-    if not any(x.is_meta for x in model.parameters()):
-        with torch.enable_grad():
-            forward.keep(forward.completed(tree), passes)
+    with torch.enable_grad():
+        forward.keep(forward.completed(tree), passes)
     return model
 
 
@@ -120,8 +124,8 @@ class Forward:
     def __deepcopy__(self, memo: dict[int, Any]) -> Forward:
         """A copy of the module, as for an average of its weights, must run on its own parameters."""
         memo[id(self.model.spmd_plan)] = self.model.spmd_plan
-        rest = self.ranks, self.setting, self.parallel, self.layouts, self.never_caches
-        return Forward(*copy.deepcopy((self.model, self.own), memo), *rest)
+        model, own = copy.deepcopy((self.model, self.own), memo)
+        return Forward(model, own, self.ranks, self.setting, self.parallel, self.layouts, self.never_caches)
 
     def completed(self, tree: dict[str, Any]) -> dict[str, Any]:
         """transformers makes a key-value cache by default, of which one who trains or scores has no use."""
@@ -136,14 +140,14 @@ class Forward:
         tree = as_tree(args, self.completed(kwargs))
         device = next((x.device for x in self.model.parameters()), self.ranks.device)
         if not (passes := self._passes.pop(key := kind_of_call(self.model, self.own, tree), None)):
-            self.keep(tree, passes := self.planned(tree, device))
+            self.keep(tree, passes := self.planned(tree))
             self.model.spmd_plan = self.model.spmd_plan or passes.plan
         else:
             self._passes[key], self._plans_in_a_row = passes, 0
         seed = agree(passes.checksum, int(torch.randint(2**62, (), device="cpu")) if passes.is_random else 0)
         inputs = {path: self._taken(x, device) for path, x in tensors_in(tree).items()}
         require_equal(inputs)
-        return passes(self.model, inputs, seed)
+        return passes(self.model, inputs, seed, device)
 
     def _stays_split(self, x: Any) -> bool:
         return isinstance(x, DTensor) and not x.requires_grad and self.ranks.layout_of(x) is not None
@@ -151,12 +155,15 @@ class Forward:
     def _taken(self, x: Any, device: Any) -> Any:
         return x if self._stays_split(x) else (x.full_tensor() if isinstance(x, DTensor) else x).to(device)
 
-    def planned(self, tree: dict[str, Any], device: Any) -> Passes:
+    def planned(self, tree: dict[str, Any]) -> Passes:
         call = ModuleCall(self.model, self.own, tree, self.ranks.device)
+        is_asked = self.model.training and getattr(self.model, "is_gradient_checkpointing", False)
+        if is_asked if self.setting.recompute is None else self.setting.recompute:
+            call.dropped = inside_layers(call.exported)
         layouts = apply_strategy(call, self.parallel) if self.parallel else {}
         shares = {path: x for path, x in tensors_in(tree, "inputs").items() if self._stays_split(x)}
         layouts |= {path: self.ranks.layout_of(x) for path, x in shares.items()}
-        return Passes(call, self.setting, layouts | dict(self.layouts), self.ranks, device)
+        return Passes(call, self.setting, layouts | dict(self.layouts), self.ranks)
 
     def keep(self, tree: dict[str, Any], passes: Passes) -> None:
         self._passes = dict([*self._passes.items(), (kind_of_call(self.model, self.own, tree), passes)][-KEPT_PLANS:])

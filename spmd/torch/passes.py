@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -28,7 +28,7 @@ from spmd.rules.ops.optimizer import AdamScalars, adam
 from spmd.runtime.cpu.fusion import fuse_locally
 from spmd.runtime.executor import Executor
 from spmd.runtime.torch.arrays import DeviceArray
-from spmd.runtime.torch.backend import TorchBackend
+from spmd.runtime.torch.backend import TorchBackend, running
 from spmd.runtime.torch.communicator import of_default_group
 from spmd.torch.ranks import Ranks, objection, placements
 
@@ -43,6 +43,7 @@ class Setting(NamedTuple):
     patterns: tuple[Pattern, ...]
     goal: Goal
     has_optimizer: bool = False
+    recompute: bool | None = None
 
 
 def planned(
@@ -58,11 +59,13 @@ def planned(
     ties = {f"out.grads.params.{name}": f"params.{name}" for name in trained}
     whole = [f"outputs.{x}" for x in call.outputs if x not in (call.beside_a_loss if sharded is None else sharded)]
     whole += [f"buffers.{x}" for x in call.written] + [f"grads.{x}" for x in sources if x.startswith("inputs.")]
-    step, donated = call.step, []
+    step: Callable[..., Any] = call.step
+    donated = []
 
     @pure
     def training_step(params: Any, buffers: Any, inputs: Any, output_grads: Any, seed: Any, optimizer: Any) -> Any:
-        results, updated = call.step(params, buffers, inputs, output_grads, seed), {}
+        results = call.step(params, buffers, inputs, output_grads, seed)
+        updated: dict[str, Any] = {}
         for name in trained:
             moments = (optimizer[key][name] for key in MOMENTS)
             new = adam(params[name], results["grads"][f"params.{name}"], *moments, optimizer["settings"])
@@ -98,28 +101,28 @@ class _Halves:
         self.forward, self.backward = forward_and_backward(
             whole, [x for x in outputs if not x.startswith("out.grads.")]
         )
-        self._executors: dict[Program, Executor] = {}
+        self._executors: dict[tuple[Program, Any], Executor] = {}
 
     def layout_of(self, result: str) -> DistAttr:
         program = self.plan._lowered.chosen.lowered
         return program.slots[program.outputs[result]].layout
 
-    def _executor(self, program: Program) -> Executor:
-        if program not in self._executors:
-            (communicator := of_default_group(self.passes.device)).prepare(program)
+    def _executor(self, program: Program, device: Any) -> Executor:
+        if (key := (program, device)) not in self._executors:
+            (communicator := of_default_group(device)).prepare(program)
             fused = replace(program, steps=tuple(fill_buckets(program, program.steps)))
             if self.passes.setting.patterns:
                 fused = fuse_locally(program, self.plan._lowered.graph, chains=False)
             # With no arena, what a pass is done with serves the next pass, the optimizer and other plans.
-            self._executors[program] = Executor(fused, self.passes.backend, communicator, keeps=False, is_part=True)
-        return self._executors[program]
+            self._executors[key] = Executor(fused, TorchBackend(device), communicator, keeps=False, is_part=True)
+        return self._executors[key]
 
-    def run(self, program: Program, tensors: Mapping[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+    def run(self, program: Program, tensors: Mapping[str, Any], saved: dict[str, Any], device: Any) -> dict[str, Any]:
         """From `DTensor`s, and whole tensors of which this rank reads its block, to its blocks of the results.
 
         It takes what is `saved` out of that dict, so that each is freed as soon as it has been read.
         """
-        rank, executor = dist.get_rank(), self._executor(program)
+        rank, executor = dist.get_rank(), self._executor(program, device)
 
         def block(name: str) -> Any:
             slot = program.slots[program.inputs[name]]
@@ -127,11 +130,11 @@ class _Halves:
                 return DeviceArray(saved.pop(name), slot.dtype)
             if isinstance(x := tensors[name], DTensor):
                 if self.passes.holds(x, name, slot.layout):
-                    return DeviceArray(x.to_local().detach().to(self.passes.device), slot.dtype)
+                    return DeviceArray(x.to_local().detach().to(device), slot.dtype)
                 x = x.full_tensor()
-            return slot.layout.block(rank).take(DeviceArray(x.detach().to(self.passes.device), slot.dtype))  # type: ignore[arg-type]
+            return slot.layout.block(rank).take(DeviceArray(x.detach().to(device), slot.dtype))  # type: ignore[arg-type]
 
-        with executor.communicator.lock, self.passes.backend.running():
+        with executor.communicator.lock, running(device):
             results: Any = executor.run({name: {rank: block(name)} for name in program.inputs})
         return {name: blocks[rank].tensor for name, blocks in results.items()}
 
@@ -139,9 +142,8 @@ class _Halves:
 class Passes:
     """If the module returns a loss, the plan is for the gradient of that alone, and its other outputs stay sharded."""
 
-    def __init__(self, call: ModuleCall, setting: Setting, layouts: Mapping[str, Any], ranks: Ranks, device: Any):
-        self.call, self.setting, self.ranks, self.device = call, setting, ranks, device
-        self.backend = TorchBackend(device)
+    def __init__(self, call: ModuleCall, setting: Setting, layouts: Mapping[str, Any], ranks: Ranks) -> None:
+        self.call, self.setting, self.ranks = call, setting, ranks
         self.usual = first = _Halves(self, call.usually_differentiated, layouts)
         self.plan, self._halves = first.plan, {call.usually_differentiated: first}
         self.is_random = "seed" in first.forward.inputs
@@ -163,18 +165,18 @@ class Passes:
             self._halves[differentiated] = _Halves(self, differentiated, self._layouts)
         return self._halves[differentiated]
 
-    def __call__(self, model: Any, inputs: Mapping[str, Any], seed: int) -> Any:
+    def __call__(self, model: Any, inputs: Mapping[str, Any], seed: int, device: Any) -> Any:
         sides = {"params": model.named_parameters(), "buffers": model.named_buffers(), "inputs": inputs.items()}
         tensors = {f"{side}.{name}": x for side, pairs in sides.items() for name, x in pairs}
-        tensors |= {"seed": torch.full((), seed, device=self.device)} if self.is_random else {}
-        return self.call.returned(dict(zip(self.call.outputs, _Run.apply(self, [*tensors], *tensors.values()))))
+        tensors |= {"seed": torch.full((), seed, device=device)} if self.is_random else {}
+        return self.call.returned(dict(zip(self.call.outputs, _Run.apply(self, device, [*tensors], *tensors.values()))))
 
 
 class _Run(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, passes: Passes, names: Sequence[str], *given: Any) -> tuple[Any, ...]:
+    def forward(ctx: Any, passes: Passes, device: Any, names: Sequence[str], *given: Any) -> tuple[Any, ...]:
         halves, call, tensors = passes.usual, passes.call, dict(zip(names, given))
-        blocks = halves.run(halves.forward, tensors, {})
+        blocks = halves.run(halves.forward, tensors, {}, device)
 
         def result(name: str) -> Any:
             """The user may write to it, so it is a copy if the backward pass reads it."""
@@ -187,7 +189,7 @@ class _Run(torch.autograd.Function):  # type: ignore[misc]
         for name in call.written:
             buffer, tensors[f"buffers.{name}"] = tensors[f"buffers.{name}"], tensors[f"buffers.{name}"].clone()
             buffer.copy_(result(f"out.buffers.{name}"))
-        ctx.passes, ctx.names, ctx.kept = passes, names, [*blocks]
+        ctx.passes, ctx.device, ctx.names, ctx.kept = passes, device, names, [*blocks]
         ctx.save_for_backward(*tensors.values(), *blocks.values())
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(x for name, x in outputs.items() if name not in call.differentiable))
@@ -206,9 +208,9 @@ class _Run(torch.autograd.Function):  # type: ignore[misc]
         if (halves := passes.halves_for((*given,))) is not passes.usual:
             # Another plan keeps other values, so its forward pass runs first, with the same random numbers.
             saved.clear()
-            saved = halves.run(halves.forward, tensors, {})
-        blocks, grads = halves.run(halves.backward, tensors, saved), {}
+            saved = halves.run(halves.forward, tensors, {}, ctx.device)
+        blocks, grads = halves.run(halves.backward, tensors, saved, ctx.device), {}
         for name in halves.sources:
             block = blocks[path := f"out.grads.{name}"]
             grads[name] = passes.ranks.sharded(block, halves.layout_of(path)) if name.startswith("params.") else block
-        return None, None, *map(grads.get, ctx.names)
+        return None, None, None, *map(grads.get, ctx.names)

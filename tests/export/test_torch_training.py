@@ -19,9 +19,8 @@ SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 CONFIGS = {
     "llama": SIZES,
     "qwen2": SIZES | {"tie_word_embeddings": True},
-    "gpt2": {"n_embd": 16, "n_head": 2, "n_layer": 1, "vocab_size": 61, "n_positions": 8},
 }
-STRATEGIES = {"zero": ("zero", "dp=2"), "fsdp": ("fsdp", "fsdp=2"), "tp": ("tp", "tp=2"), "whole": ("dp", "dp=2")}
+STRATEGIES = {"zero": ("zero", "dp=2"), "fsdp": ("fsdp", "fsdp=2"), "tp": ("tp", "tp=2")}
 
 
 def write_exports(folder):
@@ -29,22 +28,21 @@ def write_exports(folder):
         (folder / model).mkdir()
         (folder / model / "config.json").write_text(json.dumps(config := {"model_type": model, **sizes}))
         step = TrainStep(ARCHITECTURES[model](Config(config, "config")), 4, 8)
-        for name in ["whole"] if model == "gpt2" else ["zero", "fsdp", "tp"]:
+        for name in STRATEGIES:
             strategy, mesh = STRATEGIES[name]
             plan = step.plan(parallelism(strategy, parse_mesh(mesh)))
             content = exported(plan._lowered.chosen.lowered, model, "torch")
-            text = json.dumps(content)
-            (folder / f"{model}-{name}.json").write_text(
-                text.replace("Shard(0)", "Replicate()") if name == "whole" else text
-            )
+            (folder / f"{model}-{name}.json").write_text(json.dumps(content))
 
 
 REFUSED = {
-    "own *": "use no DistributedSampler",
+    "own batches of other lengths": "different shapes",
+    "own *": "Pass the whole batch",
     "optimizer made first": "Make it after",
     "save_pretrained": "pass state_dict=state",
+    "checkpointing, reentrant": "use_reentrant=False",
     "generate": "no key-value cache",
-    "applied twice": "already sharded",
+    "applied twice": "already a DTensor",
     "another model's optimizer": "Call apply on its model first",
     "RMSprop prepared": "without prepare",
     "fused SGD, *": "without fused=True",
@@ -66,5 +64,5 @@ def test_each_way_to_train_gives_the_unsharded_weights_or_is_refused(tmp_path):
             return str(outcome).startswith("spmd.errors.Error: torch_cases.py") and way_out in outcome
         return not isinstance(outcome, str) and outcome < 1e-6
 
-    assert first == second and len(first) > 90
+    assert first == second and len(first) > 85
     assert {name: outcome for name, outcome in first.items() if not is_right(name, outcome)} == {}

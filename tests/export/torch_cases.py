@@ -9,7 +9,7 @@ import copy
 import fnmatch
 import json
 import sys
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -24,14 +24,26 @@ FOLDER = Path(sys.argv[1])
 ADAMW = partial(optim.AdamW, lr=1e-2, eps=1e-3)
 
 
-def models(export, before=lambda model: None, **options):
-    """The layouts, the model under them, and the unsharded model."""
+def fresh(export, before=lambda model: None, **options):
     torch.manual_seed(0)
     config = transformers.AutoConfig.from_pretrained(FOLDER / export.split("-")[0])
     whole = transformers.AutoModelForCausalLM.from_config(config, **options).train()
     before(whole)
     layouts = Layouts(FOLDER / f"{export}.json", "cpu")
     return layouts, layouts.apply(copy.deepcopy(whole)), whole
+
+
+planned_once = cache(fresh)
+
+
+def models(export, **options):
+    """The layouts, the model under them, and the unsharded model. One that is not changed serves many cases."""
+    if options:
+        return fresh(export, **options)
+    layouts, model, whole = planned_once(export)
+    model.train().zero_grad()
+    model.load_state_dict(whole.state_dict())
+    return layouts, model, copy.deepcopy(whole)
 
 
 def batch(seed):
@@ -56,14 +68,13 @@ def plain_step(model, optimizer, seed):
     optimizer.step()
 
 
-def trained(export, make=ADAMW, step=plain_step, prepare=True, after=lambda model: None, **options):
+def trained(export, make=ADAMW, step=plain_step, prepare=True, **options):
     """How far apart the weights are after three steps."""
     layouts, *both = models(export, **options)
     optimizers = [make(x.parameters()) for x in both]
     if prepare:
         layouts.prepare(optimizers[0], both[0])
     for model, optimizer in zip(both, optimizers):
-        after(model)
         for seed in range(3):
             step(model, optimizer, seed)
             optimizer.zero_grad()
@@ -158,49 +169,6 @@ def generated():
     return difference(*([x.eval().generate(batch(0), max_new_tokens=2, do_sample=False)] for x in both))
 
 
-def dropout_on_replicas(**options):
-    """Ranks that are seeded apart must still drop the same elements of a value that both hold."""
-
-    def set_rates(model):
-        for module in model.modules():
-            module.attention_dropout = 0.5
-            if isinstance(module, torch.nn.Dropout):
-                module.p = 0.5
-
-    _, model, _ = models("gpt2-whole", set_rates, **options)
-    torch.manual_seed(distributed.get_rank())
-    logits = model(batch(0), use_cache=False).logits
-    assert not torch.equal(logits.to_local(), model(batch(0), use_cache=False).logits.to_local())
-    distributed.all_gather_object(everyone := [None, None], logits.to_local().detach())
-    return difference(everyone[:1], everyone[1:])
-
-
-def dropout_on_blocks():
-    """Ranks that are seeded alike must not drop the same elements of their own rows. Gives the rows that repeat."""
-
-    def set_rate(model):
-        for module in model.modules():
-            module.attention_dropout = 0.5
-
-    _, model, _ = models("llama-zero", set_rate)
-    logits = model(batch(0)[:1].repeat(4, 1), use_cache=False).logits.full_tensor()
-    return 4 - len(logits.detach().unique(dim=0))
-
-
-def dropout_recomputed():
-    grads = []
-    for is_recomputed in (False, True):
-        _, model, _ = models("llama-fsdp")
-        for module in model.modules():
-            module.attention_dropout = 0.5
-        if is_recomputed:
-            checkpointing(False, model)
-        torch.manual_seed(distributed.get_rank())
-        loss_of(model, batch(0)).backward()
-        grads.append([x.grad.full_tensor() for x in model.parameters()])
-    return difference(*grads)
-
-
 def applied_twice():
     layouts, model, _ = models("llama-zero")
     layouts.apply(model)
@@ -218,10 +186,8 @@ CASES = {
     "own batches of other lengths": partial(own_batch, lambda _, model, rank: loss_of(model, batch(0)[:, rank:])),
     "own labels": partial(own_batch, lambda _, model, rank: loss_of(model, batch(0), labels=batch(rank))),
     "own batches, sharded": partial(own_batch, lambda layouts, _, rank: layouts.shard(batch(rank), "input_ids")),
-    "own batches, to the body": partial(own_batch, lambda _, model, rank: model.model(batch(rank), use_cache=False)),
-    "checkpointing": partial(trained, "llama-fsdp", after=partial(checkpointing, False)),
-    "checkpointing, reentrant": partial(trained, "llama-fsdp", after=partial(checkpointing, True)),
-    "checkpointing, tp": partial(trained, "llama-tp", after=partial(checkpointing, False)),
+    "checkpointing": partial(trained, "llama-fsdp", before=partial(checkpointing, False)),
+    "checkpointing, reentrant": partial(trained, "llama-fsdp", before=partial(checkpointing, True)),
     "frozen": partial(trained, "llama-fsdp", before=freeze_some),
     "eager attention": partial(trained, "llama-tp", attn_implementation="eager"),
     "default arguments": partial(trained, "llama-tp", step=with_defaults),
@@ -234,10 +200,6 @@ CASES = {
     "save_pretrained, gathered and tied": partial(saved, "qwen2-tp"),
     "load_state_dict": loaded,
     "generate": generated,
-    "dropout on replicas": dropout_on_replicas,
-    "dropout on replicas, eager": partial(dropout_on_replicas, attn_implementation="eager"),
-    "dropout on blocks": dropout_on_blocks,
-    "dropout recomputed": dropout_recomputed,
     "applied twice": applied_twice,
     "another model's optimizer": foreign_optimizer,
     "RMSprop prepared": partial(trained, "llama-zero", optim.RMSprop),

@@ -83,3 +83,19 @@ def built(name):
     if name == "whisper":
         return model, {"input_features": torch.randn(BATCH, 6, 16), "labels": labels}
     return model, {"input_ids": ids, "labels": labels} | ({"attention_mask": mask.long()} if name in OTHERS else {})
+
+
+# By name: the class, and whether to train it with a fused optimizer.
+PRETRAINED = {
+    "HuggingFaceTB/SmolLM2-135M": (hf.AutoModelForCausalLM, True),
+    "google-bert/bert-base-uncased": (hf.AutoModelForMaskedLM, False),
+    "google-t5/t5-small": (hf.AutoModelForSeq2SeqLM, False),
+    "google/vit-base-patch16-224": (hf.AutoModelForImageClassification, True),
+}
+
+
+def pretrained(name):
+    torch.manual_seed(0)
+    ids, images = torch.randint(1000, 5000, (2, 16)), torch.randn(1, 3, 224, 224)
+    batch = {"pixel_values": images, "labels": ids[0, :1] % 7} if "vit" in name else {"input_ids": ids, "labels": ids}
+    return *PRETRAINED[name], batch

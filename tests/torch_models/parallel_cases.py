@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 import sys
 import traceback
 from contextlib import contextmanager
@@ -16,13 +17,17 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
+from torch.utils.data import DistributedSampler
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import spmd
-from spmd.torch import parallelize
+from spmd.runtime.torch.communicator import of_default_group
+from spmd.torch import local_batch, parallel, parallelize
 
 MESH, FOLDER, *NAMES = sys.argv[1:]
 # Bytes are dear and ops are slow there, so that even a small model is worth splitting.
 CLUSTER = Path(FOLDER, "cluster.toml")
+NAMED = {"strategy": "fsdp+tp+sp"}
 SPLIT = {"*.weight": f"{MESH.partition('=')[0]},..."}
 
 
@@ -79,20 +84,44 @@ def assert_receives_its_plan(model, received):
     assert 0 < float(most) == pytest.approx(model.spmd_plan.bytes_received, rel=0.02)
 
 
-def architecture(name, strategy=None):
-    model, batch = architectures.built(name)
-    model, plain = pair(model, batch, strategy=strategy)
-    assert [n for n, _ in model.named_parameters()] == [n for n, _ in plain.named_parameters()]
-    with counted() as received:
-        found, wanted = model(**batch), plain(**batch)
-        for result in (found, wanted):
-            result.loss.backward()
-    assert type(found) is type(wanted) and type(found.loss) is torch.Tensor
-    assert_close([found.loss], [wanted.loss])
-    assert_close([found.logits], [wanted.logits])
-    assert_close(grads(model), grads(plain))
-    assert_close([found.loss, *model.buffers()], [wanted.loss, *plain.buffers()])
-    assert_receives_its_plan(model, received)
+@contextmanager
+def exported_once():
+    """For several plans of one model. An export takes most of the time."""
+    calls, export = [], parallel.ModuleCall
+
+    def first(*arguments):
+        calls[:] = calls or [export(*arguments)]
+        return copy.copy(calls[0])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(parallel, "ModuleCall", first)
+        yield
+
+
+def architecture(name, *strategies):
+    plain, batch = architectures.built(name)
+    models = []
+    # A model with no attention has nothing for tp to split.
+    named = {"strategy": "fsdp", "mesh": f"fsdp={dist.get_world_size()}"} if name == "resnet" else NAMED
+    with exported_once():
+        for options in [{"strategy": x} for x in strategies] or ({"time_limit": 0.1}, named):
+            options = {"mesh": MESH, "cluster": CLUSTER, "optimizer": False} | options
+            models.append(parallelize(copy.deepcopy(plain), batch, **options))
+    (wanted := plain(**batch)).loss.backward()
+    for model in models:
+        assert [n for n, _ in model.named_parameters()] == [n for n, _ in plain.named_parameters()]
+        with counted() as received:
+            (found := model(**batch)).loss.backward()
+        assert type(found) is type(wanted) and type(found.loss) is torch.Tensor
+        assert_close([found.loss], [wanted.loss])
+        assert_close([found.logits], [wanted.logits])
+        assert_close(grads(model), grads(plain))
+        assert_close([found.loss, *by_name(model)], [wanted.loss, *by_name(plain)])
+        assert_receives_its_plan(model, received)
+
+
+def by_name(model):
+    return [x for _, x in sorted(model.named_buffers(), key=lambda pair: pair[0])]
 
 
 def mlp(*more):
@@ -100,25 +129,17 @@ def mlp(*more):
     return nn.Sequential(nn.Linear(6, 15), nn.GELU(), *more, nn.Linear(15, 3)), torch.randn(8, 6)
 
 
-def training(**optimizer):
+def case_training_with_a_smaller_last_batch():
     model, batch = architectures.built("qwen3")
     models = pair(model, batch, layouts=SPLIT)
     for each in models:
-        adam = torch.optim.AdamW(each.parameters(), 1e-2, eps=1e-4, **optimizer)
+        adam = torch.optim.AdamW(each.parameters(), 1e-2, eps=1e-4, fused=True)
         for rows in (4, 4, 3):
             each(**{name: x[:rows] for name, x in batch.items()}).loss.backward()
             nn.utils.clip_grad_norm_(each.parameters(), 0.5)
             adam.step()
             adam.zero_grad()
     assert_close(*([*each.parameters()] for each in models))
-
-
-def case_training_with_a_smaller_last_batch():
-    training()
-
-
-def case_training_with_a_fused_optimizer():
-    training(fused=True)
 
 
 def case_a_loss_outside_and_a_gradient_for_the_input():
@@ -234,6 +255,86 @@ def case_a_checkpoint_loads_into_other_layouts():
     assert_close([other(x)], [model(x)])
 
 
+def case_a_distributed_samplers_batch_stays_split():
+    model, batch = architectures.built("llama")
+    plain, rows = copy.deepcopy(model), [*DistributedSampler(range(architectures.BATCH), shuffle=False)]
+    own = local_batch({name: x[rows] for name, x in batch.items()})
+    model = parallelize(model, own, mesh=MESH, strategy="fsdp")
+    found, wanted = model(**own).loss, plain(**batch).loss
+    (found + wanted).backward()
+    assert_close([found, *grads(model)], [wanted, *grads(plain)])
+    assert not [x for x in model.spmd_plan.collectives if x.tensor.startswith("inputs")]
+
+
+def case_the_collectives_that_nccl_would_run():
+    communicator = of_default_group(torch.device("cpu"))
+    communicator.gathers_and_scatters = True
+    try:
+        architecture("gpt2", "tp+sp", "fsdp")
+    finally:
+        communicator.gathers_and_scatters = False
+
+
+def case_a_nan_survives_a_maximum_over_ranks():
+    model = parallelize(Largest(), (x := torch.zeros(8, 4),), mesh=MESH, strategy="dp")
+    x[-1, 0] = x[0, 1] = torch.nan
+    assert model(x).isnan().tolist() == [True, True, False, False]
+
+
+class Largest(nn.Module):
+    def forward(self, x):
+        return x.amax(0)
+
+
+def case_a_model_on_the_meta_device_reads_its_blocks():
+    plain, batch = architectures.built("qwen3")
+    if dist.get_rank() == 0:
+        plain.save_pretrained(Path(FOLDER, "qwen3"), max_shard_size="30KB")
+    dist.barrier()
+
+    def empty(**changes):
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(Path(FOLDER, "qwen3"), **changes))
+
+    model = parallelize(empty(use_cache=True), batch, mesh=MESH, strategy="fsdp", weights=Path(FOLDER, "qwen3"))
+    assert_close([model(**batch).loss, *model.parameters()], [plain(**batch).loss, *plain.parameters()])
+    one = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    for changes, cause in (
+        (one, "has no place"),
+        ({"attention_bias": True}, "has no tensor"),
+        ({"head_dim": 4}, " as "),
+    ):
+        with pytest.raises(spmd.Error, match=cause):
+            parallelize(empty(**changes), batch, mesh=MESH, weights=Path(FOLDER, "qwen3"))
+
+
+def case_a_model_with_no_weights_is_filled_afterwards():
+    (plain, x), (model, _) = mlp(), mlp()
+    model = parallelize(model.to("meta"), (x,), mesh=MESH, strategy="fsdp").to_empty(device="cpu")
+    model.load_state_dict(plain.state_dict())
+    assert_close([model(x)], [plain(x)])
+
+
+def case_gradient_checkpointing_drops_what_is_inside_the_layers():
+    model, batch = architectures.built("qwen3")
+    kept = parallelize(copy.deepcopy(model), batch, mesh=MESH, strategy="fsdp", optimizer=False)
+    model.gradient_checkpointing_enable()
+    models = pair(model, batch, strategy="fsdp")
+    for each in models:
+        each(**batch).loss.backward()
+    assert_close(*map(grads, models))
+    assert model.spmd_plan.peak_bytes < 0.9 * kept.spmd_plan.peak_bytes
+
+
+def case_the_optimizers_memory_counts():
+    peaks = []
+    for optimizer in (False, True):
+        model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256))
+        parallelize(model, (torch.ones(2, 256),), mesh=MESH, strategy="dp", optimizer=optimizer)
+        peaks.append(model.spmd_plan.peak_bytes)
+    assert peaks[1] - peaks[0] >= 2 * sum(x.nbytes for x in model.parameters()) * 0.9
+
+
 def case_refusals():
     def refused(message, function, *args, **options):
         with pytest.raises(spmd.Error, match=message):
@@ -262,9 +363,45 @@ def case_refusals():
     refused("different shapes", model, x[dist.get_rank() :])
 
 
+def real(name):
+    """Three steps beside the unsharded model, then a checkpoint that a mesh of another shape loads."""
+    kind, fused, batch = architectures.pretrained(name)
+    config = AutoConfig.from_pretrained(name, dtype=torch.float32)
+
+    def sharded(mesh, **options):
+        with torch.device("meta"):
+            return parallelize(kind.from_config(config).eval(), batch, mesh=mesh, weights=name, **options)
+
+    def losses(model, fused):
+        adam = torch.optim.AdamW(model.parameters(), 1e-5, fused=fused)
+        for _ in range(3):
+            (loss := model(**batch).loss).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            adam.step()
+            adam.zero_grad()
+            yield loss
+
+    with exported_once():
+        model, other = sharded(MESH, time_limit=0.1), sharded(f"fsdp={dist.get_world_size()},tp=1", strategy="fsdp")
+    with counted() as received:
+        found = [*losses(model, fused)]
+    assert_receives_its_plan(model, [x / 3 for x in received])
+    dcp.save(model.state_dict(), storage_writer=dcp.FileSystemWriter(folder := Path(FOLDER, name), sync_files=False))
+    dcp.load(other.state_dict(), checkpoint_id=folder)
+    assert all(torch.equal(whole(x), whole(y)) for x, y in zip(model.parameters(), other.parameters()))
+    del model, other
+    if dist.get_rank() == 0:
+        shutil.rmtree(folder)
+        assert_close(found, [*losses(kind.from_pretrained(name, dtype=torch.float32), fused=True)])
+        assert abs(found[2] - found[0]) > 1e-3 * found[0]
+
+
 def outcome(name):
     try:
-        architecture(*name.split(":")) if name.split(":")[0] in architectures.NAMES else globals()[f"case_{name}"]()
+        if name.split(":")[0] in architectures.NAMES:
+            architecture(*name.split(":"))
+        else:
+            real(name) if "/" in name else globals()[f"case_{name}"]()
     except (Exception, pytest.fail.Exception):
         return traceback.format_exc()
     return "ok"

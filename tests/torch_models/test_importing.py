@@ -1,6 +1,5 @@
 """Exported modules give PyTorch's values and gradients, on virtual ranks."""
 
-import architectures
 import numpy as np
 import pytest
 import torch
@@ -12,11 +11,6 @@ from torch.nn import functional as F
 import spmd
 from spmd.frontend.torch.modules import ModuleCall
 from support import ROOT
-
-
-@pytest.mark.parametrize("name", architectures.NAMES)
-def test_an_architecture_gives_its_loss_and_gradients(name):
-    assert_like_torch(*architectures.built(name))
 
 
 def written(x):
@@ -47,7 +41,20 @@ FUNCTIONS = {
         F.avg_pool2d(x, 3, 2, 1),
         F.adaptive_avg_pool2d(x, 4),
     ],
-    "nearest": lambda x: F.interpolate(x, scale_factor=1.7),
+    "resizing": lambda x: [
+        *(F.interpolate(x, scale_factor=1.7, mode=mode) for mode in ("nearest", "bilinear", "bicubic")),
+        F.interpolate(x, (3, 4), mode="bilinear", antialias=True),
+        F.interpolate(x[None], (4, 2, 7), mode="trilinear", align_corners=True),
+        F.grid_sample(x, x[..., :2].sin() * 1.2, align_corners=False),
+    ],
+    "convolutions": lambda x: [
+        F.conv_transpose2d(x, x[:3, :2, :3, :2], x[0, 0, 0], (2, 1), 1, (1, 0), 3),
+        F.conv3d(x[None], x[None, :, :2, :2, :3], padding=1),
+        F.max_pool3d(x, 2, 1),
+    ],
+    "masks": lambda x: [x.masked_scatter(x > 0, x.flip(0)), x.index_put((x[:, 0, 0, 0] > 0,), x[0, 0, 0, 0])],
+    "bags": lambda x: F.embedding_bag(LABELS.abs() % 5, x[0, 0], torch.tensor([0, 3, 3])),
+    "distances": lambda x: [torch.cdist(x, x[:, :, :2] + 1, 3), F.pdist(x[0, 0]), x.unfold(3, 3, 2)],
     "norms": lambda x: [F.group_norm(x, 3), F.layer_norm(x, (5, 6)), F.rms_norm(x, (6,)), F.instance_norm(x)],
     "fewer queries": lambda x: F.scaled_dot_product_attention(x[:, :, :2], x, x, is_causal=True),
     "shared keys": lambda x: F.scaled_dot_product_attention(x, x[:, :1], x[:, 1:2], x[0, 0, :, :5], enable_gqa=True),
@@ -95,11 +102,18 @@ def hooked(register):
         (hooked(lambda x: x.register_full_backward_hook(lambda _, dx, dy: (-dx[0],))), "backward pass of its own"),
         (hooked(lambda x: x.register_forward_hook(lambda _, x, y: SEEN.append(y))), "changes a variable outside"),
         (Applied(lambda x: x * np.random.rand()), "draws from np.random"),
+        (Applied(lambda x: (torch._assert_async(x.sum() > 0, "no"), x)[1]), "no rule for aten._assert_async"),
     ],
 )
 def test_what_an_export_would_lose_is_refused(model, message):
     with pytest.raises(spmd.Error, match=message):
         ModuleCall(model, model.forward, {"0": torch.ones(2, 3, requires_grad=True)})
+
+
+def test_a_parameter_that_only_lends_its_shape_or_its_order_gets_no_gradient():
+    model = nn.Linear(3, 3)
+    model.forward = lambda x: x * torch.ones_like(model.weight) + model.bias.argsort()
+    assert_like_torch(model, {"x": torch.randn(3, 3, requires_grad=True)})
 
 
 def test_a_number_is_not_rounded_to_half_precision():

@@ -1,5 +1,6 @@
 import json
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -86,7 +87,9 @@ def test_the_presets_have_their_published_sizes(name, parameters):
         ({"num_key_value_heads": 2}, "num_key_value_heads=2"),
     ],
 )
-def test_a_config_that_asks_for_what_we_lack_is_refused_by_name(tmp_path, changes, named):
+def test_a_config_that_asks_for_what_we_lack_is_refused_by_name(tmp_path, changes, named, monkeypatch):
+    """Without transformers, which would take most of these."""
+    monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(spmd.Error, match=named):
         llama(tmp_path, **changes)
 

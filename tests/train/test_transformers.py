@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -146,7 +147,9 @@ def test_keys_that_are_left_out_have_the_defaults_of_transformers(model_type):
     ],
     ids=lambda changes: next(iter(changes)),
 )
-def test_a_key_that_cannot_be_honoured_is_refused_by_name(changes):
+def test_a_key_that_cannot_be_honoured_is_refused_by_name(changes, monkeypatch):
+    """Without transformers, which would take some of these."""
+    monkeypatch.setitem(sys.modules, "transformers", None)
     write_json(Path("config.json"), LLAMA | changes)
     assert next(iter(changes)) in refusal("plan config.json --mesh dp=1")
 

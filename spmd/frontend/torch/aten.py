@@ -62,19 +62,21 @@ def _in_common_dtype(function: Function) -> Function:
 
 _SAME_NAME = (
     "sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh floor ceil trunc reciprocal maximum "
-    "minimum fmax fmin fmod remainder hypot copysign logaddexp bitwise_and bitwise_or bitwise_xor floor_divide"
+    "minimum fmax fmin fmod remainder hypot copysign logaddexp bitwise_and bitwise_or bitwise_xor floor_divide "
+    "gcd lcm nextafter"
 )
 _RENAMED = {
     "neg": np.negative, "mul": np.multiply, "div": np.divide, "bitwise_not": np.invert, "round.default": np.rint,
     "max.other": np.maximum, "min.other": np.minimum, "relu": nn.relu, "sigmoid": nn.sigmoid, "silu": nn.silu,
-    "erf": erf, **{f"a{x}": getattr(np, f"arc{x}") for x in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
+    "bitwise_left_shift": np.left_shift, "bitwise_right_shift": np.right_shift, "erf": erf,
+    **{f"a{x}": getattr(np, f"arc{x}") for x in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
 }  # fmt: skip
 ATEN |= {name: _in_result_dtype(x) for name, x in ({x: getattr(np, x) for x in _SAME_NAME.split()} | _RENAMED).items()}
 _COMPARISONS = {
     "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal,
 }  # fmt: skip
 ATEN |= {name: _in_common_dtype(x) for name, x in _COMPARISONS.items()}
-for _name in ("logical_and", "logical_or", "logical_xor", "logical_not", "isnan", "isinf", "abs"):
+for _name in ("logical_and", "logical_or", "logical_xor", "logical_not", "isnan", "isinf", "signbit", "abs"):
     aten(_name)(_as_they_are(getattr(np, _name)))
 aten("rsqrt")(lambda x, *, out: 1 / np.sqrt(widened(tensor(x, out.dtype))))
 aten("sign")(lambda x: np.where(x == x, np.sign(x), 0))
@@ -203,7 +205,27 @@ def _indices(indices: Sequence[Tensor | None]) -> Any:
 
 
 aten("index.Tensor")(lambda x, indices: x[_indices(indices)])
-aten("index_put")(lambda x, indices, new, adds: _with(x, _indices(indices), new, adds))
+
+
+@aten("index_put")
+def _index_put(x: Tensor, indices: Sequence[Tensor | None], new: Tensor, adds: bool) -> Tensor:
+    *skipped, last = indices
+    if last is not None and last.dtype == bool and all(y is None for y in skipped) and new.size == 1:
+        mask, new = last.reshape(*last.shape, *[1] * (x.ndim - len(skipped) - last.ndim)), new.reshape(())
+        return np.where(mask, x + tensor(new, x.dtype) if adds else tensor(new, x.dtype), x)
+    return _with(x, _indices(indices), new, adds)
+
+
+@aten("masked_scatter")
+def _masked_scatter(x: Tensor, mask: Tensor, new: Tensor, *, out: TensorType) -> Tensor:
+    mask = np.broadcast_to(mask, out.shape)
+    places = np.maximum(np.cumsum(mask.reshape(-1)) - 1, 0).reshape(out.shape)
+    return np.where(mask, new.reshape(-1)[places], x) if new.size else np.broadcast_to(x, out.shape)
+
+
+aten("bucketize.Tensor")(
+    lambda x, edges, *, right: (~(x[..., None] < edges if right else x[..., None] <= edges)).sum(-1)
+)
 
 
 @aten("gather")
@@ -221,6 +243,16 @@ def _scattered(x: Tensor, dim: int, index: Tensor, new: Any, adds: bool) -> Tens
 
 aten("scatter.src scatter.value")(lambda x, dim, index, new: _scattered(x, dim, index, new, False))
 aten("scatter_add")(lambda x, dim, index, new: _scattered(x, dim, index, new, True))
+
+
+@aten("scatter_reduce.two")
+def _scatter_reduce(x: Tensor, dim: int, index: Tensor, new: Tensor, how: str, *, include_self: bool) -> Tensor:
+    if how not in ("sum", "mean"):
+        raise unsupported(f"scatter_reduce with {how}")
+    counts = _scattered(np.zeros_like(x, dtype=np.int64), dim, index, 1, True)
+    total = _scattered(x if include_self else np.where(counts > 0, np.zeros_like(x), x), dim, index, new, True)
+    divisor = np.maximum(counts + include_self, 1)
+    return total if how == "sum" else total / cast(divisor, x.dtype) if is_float(x.dtype) else total // divisor
 
 
 @aten("constant_pad_nd")
@@ -273,6 +305,17 @@ def _norm(x: Tensor, order: float, dims: Any, *, out: TensorType) -> Tensor:
         )
     total = (sizes**order).sum(axes).reshape(out.shape)
     return np.where(total == 0, 0 if order > 0 else np.inf, np.where(total == 0, 1, total) ** (1 / order))
+
+
+@aten("_cdist_forward")
+def _distances(x: Tensor, y: Tensor, order: float, *, out: TensorType) -> Tensor:
+    return _norm(x[..., None, :] - y[..., None, :, :], order, [-1], out=out)
+
+
+@aten("_pdist_forward")
+def _pair_distances(x: Tensor, order: float, *, out: TensorType) -> Tensor:
+    first, second = np.triu_indices(len(x), 1)
+    return _norm(x[first] - x[second], order, [-1], out=out)
 
 
 def _extreme(place_of: Function) -> Function:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import spmd.frontend.torch.layers  # noqa: F401  (registers its ops)
+import spmd.frontend.torch.images
+import spmd.frontend.torch.layers  # noqa: F401  (they register their ops)
 from spmd.errors import Error, Source
 from spmd.frontend.numpy.layers import Random
 from spmd.frontend.numpy.tracer import current_tracer
@@ -139,16 +140,6 @@ class Values(dict[Call, Any]):
     def __missing__(self, call: Call) -> Tensor:
         assert call.op == INPUT, call.op
         return self.read(call.args[0])
-
-
-def replay(
-    calls: Iterable[Call],
-    values: MutableMapping[Call, Any],
-    random: Random | None = None,
-    marked: Callable[[Call, Tensor], Tensor] = lambda _, x: x,
-) -> None:
-    for call in (call for call in calls if call.op != INPUT):
-        values[call] = marked(call, replayed(call, values, random, call.module))
 
 
 def _applied(call: Call, values: Mapping[Call, Any], random: Random | None) -> Any:

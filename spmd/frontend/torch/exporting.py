@@ -105,8 +105,9 @@ def _program(module: Any, examples: Sequence[Any]) -> Any:
         # When it fails, PyTorch prints all the graph so far.
         with warnings.catch_warnings(action="ignore", category=FutureWarning), redirect_stderr(io.StringIO()) as said:
             program = torch.export.export(module, tuple(examples), strict=False).run_decompositions(_decompositions())
-    except Error:
-        raise
+    except Error as error:
+        # The line that it names is in code that PyTorch has generated, unless the user's own has raised it.
+        raise (type(error)(error.message) if error.source and error.source.file[0] == "<" else error) from None
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise Error(
@@ -169,6 +170,9 @@ def _arguments(x: Any, calls: Mapping[Any, Any]) -> Any:
 def _call(node: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     op, source = _name(node.target), _source(node.meta.get("stack_trace") or "")
     if not (rule := rule_for(op)) and op != ENTER:
+        # Such a call is there for its effect, as an assertion is. Those of types check what the export has fixed.
+        if not node.users and not op.startswith("_assert_tensor_metadata"):
+            raise Error(unsupported(str(node.target)).message, source)
         return Call(op, args, None, kwargs, source)
     if rule and node.target is not operator.getitem:
         (bound := _schema(node.target).bind(*args, **kwargs)).apply_defaults()
@@ -176,7 +180,7 @@ def _call(node: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         if any(x.name == "common" for x in parameters_of(rule)):
             operands = (x.meta["val"] if isinstance(x, torch.fx.Node) else x for x in node.args)
             kwargs["common"] = numpy_dtype(torch.result_type(*operands))
-    *_, (module, _) = ("", None), *node.meta.get("nn_module_stack", {}).values()
+    module, _ = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", None))
     return Call(op, args, _type(node.meta["val"], source), kwargs, source, module.removeprefix(INNER).lstrip("."))
 
 

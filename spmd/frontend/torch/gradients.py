@@ -45,6 +45,8 @@ def refuse_own_gradients(outputs: Iterable[Any]) -> None:
     for node in pending:
         # Our own ops stand for layers whose real ops lie behind them.
         if isinstance(node, BackwardCFunction) and not node.name().startswith("GeneratedBackwardFor_spmd_"):
+            if node.name() == "CheckpointFunctionBackward":
+                raise Error("An export cannot see into a reentrant checkpoint. Give it use_reentrant=False.")
             raise Error(
                 f"The module has a backward pass of its own, {node.name()}, which an export loses. Write it with "
                 "ordinary ops and detach(), and remove backward hooks."

@@ -33,6 +33,9 @@ def _plain(call: Call) -> Call:
             return x if x.shape == call.shape else call.made("view.default", x)
         case Call("permute", [x, dims]):
             return _permuted(x, dims)
+        case Call("full_like" | "empty_like" | "rand_like" | "randn_like", [_, *others]):
+            # Only the type of its operand counts, so that must get no gradient from here.
+            return call.made(call.op, None, *others)
     return call
 
 

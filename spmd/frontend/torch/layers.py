@@ -1,4 +1,4 @@
-"""ATen's products, norms, attention, convolutions, losses and random numbers, as `spmd.nn`'s."""
+"""ATen's products, norms, attention, losses and random numbers, as `spmd.nn`'s."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from spmd.frontend.numpy import layers as nn
-from spmd.frontend.torch.aten import aten, tensor, unsupported
+from spmd.frontend.torch.aten import ATEN, aten, tensor, unsupported
 from spmd.mesh.reductions import accumulator, is_float
 from spmd.rules.ops.activation import widened
 from spmd.rules.ops.attention import rotate
 from spmd.rules.ops.contraction import einsum
 from spmd.rules.ops.creation import arange
 from spmd.rules.ops.elementwise import cast, detach
+from spmd.rules.ops.indexing import scatter_sum
 from spmd.rules.ops.normalization import exact_mean, rms_norm
-from spmd.rules.ops.window import Sliding, unfold
 from spmd.rules.recorder import Tensor
 from spmd.rules.value import TensorType
 
@@ -53,12 +53,36 @@ def _embedding(table: Tensor, ids: Tensor, pad: int, by_frequency: bool, sparse:
     return rows if pad < 0 else np.where((ids == pad)[..., None], detach(rows), rows)
 
 
+@aten("_embedding_bag _embedding_bag_forward_only")
+def _bags(
+    table: Tensor, ids: Tensor, starts: Tensor, by_frequency: bool, mode: int, sparse: bool, weights: Any,
+    has_end: bool, pad: int, *, out: Sequence[TensorType],
+) -> Any:  # fmt: skip
+    if mode == 2:
+        raise unsupported("an embedding bag that takes the maximum")
+    rows, count = widened(_embedding(table, ids, -1, by_frequency, sparse)), out[0].shape[0]
+    # What lies in no bag goes to one more.
+    bags = np.where(ids == pad, count, (arange(count=len(ids))[:, None] >= starts).sum(1) - 1)
+    total = scatter_sum(rows if weights is None else rows * weights[:, None], bags, sizes=(count + 1,))
+    sizes = np.maximum(scatter_sum(np.ones_like(rows[:, :1]), bags, sizes=(count + 1,)), 1) if mode else 1
+    return (total / sizes)[:count], None, None, None
+
+
+aten("one_hot")(lambda ids, *, out: nn.one_hot(ids, out.shape[-1], out.dtype))
+
+
 def _over_last_dims(norm: Any, x: Tensor, shape: Sequence[int], *weights: Tensor | None, eps: float) -> Tensor:
     flat = (None if weight is None else weight.reshape(-1) for weight in weights)
     return norm(x.reshape(*x.shape[: x.ndim - len(shape)], math.prod(shape)), *flat, eps).reshape(x.shape)
 
 
 aten("layer_norm")(lambda x, shape, scale, bias, eps: _over_last_dims(nn.layer_norm, x, shape, scale, bias, eps=eps))
+aten("native_layer_norm")(
+    lambda x, shape, scale, bias, eps: (ATEN["layer_norm"](x, shape, scale, bias, eps), None, None)
+)
+aten("native_group_norm")(
+    lambda x, scale, bias, n, c, size, groups, eps: (nn.group_norm(x, groups, scale, bias, eps), None, None)
+)
 aten("group_norm")(lambda x, groups, scale, bias, eps: nn.group_norm(x, groups, scale, bias, eps))
 
 
@@ -104,75 +128,6 @@ def _batch_norm_without_statistics(x: Tensor, scale: Any, bias: Any, _: bool, mo
     return _batch_norm(x, scale, bias, None, None, True, momentum, eps)[:3]
 
 
-@aten("convolution")
-def _convolution(
-    x: Tensor,
-    weight: Tensor,
-    bias: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    transposed: bool,
-    _: Any,
-    groups: int,
-) -> Tensor:
-    if transposed or x.ndim > 4:
-        raise unsupported("a transposed convolution, or one over three dims")
-    if x.ndim == 3:
-        x, weight = x[:, :, None], weight[:, :, None]
-        return _convolution(x, weight, bias, [1, *stride], [0, *padding], [1, *dilation], False, _, groups)[:, :, 0]
-    return nn.conv2d(x, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups)
-
-
-def _windows(x: Tensor, out: TensorType, size: Any, stride: Any, padding: Any, dilation: Any = 1) -> Tensor:
-    """Over the last two dims, with the taps as one new dim. Taps outside `x` are zero."""
-    settings = zip(*(np.broadcast_to(n, 2).tolist() for n in (out.shape[-2:], size, stride or size, padding, dilation)))
-    for axis, (count, width, step, pad, gap) in enumerate(settings, x.ndim - 2):
-        x = unfold(x, sliding=Sliding(axis, count, width, -pad, step, gap))
-    return x.reshape(*x.shape[:-2], math.prod(x.shape[-2:]))
-
-
-@aten("max_pool2d_with_indices")
-def _max_pool(x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, *, out: Sequence[TensorType]) -> Any:
-    """Of equal values, the first gets the gradient."""
-    settings = out[0], size, stride, padding, dilation
-    places = _windows(tensor(np.arange(1, math.prod(x.shape[-2:]) + 1)).reshape(x.shape[-2:]), *settings) - 1
-    taps: Tensor = np.where(places >= 0, _windows(x, *settings), tensor(-np.inf, x.dtype))
-    best = np.argmax(taps, -1, keepdims=True)
-    return [np.take_along_axis(np.broadcast_to(y, taps.shape), best, -1)[..., 0] for y in (taps, places)]
-
-
-@aten("avg_pool2d")
-def _mean_pool(
-    x: Tensor, size: Any, stride: Any, padding: Any, _: bool, counts_padding: bool, divisor: Any, *, out: TensorType
-) -> Tensor:
-    wide, margins = widened(x), np.broadcast_to(padding, 2) * counts_padding
-    counted = tensor(np.ones((x.shape[-2:] + 2 * margins).tolist(), wide.dtype))
-    counts = _windows(counted, out, size, stride, np.asarray(padding) * (not counts_padding)).sum(-1)
-    return _windows(wide, out, size, stride, padding).sum(-1) / (divisor or counts)
-
-
-@aten("_adaptive_avg_pool2d")
-def _adaptive_mean_pool(x: Tensor, sizes: Sequence[int]) -> Tensor:
-    def weights(old: int, new: int) -> Tensor:
-        starts, places = np.arange(new) * old, np.arange(old)[:, None]
-        inside = (starts // new <= places) & (places < -(-(starts + old) // new))
-        return cast(inside / inside.sum(0), x.dtype)
-
-    x = widened(x)
-    return weights(x.shape[-2], sizes[0]).T @ x @ weights(x.shape[-1], sizes[1])
-
-
-@aten("upsample_nearest2d.vec")
-def _nearest(x: Tensor, _: Any, factors: Sequence[float] | None, *, out: TensorType) -> Tensor:
-    for axis, factor in zip((2, 3), factors or (0, 0)):
-        old, new = x.shape[axis], out.shape[axis]
-        # PyTorch rounds in float32, and ignores the factor if it leaves the size or doubles it.
-        step = np.float32(1 / factor if factor and new not in (old, 2 * old) else old / new)
-        x = np.take(x, np.minimum((np.arange(new).astype(np.float32) * step).astype(int), old - 1), axis)
-    return x
-
-
 @aten("scaled_dot_product_attention")
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Any, rate: float, causal: bool, *, scale: Any, random: nn.Random,
@@ -206,9 +161,9 @@ def _recognised_attention(
     if window:
         places = arange(count=k.shape[1])
         terms = [*terms, places > places[:, None] - window]
-    operands = (cast(x, out.dtype) for x in (q, k, v))
+    q, k, v = (cast(x, out.dtype) for x in (q, k, v))
     mask = reduce(operator.and_, terms) if terms else None
-    return nn.attention(*operands, mask, causal=causal, scale=scale, dropout=rate, random=random)
+    return nn.attention(q, k, v, mask, causal=causal, scale=scale, dropout=rate, random=random)
 
 
 aten("rotate")(lambda x, cos, sin, *, out: rotate(*(cast(y, out.dtype) for y in (x, cos, sin))))
@@ -247,5 +202,8 @@ def _dropout(x: Tensor, rate: float, training: bool | None, *, random: nn.Random
 
 aten("rand rand_like")(lambda *, random, out: random.uniform(out.shape, out.dtype))
 aten("randn randn_like")(lambda *, random, out: random.normal(out.shape, out.dtype))
+aten("randperm")(lambda *, random, out: np.argsort(random.uniform(out.shape, np.float64)))
+aten("uniform")(lambda x, low, high, *, random: low + (high - low) * random.uniform(x.shape, accumulator(x.dtype)))
+aten("normal_functional")(lambda x, mean, std, *, random: mean + std * random.normal(x.shape, accumulator(x.dtype)))
 aten("bernoulli.p")(lambda x, p, *, random: random.uniform(x.shape) < p)
 aten("bernoulli.default")(lambda p, *, random: random.uniform(p.shape) < p)

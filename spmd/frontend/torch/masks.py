@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from spmd.frontend.torch.calls import INPUT, Call, ordered, replay
+from spmd.frontend.torch.calls import INPUT, Call, ordered, replayed
 from spmd.mesh.block import Array
 
 # A constant with more elements is not computed.
@@ -86,7 +86,8 @@ def _value(call: Call) -> Array | None:
         return None
     values: dict[Call, Array] = {}
     with np.errstate(all="ignore"):
-        replay(calls, values)
+        for each in calls:
+            values[each] = replayed(each, values, None)
     x = np.atleast_2d(values[call])
     for axis in range(x.ndim):
         x = first if (x == (first := x.take([0], axis))).all() else x

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,8 @@ import torch
 from spmd.errors import Error
 from spmd.frontend.numpy.function import ArraySpec, pure
 from spmd.frontend.numpy.layers import Random
-from spmd.frontend.numpy.transforms import grad
-from spmd.frontend.torch.calls import INPUT, Call, Values, ordered, replay
+from spmd.frontend.numpy.transforms import dropping, grad, recompute
+from spmd.frontend.torch.calls import INPUT, Call, Values, ordered, replayed
 from spmd.frontend.torch.exporting import Exported, export
 from spmd.frontend.torch.gradients import MarkedGradients, refuse_own_gradients
 from spmd.frontend.torch.guards import PLAIN, SideEffectError, kind_of_call, refusing_effects
@@ -104,6 +105,8 @@ class ModuleCall:
         self.written = [*self.exported.written]
         self.sources = [f"params.{name}" for name, x in self.parameters.items() if x.requires_grad]
         self.sources += [f"inputs.{name}" for name, x in inputs.items() if x.requires_grad]
+        # The calls that the backward pass makes again, each with whether its own result is kept.
+        self.dropped: Mapping[Call, bool] = {}
         # A named strategy lays values out through these.
         self.in_use: Callable[[str, Tensor], Tensor] = lambda _, x: x
         self.marked: Callable[[Call, Tensor], Tensor] = lambda _, x: x
@@ -129,7 +132,11 @@ class ModuleCall:
                 side, _, name = path.partition(".")
                 return self.in_use(name, own[path]) if side == "params" else own[path]
 
-            replay(calls, values := Values(read), Random(seed), self.marked)
+            values, random = Values(read), Random(seed)
+            for call in (call for call in calls if call.op != INPUT):
+                run: Function = partial(replayed, call, values, random, call.module)
+                run = run if call not in self.dropped else (recompute if self.dropped[call] else dropping)(run)
+                values[call] = self.marked(call, run())
             sides = {"outputs": self._results, "buffers": self.exported.written}
             return {side: {name: values[call] for name, call in ends.items()} for side, ends in sides.items()}
 
@@ -144,9 +151,13 @@ class ModuleCall:
 
     def reaching(self, outputs: Iterable[str]) -> list[str]:
         """The sources that these outputs depend on. The others get no gradient, not even zeros."""
-        calls = ordered(map(self._results.__getitem__, outputs), lambda call: call.name == "detach")
+        calls = ordered(map(self._results.__getitem__, outputs), _has_no_gradient)
         read = {call.args[0] for call in calls if call.op == INPUT}
         return [name for name in self.sources if name in read]
+
+
+def _has_no_gradient(call: Call) -> bool:
+    return call.name == "detach" or (not isinstance(call.type, list) and call.dtype.kind in "biu")
 
 
 def _stand_in(path: str, x: Any) -> Any:

@@ -97,7 +97,7 @@ class Roles:
         return len(pieces) if len({*pieces}) == 1 and sum(pieces) == call.shape[-1] else 1
 
 
-def _uncast(x: Call) -> Call:
+def _uncast(x: object) -> Call:
     if not isinstance(x, Call):
         return Call("", (), None)
     return _uncast(x.args[0]) if x.name in ("_to_copy", "detach") else x

@@ -51,6 +51,14 @@ def stack_of(exported: Exported) -> Stack:
     return chain or _as_one_layer(calls, fixed)
 
 
+def inside_layers(exported: Exported) -> dict[Call, bool]:
+    """The calls in any list of layers, each with whether its result is read outside its layer."""
+    places = {call: _place(call.module) for call in exported.calls if call.op != INPUT}
+    leaving = {x for call in places for x in call.operands if places.get(x) != places[call]}
+    leaving.update(exported.outputs, exported.written.values())
+    return {call: call in leaving for call, place in places.items() if place}
+
+
 def _place(module: str) -> tuple[str, int] | None:
     """The outermost list that the module lies in, and its number there."""
     parts = module.split(".")

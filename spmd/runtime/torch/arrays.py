@@ -33,7 +33,8 @@ class DeviceArray:
     @staticmethod
     def of(x: Array, device: Any) -> DeviceArray:
         """On the CPU it shares the array's memory, if it can."""
-        return DeviceArray(as_tensor(np.require(x, requirements="CWA")).view(held_as(x.dtype)).to(device), x.dtype)
+        tensor = as_tensor(np.require(x, requirements=["C", "W", "A"]))
+        return DeviceArray(tensor.view(held_as(x.dtype)).to(device), x.dtype)
 
     def on_host(self) -> Array:
         return as_array(self.tensor.cpu()).view(self.dtype)

@@ -71,12 +71,13 @@ class TorchBackend(Backend):
 
         return self.tuned(op, attrs, site) or (lambda commands, *arrays: commands.call(on_host, *arrays))
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """The plan has its own casts and gradients, and its buffers outlive the caller's modes."""
-        casting = torch.autocast("cuda" if self.device.type == "cuda" else "cpu", enabled=False)
-        with torch.inference_mode(False), torch.no_grad(), casting:
-            yield
+
+@contextmanager
+def running(device: Any) -> Iterator[None]:
+    """A plan has its own casts and gradients, and its buffers outlive the caller's modes."""
+    casting = torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False)
+    with torch.inference_mode(False), torch.no_grad(), casting:
+        yield
 
 
 def has_kernel(op: Op, attrs: Attrs = ()) -> bool:
@@ -101,7 +102,7 @@ class DeviceExecutor(Executor):
         }
 
         self._watch = watch
-        with self._backend.running():
+        with running(device):
             results = self._executor.run(given, self._watched if watch else None)
         return {name: DeviceBlocks(x) for name, x in results.items()}
 

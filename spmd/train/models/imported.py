@@ -168,20 +168,20 @@ class Imported:
         dtype = params[next(iter(params))].dtype.name
         exported, stack, streams, built = self._exported(ids, dtype, dropout)
         # In a scan, the first layer's calls stand for all.
-        renamed = [stack.prefix(0)] * 2
+        first = current = stack.prefix(0)
 
         def read(path: str) -> Tensor:
             side, _, name = path.partition(".")
             if side == "inputs":
                 x = given[name]
                 return x.reshape(len(x), *features[name]) if name in features else cast(x, np.int64)
-            return params[name.replace(*renamed)] if side == "params" else as_array(built.model.get_buffer(name))
+            return params[name.replace(first, current)] if side == "params" else as_array(built.model.get_buffer(name))
 
         values = Values(read)
 
         def run(calls: Iterable[Call], layer: object = None) -> None:
             for number, call in enumerate(calls):
-                own = partial(replayed, call, values, random, f"{call.module}.".replace(*renamed)[:-1])
+                own = partial(replayed, call, values, random, f"{call.module}.".replace(first, current)[:-1])
                 if call.name == "attention":
                     values[call.args[0]] = named(values[call.args[0]], f"{HEADS}.{layer}.{number}.queries", weight=True)
                     values[call] = named(own(), f"{HEADS}.{layer}.{number}.mixed")
@@ -192,10 +192,11 @@ class Imported:
 
         def block(x: Tensor, layer: int | Layers) -> Tensor:
             index = 0 if isinstance(layer, Layers) else layer
-            renamed[1] = stack.prefix(layer if isinstance(layer, Layers) else 0)
+            nonlocal current
+            current = stack.prefix(layer if isinstance(layer, Layers) else 0)
             values[stack.streams[index]] = _shaped(x, stack.streams[index].shape)
             run(stack.layers[index], layer)
-            renamed[1] = renamed[0]
+            current = first
             return _as_stream(values[stack.streams[index + 1]])
 
         run(stack.before)

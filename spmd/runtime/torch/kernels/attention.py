@@ -55,7 +55,7 @@ class _Attention:
         # The kernels that take a mask need a key head for each query head.
         return q, _repeated(k, q), _repeated(v, q), {"attn_mask": mask, "scale": self.scale}
 
-    def written_out(self, q: Any, k: Any, v: Any, shift: Any = 0) -> tuple[Any, Any]:
+    def written_out(self, q: Any, k: Any, v: Any, *, shift: Any = 0) -> tuple[Any, Any]:
         """The result, and the log of each softmax's sum."""
         scores, masks, query = self.scale * wide(q) @ _repeated(wide(k), q).mT + shift, self.masks, self.query
         if self.added is not None:
@@ -107,7 +107,7 @@ def _attention_grad(dy: Any, mixed: Any, totals: Any, *operands: Any, at: Site, 
 def _score_grad(dy: Any, _: Any, __: Any, *operands: Any, at: Site, **attrs: Any) -> Any:
     call, shift = _Attention(operands, at.inputs[3], **attrs), wide(dy.new_zeros(at.outputs[0].shape))
     with torch.enable_grad():
-        mixed, _ = call.written_out(*call.operands, shift.requires_grad_())
+        mixed, _ = call.written_out(*call.operands, shift=shift.requires_grad_())
         return torch.autograd.grad(mixed, shift, dy.transpose(1, 2).to(mixed.dtype))
 
 

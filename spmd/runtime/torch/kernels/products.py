@@ -34,7 +34,8 @@ def _as_product(equation: str) -> tuple[bool, list[str], list[str]] | None:
 
 def _stacked(x: Any, term: str, groups: Sequence[str]) -> Any:
     sizes = dict(zip(term, x.shape))
-    return x.permute([*map(term.index, "".join(groups))]).reshape([math.prod(map(sizes.get, own)) for own in groups])
+    shape = [math.prod(sizes[letter] for letter in own) for own in groups]
+    return x.permute([*map(term.index, "".join(groups))]).reshape(shape)
 
 
 @kernel(einsum)

@@ -37,7 +37,8 @@ for _kind, _function in {"sum": torch.sum, "max": torch.amax, "min": torch.amin,
 
 @kernel(ops.squared_l2_norm)
 def _squares(x: Any) -> Any:
-    return sum(wide(part).square().sum() for (part,) in strips(torch.atleast_1d(x))).reshape(1)
+    total: Any = sum(wide(part).square().sum() for (part,) in strips(torch.atleast_1d(x)))
+    return total.reshape(1)
 
 
 kernel(ops.add_squares)(lambda total, x: total + _squares(x))
