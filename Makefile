@@ -52,7 +52,7 @@ $(PEERS)/%/installed:
 	$(@D)/bin/pip install --quiet msgspec $(NEEDS_$*)
 	touch $@
 
-test-peers: .venv/installed $(PEERS)/torch/installed $(PEERS)/jax/installed $(PEERS)/paddle/installed
+test-peers: .venv/torch-installed $(PEERS)/jax/installed $(PEERS)/paddle/installed
 	SPMD_PEERS=$(PEERS) $(BIN)/pytest -q -rP tests/peers/test_peers.py
 
 lint: .venv/installed

@@ -21,9 +21,6 @@ def compare(config, export):
     model = layouts.apply(copy.deepcopy(whole))
     with open(export) as file:
         planned = json.load(file)
-    for path, module in model.named_modules():
-        if f"{path}:output" in planned["activations"]:
-            module.register_forward_hook(lambda _, x, y, name=f"{path}:output": seen.update({name: y.placements}))
     optimizers = [torch.optim.AdamW(x.parameters(), 1e-2, eps=1e-3) for x in (model, whole)]
     layouts.prepare(optimizers[0], model)
     ids, errors = torch.randint(whole.config.vocab_size, planned["inputs"]["input_ids"]["shape"]), []

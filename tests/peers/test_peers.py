@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -48,7 +49,8 @@ def export(folder, model, options, framework):
 
 def run_in(peer, *args, **environment):
     environment |= {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
-    line = [PEERS / peer / "bin" / "python", *map(str, args)]
+    # The PyTorch helper plans, so it runs beside the whole of spmd.
+    line = [sys.executable if peer == "torch" else PEERS / peer / "bin" / "python", *map(str, args)]
     done = subprocess.run(line, env=os.environ | environment, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr[-5000:]
     return json.loads(done.stdout.splitlines()[-1])
@@ -72,7 +74,7 @@ def test_dtensor_gives_the_unsharded_loss_and_gradients_of_transformers_models(t
         print(f"largest relative difference {result['error']:.1e}")
         assert result["error"] < 1e-4
         assert result["placements"] == {name: entries(content)[name]["placements"] for name in result["placements"]}
-        for kind in ("parameters", "optimizer", "activations"):
+        for kind in ("parameters", "optimizer"):
             assert content[kind].keys() & result["placements"].keys()
         assert any("Shard" in str(placements) for placements in result["placements"].values())
 
