@@ -157,7 +157,7 @@ class Forward:
 
     def planned(self, tree: dict[str, Any]) -> Passes:
         call = ModuleCall(self.model, self.own, tree, self.ranks.device)
-        is_asked = self.model.training and getattr(self.model, "is_gradient_checkpointing", False)
+        is_asked = self.model.training and getattr(self.model, "is_activation_checkpointing", False)
         if is_asked if self.setting.recompute is None else self.setting.recompute:
             call.dropped = inside_layers(call.exported)
         layouts = apply_strategy(call, self.parallel) if self.parallel else {}

@@ -7,6 +7,7 @@ FOLDER holds the exports. The last line gives, for each case, the largest differ
 
 import copy
 import fnmatch
+import gc
 import json
 import sys
 from functools import cache, partial
@@ -235,6 +236,7 @@ def outcome(case):
         return f"{type(error).__module__}.{type(error).__name__}: {error}"
 
 
+gc.freeze()
 distributed.init_process_group("gloo")
 outcomes = {name: outcome(case) for name, case in CASES.items() if fnmatch.fnmatch(name, [*sys.argv, "*"][2])}
 distributed.all_gather_object(everyone := [None] * distributed.get_world_size(), outcomes)

@@ -31,13 +31,16 @@ class Noting(TorchDispatchMode):
         return result
 
 
-dist.init_process_group("fake", store=FakeStore(), rank=9, world_size=64)
+dist.init_process_group("cpu:fake,meta:fake", store=FakeStore(), rank=9, world_size=64)
 with torch.device("meta"):
     config = transformers.AutoConfig.for_model(**PRESETS["llama3-8b"])
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     batch = dict.fromkeys(("input_ids", "labels"), torch.zeros(16, 8192, dtype=torch.long))
 spmd.torch.parallelize(model, batch, mesh="fsdp=8,tp=8", strategy="fsdp+tp+sp", cluster="h100")
 optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+# The first call puts the plan's constants on the device.
+model(**batch).loss.backward()
+model.zero_grad()
 with Noting() as noted:
     (loss := model(**batch).loss).backward()
 torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -1,7 +1,12 @@
-"""Runs under torchrun: `parallel_cases.py MESH FOLDER NAME...`. Rank 0 prints how each case ended, as JSON."""
+"""`parallel_cases.py MESH FOLDER NAME...`. Rank 0 prints how each case ended, as JSON.
+
+Without torchrun it exports each architecture once, and then forks the ranks of each of several meshes.
+"""
 
 import copy
+import gc
 import json
+import os
 import shutil
 import sys
 import traceback
@@ -21,13 +26,14 @@ from torch.utils.data import DistributedSampler
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import spmd
+from spmd.mesh.process_mesh import parse_mesh
 from spmd.runtime.torch.communicator import of_default_group
 from spmd.torch import local_batch, parallel, parallelize
 
 MESH, FOLDER, *NAMES = sys.argv[1:]
 # Bytes are dear and ops are slow there, so that even a small model is worth splitting.
 CLUSTER = Path(FOLDER, "cluster.toml")
-NAMED = {"strategy": "fsdp+tp+sp"}
+NAMED, EXPORTS = {"strategy": "fsdp+tp+sp"}, {}
 SPLIT = {"*.weight": f"{MESH.partition('=')[0]},..."}
 
 
@@ -85,9 +91,9 @@ def assert_receives_its_plan(model, received):
 
 
 @contextmanager
-def exported_once():
+def exported_once(calls):
     """For several plans of one model. An export takes most of the time."""
-    calls, export = [], parallel.ModuleCall
+    export = parallel.ModuleCall
 
     def first(*arguments):
         calls[:] = calls or [export(*arguments)]
@@ -103,7 +109,7 @@ def architecture(name, *strategies):
     models = []
     # A model with no attention has nothing for tp to split.
     named = {"strategy": "fsdp", "mesh": f"fsdp={dist.get_world_size()}"} if name == "resnet" else NAMED
-    with exported_once():
+    with exported_once(EXPORTS.setdefault(name, [])):
         for options in [{"strategy": x} for x in strategies] or ({"time_limit": 0.1}, named):
             options = {"mesh": MESH, "cluster": CLUSTER, "optimizer": False} | options
             models.append(parallelize(copy.deepcopy(plain), batch, **options))
@@ -275,6 +281,10 @@ def case_the_collectives_that_nccl_would_run():
         communicator.gathers_and_scatters = False
 
 
+def case_a_model_that_exports_in_the_order_of_a_set():
+    architecture("gemma3", "fsdp")
+
+
 def case_a_nan_survives_a_maximum_over_ranks():
     model = parallelize(Largest(), (x := torch.zeros(8, 4),), mesh=MESH, strategy="dp")
     x[-1, 0] = x[0, 1] = torch.nan
@@ -317,6 +327,7 @@ def case_a_model_with_no_weights_is_filled_afterwards():
 
 def case_gradient_checkpointing_drops_what_is_inside_the_layers():
     model, batch = architectures.built("qwen3")
+    batch = {name: x.repeat(16, 1) for name, x in batch.items()}
     kept = parallelize(copy.deepcopy(model), batch, mesh=MESH, strategy="fsdp", optimizer=False)
     model.gradient_checkpointing_enable()
     models = pair(model, batch, strategy="fsdp")
@@ -381,7 +392,7 @@ def real(name):
             adam.zero_grad()
             yield loss
 
-    with exported_once():
+    with exported_once([]):
         model, other = sharded(MESH, time_limit=0.1), sharded(f"fsdp={dist.get_world_size()},tp=1", strategy="fsdp")
     with counted() as received:
         found = [*losses(model, fused)]
@@ -407,8 +418,27 @@ def outcome(name):
     return "ok"
 
 
-if __name__ == "__main__":
+def run_cases():
     outcomes = {name: outcome(name) for name in NAMES}
     if dist.get_rank() == 0:
-        print(json.dumps(outcomes))
+        print(json.dumps(outcomes), flush=True)
     dist.destroy_process_group()
+
+
+def run_forked(rank, ranks):
+    dist.init_process_group("gloo", f"file://{FOLDER}/store-{ranks}", rank=rank, world_size=ranks)
+    run_cases()
+
+
+if __name__ == "__main__":
+    gc.freeze()
+    gc.set_threshold(50_000)
+    if "RANK" in os.environ:
+        run_cases()
+        sys.exit()
+    for name in NAMES:
+        model, batch = architectures.built(name)
+        EXPORTS[name] = [parallel.ModuleCall(model, model.forward, batch)]
+    gc.freeze()
+    for MESH in MESH.split():  # noqa: B020
+        torch.multiprocessing.start_processes(run_forked, (n := parse_mesh(MESH).size,), n, start_method="fork")
