@@ -66,7 +66,7 @@ def our_logits(name):
     source, parallel = find_model(name, with_weights=True), parallelism("tp+sp", spmd.ProcessMesh(tp=2))
     model, read = source.model, file_reader(source.model, source.weights, np.dtype(np.float32))
     args = {key: read(key, Block.whole(x.shape)) for key, x in model.weights().items()}, token_ids()
-    layouts = parallel.layouts(model, {})
+    layouts = parallel.layouts(model, {}, (1, 1))
     plan = spmd.plan(lambda params, batch: logits(model, params, batch), *args, mesh=parallel.mesh, layouts=layouts)
     return np.asarray(plan(*args))
 

@@ -33,12 +33,16 @@ class Device:
     flops_32bit: float = 9e10
     flops_64bit: float = 4.5e10
     serial: float = 1.0
+    # Without 8-bit products it is 0, and they run at the 16-bit rate.
+    flops_8bit: float = 0.0
 
     @property
     def favours_half(self) -> bool:
         return self.flops_16bit > self.flops_32bit
 
     def rate(self, itemsize: int) -> float:
+        if itemsize == 1 and self.flops_8bit:
+            return self.flops_8bit
         return self.flops_16bit if itemsize <= 2 else self.flops_32bit if itemsize <= 4 else self.flops_64bit
 
     def seconds(self, touched: float, flops: float = 0, itemsize: int = 4) -> float:

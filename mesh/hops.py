@@ -35,7 +35,7 @@ class Hop:
     def is_local(self) -> bool:
         return self.kind in LOCAL_KINDS
 
-    def seconds(self, itemsize: int, cluster: Cluster) -> float:
+    def seconds(self, itemsize: float, cluster: Cluster) -> float:
         if self.is_local:
             return 0.0
         mesh, received = self.source.mesh, int(np.max(self.received)) * itemsize

@@ -8,11 +8,12 @@ import numpy as np
 
 DType = np.dtype[Any]
 
+FP8 = "float8_e4m3fn"
 REDUCTIONS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply}
 
 
 def dtype_named(name: Any) -> DType:
-    if isinstance(name, str) and name == "bfloat16":
+    if isinstance(name, str) and name in ("bfloat16", FP8):
         # Importing it teaches NumPy the name.
         import ml_dtypes  # noqa: F401
     return np.dtype(name)
@@ -20,6 +21,10 @@ def dtype_named(name: Any) -> DType:
 
 def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or (dtype.kind == "V" and dtype.name == "bfloat16")
+
+
+def is_fp8(dtype: DType) -> bool:
+    return dtype.kind == "V" and dtype.name == FP8
 
 
 def is_inexact(dtype: DType) -> bool:

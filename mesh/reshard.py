@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from spmd.mesh.cluster import ONE_HOST, Cluster
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import axes_of, longest, subdivided
 from spmd.mesh.hops import Hop, all_reduce, move, reduce_scatter
-from spmd.mesh.overlap import Counts, contains
+from spmd.mesh.overlap import contains
 from spmd.mesh.process_mesh import Axes, ProcessMesh
 
 Hops = tuple[Hop, ...]
@@ -33,7 +34,7 @@ class Reshard:
 
 
 @lru_cache(maxsize=1 << 15)
-def plan_reshard(source: DistAttr, target: DistAttr, itemsize: int, cluster: Cluster = ONE_HOST) -> Reshard:
+def plan_reshard(source: DistAttr, target: DistAttr, itemsize: float, cluster: Cluster = ONE_HOST) -> Reshard:
     if source.shape != target.shape:
         raise Error(f"Cannot reshard shape {source.shape} to {target.shape}. A reshard keeps the shape.")
     if source.has_halo and not contains(source, target):
@@ -46,14 +47,14 @@ def plan_reshard(source: DistAttr, target: DistAttr, itemsize: int, cluster: Clu
     return min(options, key=lambda way: (float(f"{way.seconds:.9e}"), way.received, len(way.hops)))
 
 
-def most_received(weighted: list[tuple[Hop, int]]) -> int:
+def most_received(weighted: list[tuple[Hop, float]]) -> int:
     """The largest sum, over ranks, of what a rank receives in each hop times that hop's weight."""
-    totals: dict[ProcessMesh, Counts] = {}
+    totals: dict[ProcessMesh, Any] = {}
     for hop, weight in weighted:
         totals[hop.target.mesh] = totals.get(hop.target.mesh, 0) + hop.received * weight
     if len(totals) <= 1:
         return int(np.max(next(iter(totals.values()), 0)))
-    by_rank = np.zeros(max(mesh.grid.max() for mesh in totals) + 1, np.int64)
+    by_rank = np.zeros(max(mesh.grid.max() for mesh in totals) + 1)
     for mesh, counts in totals.items():
         by_rank[mesh.grid] += counts
     return int(by_rank.max())

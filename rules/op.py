@@ -16,7 +16,7 @@ from spmd.mesh.block import Array, Block
 from spmd.mesh.reductions import REDUCTIONS, DType, accumulator, is_float
 from spmd.rules.draw import Draw, Example
 from spmd.rules.recorder import RECORDER, Tensor, recorder
-from spmd.rules.signature import Rule, Signature, bind
+from spmd.rules.signature import Dims, Rule, Signature, bind, factors_in
 from spmd.rules.symbols import Symbolic
 from spmd.rules.value import TensorType, Value
 
@@ -70,6 +70,8 @@ class Op:
     reduces: the kind of reduction that it is, over its attribute `axis`.
     lands: its result is its first operand, with the second in the place that this gives for a site.
     commutative: its two operands may change places.
+    density: the `TensorType.density` of its results. By default they are routed if they keep an operand's routed rows.
+    draws: it draws a random number for each global index.
     saved: how many of the last results exist only to serve the gradient.
     example: draws operands and attributes for the op's tests.
 
@@ -91,6 +93,8 @@ class Op:
     reduces: str = ""
     lands: Function | None = None
     commutative: bool = False
+    density: Function | None = None
+    draws: bool = False
     saved: int = 0
     gain: Callable[..., Interval] | None = None
     monotone: bool = False
@@ -144,7 +148,17 @@ class Op:
         return (_signatures.__wrapped__ if Symbolic in kinds else _signatures)(self, types, attrs)
 
     def result_types(self, types: tuple[TensorType, ...], attrs: Attrs) -> tuple[TensorType, ...]:
-        return _result_types(self, self.signatures(types, attrs)[0], tuple([t.dtype for t in types]), attrs)
+        signature = self.signatures(types, attrs)[0]
+        results = _result_types(self, signature, tuple([t.dtype for t in types]), attrs)
+        if self.density:
+            return tuple(t._replace(density=call(self.density, [], dict(attrs))) for t in results)
+        for kind, dims in zip(types, signature.inputs):
+            if kind.density < 1 and not self.draws:
+                return tuple(
+                    t._replace(density=kind.density) if _keeps_rows(signature, dims, own) else t
+                    for t, own in zip(results, signature.outputs)
+                )
+        return results
 
     def linearities(self, types: tuple[TensorType, ...], attrs: Attrs) -> tuple[Linearity, ...]:
         results = self.result_types(types, attrs)
@@ -189,6 +203,13 @@ class Op:
         taken, given = self.merges or (0, results)
         pairs = [(result, operand) for result, operand in self.overwrites if result < given]
         return [(result + given * n, operand + taken * n) for n in range(results // given) for result, operand in pairs]
+
+
+def _keeps_rows(signature: Signature, operand: Dims, result: Dims) -> bool:
+    factors = {*factors_in(operand[:2])}
+    return operand[:2] == result[:2] and factors <= {*signature.splittable} - signature.staged - {
+        *signature.rule.aligned
+    }
 
 
 def _keeps_parts(operand: DType, result: DType) -> bool:

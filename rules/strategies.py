@@ -65,9 +65,14 @@ class Call:
     def flops_per_point(self) -> float:
         return self._flops_per_point({}, None)
 
+    @cached_property
+    def density(self) -> float:
+        """The share of its grid that it works on."""
+        return min(kind.density for kind in self.types + self.results)
+
     def flops(self, local: Mapping[str, int], splits: Splits, mesh: ProcessMesh) -> float:
         """Of the busiest rank, whose blocks have these `local` sizes of the factors."""
-        return self._flops_per_point(splits, mesh) * math.prod(local.values())
+        return self._flops_per_point(splits, mesh) * math.prod(local.values()) * self.density
 
     def _flops_per_point(self, splits: Splits, mesh: ProcessMesh | None) -> float:
         if not callable(self.op.flops):
@@ -87,7 +92,7 @@ class Strategy:
     outputs: tuple[DistAttr, ...]
     staged: bool = False
     flops: float = field(default=0, compare=False)
-    bytes: int = field(default=0, compare=False)
+    bytes: float = field(default=0, compare=False)
     _hash: int = field(init=False, compare=False, repr=False)
 
     def __hash__(self) -> int:
@@ -126,7 +131,7 @@ def _plain(node: Call, signature: Signature, mesh: ProcessMesh, splits: Splits) 
         for index, dims in enumerate(signature.inputs)
     ]
     outputs = [layout(x, [axis for axis, name in reduced if name not in factors_in(x)]) for x in signature.outputs]
-    touched = sum([x.largest_block * t.dtype.itemsize for x, t in zip(inputs + outputs, node.types + node.results)])
+    touched = sum([x.largest_block * t.itemsize for x, t in zip(inputs + outputs, node.types + node.results)])
     local = {name: longest(dim, mesh) for name, dim in layouts.items() if node.op.flops and name not in rule.windows}
     staged = not signature.staged.isdisjoint(splits)
     return Strategy(tuple(inputs), tuple(outputs), staged, node.flops(local, splits, mesh), touched)

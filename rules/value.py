@@ -25,8 +25,20 @@ Write = Callable[[Tensor, Tensor], Tensor] | str | None
 
 
 class TensorType(NamedTuple):
+    """One with a `density` below 1 is routed: it is `[tokens, experts, ...]`, and holds that share of those pairs."""
+
     shape: Shape
     dtype: DType
+    density: float = 1
+
+    @property
+    def is_routed(self) -> bool:
+        return self.density < 1
+
+    @property
+    def itemsize(self) -> float:
+        """The bytes for each element of the shape, under an even load."""
+        return self.dtype.itemsize * self.density
 
     def __str__(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"
@@ -164,6 +176,7 @@ class Value:
     is_scalar = False
     # Whether NumPy would surely store it in C order, which decides if a reshape is a view.
     in_c_order = True
+    _is_routed = False
 
     def assign(self, new: Tensor) -> None:
         """Overwrites the elements, for every view of them."""

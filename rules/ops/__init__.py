@@ -7,6 +7,7 @@ from spmd.rules.ops import (
     contraction,
     creation,
     elementwise,
+    experts,
     gemm,
     indexing,
     loss,
@@ -20,6 +21,6 @@ from spmd.rules.ops import (
 )  # fmt: skip
 
 __all__ = [
-    "activation", "attention", "chain", "contraction", "creation", "elementwise", "gemm", "indexing", "loss",
-    "masked_attention", "normalization", "optimizer", "random", "reduction", "shape", "window",
+    "activation", "attention", "chain", "contraction", "creation", "elementwise", "experts", "gemm", "indexing",
+    "loss", "masked_attention", "normalization", "optimizer", "random", "reduction", "shape", "window",
 ]  # fmt: skip

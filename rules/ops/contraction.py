@@ -8,10 +8,39 @@ import numpy as np
 
 from spmd.errors import Error
 from spmd.mesh.block import Array, Shape
+from spmd.mesh.reductions import FP8, DType, dtype_named, is_fp8
 from spmd.rules.draw import Draw, Example, example
 from spmd.rules.op import op
+from spmd.rules.ops.elementwise import cast
 from spmd.rules.recorder import Tensor
 from spmd.rules.signature import Rule, spell
+
+
+def _quantize_example(d: Draw) -> Example:
+    return example(d.floats(d.shape()))
+
+
+@op("... -> ...", dtypes=lambda x: dtype_named(FP8), example=_quantize_example)
+def quantize(x: Array) -> Array:
+    """To 8-bit floats, for a product. It is there to be priced: a real one would also scale."""
+    return x.astype(dtype_named(FP8))
+
+
+quantize.gradient(lambda dy, x: dy)
+
+
+def product_dtype(x: DType, *_: DType) -> DType:
+    return dtype_named("bfloat16") if is_fp8(x) else x
+
+
+def for_product(x: Tensor, other: Tensor) -> Tensor:
+    """`x` in 8 bits, if the `other` operand is."""
+    return quantize(x) if is_fp8(other.dtype) and not is_fp8(x.dtype) else x
+
+
+def as_operands(x: Tensor, weight: Tensor, dtype: DType) -> tuple[Tensor, Tensor]:
+    """Of a product with a result of this dtype."""
+    return (for_product(x, weight), weight) if is_fp8(weight.dtype) else (cast(x, dtype), cast(weight, dtype))
 
 
 def terms_of(equation: str) -> list[str]:
@@ -29,7 +58,7 @@ def _einsum_example(d: Draw) -> Example:
     return example(*(d.floats(tuple(sizes[c] for c in term)) for term in terms_of(equation)[:2]), equation=equation)
 
 
-@op(_einsum_rule, linear="x, y", flops=2, precise=True, example=_einsum_example)
+@op(_einsum_rule, linear="x, y", dtypes=product_dtype, flops=2, precise=True, example=_einsum_example)
 def einsum(x: Array, y: Array, *, equation: str) -> Array:
     """Two operands, in which each letter stands once. A letter that the result lacks is in both."""
     # In C order, since NumPy sums pairwise only along a contiguous dim.
@@ -38,7 +67,7 @@ def einsum(x: Array, y: Array, *, equation: str) -> Array:
 
 @einsum.gradient
 def _einsum_gradient(dy: Tensor, x: Tensor, y: Tensor, *, equation: str) -> tuple[Tensor, Tensor]:
-    left, right, result = terms_of(equation)
+    (left, right, result), dy = terms_of(equation), for_product(dy, x)
     return einsum(dy, y, equation=f"{result},{right}->{left}"), einsum(x, dy, equation=f"{left},{result}->{right}")
 
 
@@ -63,7 +92,7 @@ def _matmul_example(d: Draw) -> Example:
     return example(d.floats((*d.broadcastable(batch), m, k)), d.floats((*d.broadcastable(batch), k, n)))
 
 
-@op(_matmul_rule, linear="x, y", flops=2, precise=True, example=_matmul_example)
+@op(_matmul_rule, linear="x, y", dtypes=product_dtype, flops=2, precise=True, example=_matmul_example)
 def matmul(x: Array, y: Array) -> Array:
     return x @ y
 

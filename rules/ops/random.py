@@ -46,6 +46,7 @@ def random_normal(seed: Array, *, shape: Shape, key: int, dtype: DType, at: Site
     linear="x",
     precise=True,
     overwrites=((0, 0),),
+    draws=True,
     example=lambda d: example(d.floats(d.shape()), d.seed(), rate=0.4, key=d.size()),
 )
 def dropout(x: Array, seed: Array, *, rate: float, key: int, at: Site) -> Array:
@@ -61,6 +62,7 @@ dropout.gradient(lambda dy, x, seed, *, rate, key: (dropout(dy, seed, rate=rate,
     lambda x, seed: Rule(f"..., {seed[0]} -> ..., ..."),
     dtypes=lambda x, seed: (x, np.dtype(bool)),
     saved=1,
+    draws=True,
     example=lambda d: example(d.floats(d.shape()), d.seed(), rate=0.4, key=d.size()),
 )
 def dropout_with_mask(x: Array, seed: Array, *, rate: float, key: int, at: Site) -> tuple[Array, Array]:

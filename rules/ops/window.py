@@ -100,7 +100,8 @@ def take_slice(x: Array, *, region: Region, at: Site) -> Array:
 
 @take_slice.gradient
 def _(dy: Tensor, x: Tensor, *, region: Region) -> Tensor:
-    return set_slice(np.zeros_like(x), dy, region=region)
+    # Zeros of a routed tensor's shape would be written out for every expert.
+    return unslice(dy, region=region, shape=x.shape) if x._is_routed else set_slice(np.zeros_like(x), dy, region=region)
 
 
 def _set_slice_example(d: Draw) -> Example:
@@ -128,6 +129,28 @@ def set_slice(x: Array, new: Array, *, region: Region, at: Site) -> Array:
 @set_slice.gradient
 def _(dy: Tensor, x: Tensor, new: Tensor, *, region: Region) -> tuple[Tensor, Tensor]:
     return set_slice(dy, np.zeros_like(new), region=region), take_slice(dy, region=region)
+
+
+def _unslice_rule(new: Shape, *, region: Region, shape: Shape) -> list[Rule]:
+    forms = _region_dims(shape, region, lands=True)
+    sizes = ({name: size for name, size in zip(a, shape) if name[0] != "("} for a, _, _ in forms)
+    return [Rule(spell([b], a), sizes=own, windows=facts["windows"]) for (a, b, facts), own in zip(forms, sizes)]
+
+
+def _unslice_example(d: Draw) -> Example:
+    (x, new), attrs = _set_slice_example(d)
+    return example(new, shape=x.shape, **attrs)
+
+
+@op(_unslice_rule, linear="new", example=_unslice_example)
+def unslice(new: Array, *, region: Region, shape: Shape, at: Site) -> Array:
+    """Zeros, with `new` in the region: the transpose of a slice."""
+    out = np.zeros(at.outputs[0].shape, new.dtype)
+    out[local_index(region, at.outputs[0], at.inputs[0])] = new
+    return out
+
+
+unslice.gradient(lambda dy, new, *, region: take_slice(dy, region=region))
 
 
 def _concatenate_rule(*xs: Shape, axis: int, drop: int, size: int) -> list[Rule]:

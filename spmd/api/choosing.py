@@ -28,6 +28,10 @@ SLOWER_STEP = 1.01
 Search = Callable[[int | None, Assignment | None], Chosen]
 
 
+class DoesNotFit(Error):
+    """A plan needs more memory than was allowed."""
+
+
 class Goal(NamedTuple):
     auto: bool
     memory: int | None
@@ -94,7 +98,7 @@ def refuse_excess(chosen: Chosen, goal: Goal) -> None:
     if chosen.cap and (peak := chosen.memory.peak_bytes) > chosen.cap:
         cause = "No plan was found that fits in {}: the leanest needs" if goal.auto else "The plan exceeds {}: it needs"
         remedy = "use more ranks or a smaller batch" if goal.auto else "search with auto=True or --auto"
-        raise Error(
+        raise DoesNotFit(
             f"{cause.format(size_text(chosen.cap))} {size_text(peak)} ({peak} bytes) on a rank, for "
             f"{memory_text(chosen.memory)}. {_largest(chosen)} Allow that much memory, or {remedy}."
         )

@@ -18,7 +18,7 @@ Strategy = Annotated[
     str | None,
     typer.Option(
         metavar="NAMES",
-        help="dp, zero, fsdp, tp, sp, cp or pp, joined by +; or auto. By default, what the axes' names say.",
+        help="dp, zero, fsdp, hsdp, tp, sp, cp, ep or pp, joined by +; or auto. By default, what the axes' names say.",
     ),
 ]
 Batch = Annotated[int, typer.Option(min=1, max=2**24, help="Sequences per step, over all ranks.")]
@@ -27,6 +27,7 @@ Dtype = Annotated[
     str, typer.Option(metavar="NAME", help="float32, float64, or bfloat16 or float16 over float32 master weights.")
 ]
 Dropout = Annotated[float | None, typer.Option(help="One dropout rate, in place of the config's.")]
+Freeze = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Parameters to leave as they are.")]
 Args = Annotated[
     list[str] | None,
     typer.Option("--arg", metavar="NAME=SHAPE[:DTYPE]", help="A function's argument, such as x=batch,16:float64."),
@@ -78,12 +79,15 @@ For = Annotated[
 ]
 Memory = Annotated[str | None, typer.Option(metavar="SIZE", help="The most that a rank may hold, such as 80GB.")]
 Cluster = Annotated[
-    str | None, typer.Option(metavar="NAME", help="cpu, a100, h100, or a TOML or JSON profile from spmd calibrate.")
+    str | None,
+    typer.Option(metavar="NAME", help="cpu, a100, h100, h200, b200, gb200, mi300x, or a TOML or JSON profile."),
 ]
 TimeLimit = Annotated[float | None, typer.Option(metavar="SECONDS", help="About how long the search may take.")]
 PlanDtype = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="float32, float64, float16 or bfloat16. By default float32; bfloat16 on GPUs."),
+    typer.Option(
+        metavar="NAME", help="float32, float64, float16, bfloat16 or fp8. By default float32; bfloat16 on GPUs."
+    ),
 ]
 
 

@@ -22,11 +22,13 @@ from spmd.report.view import View
 from spmd.train.defaults import PRESETS
 from spmd.train.hub.sources import find_model, model_files
 from spmd.train.run.recipe import train_step
-from spmd.train.strategies import AUTO, parallelism
+from spmd.train.step import TrainStep
+from spmd.train.strategies import AUTO, Parallelism, parallelism
 
 FOR_MODELS = {
     ("batch", "seq", "dtype"): "give shapes and dtypes, as in --arg x=8,16:float64",
     ("dropout",): "use spmd.nn.Random",
+    ("freeze",): "leave those arguments out of the gradient",
     ("accumulate", "interleave", "stage_layers", "recompute"): (
         "use spmd.optim.accumulate, spmd.Pipeline and spmd.recompute"
     ),
@@ -52,6 +54,7 @@ class Request:
     recompute: str = "none"
     dtype: str | None = None
     dropout: float | None = None
+    freeze: list[str] | None = None
     fuse: bool = True
     auto: bool = False
     memory: str | None = None
@@ -117,12 +120,17 @@ class Request:
     def _of_model(self, mesh: ProcessMesh, planning: Mapping[str, Any]) -> Plan:
         if flag := self._given(("arg", "layout", "out_layout")):
             raise Error(f"{flag} is for functions. For a model, give --strategy, --batch and --seq.")
+        step, parallel = self.training(mesh)
+        return step.plan(parallel, **self._planning(parallel.auto) | dict(planning))
+
+    def training(self, mesh: ProcessMesh) -> tuple[TrainStep, Parallelism]:
+        """Of a model."""
         parallel = parallelism(self.strategy or (AUTO if self.auto else None), mesh, self.interleave, self.stage_layers)
-        options = self._planning(parallel.auto) | dict(planning)
+        self._planning(parallel.auto)
         model = find_model(self.target, with_weights=False).for_length(self.seq).model
         dtype = self.dtype or ("bfloat16" if find_cluster(self.cluster).device.favours_half else "float32")
-        settings = {"micro_batches": self.accumulate, "recompute": self.recompute}
-        return train_step(model, self.batch, self.seq, dtype, self.dropout, **settings).plan(parallel, **options)
+        settings: dict[str, Any] = {"micro_batches": self.accumulate, "recompute": self.recompute}
+        return train_step(model, self.batch, self.seq, dtype, self.dropout, self.freeze or (), **settings), parallel
 
 
 def other_request(first: Request, text: str, command: Any) -> Request:
@@ -133,7 +141,7 @@ def other_request(first: Request, text: str, command: Any) -> Request:
         words = []
     if not words:
         raise Error(f"Cannot read --against {text!r}. Write it like --against fsdp or --against '--mesh dp=4'.")
-    if re.fullmatch(r"[A-Za-z+, ]+", words[0]) and words[0] not in PRESETS and not os.path.exists(words[0]):
+    if re.fullmatch(r"[A-Za-z+:, ]+", words[0]) and words[0] not in PRESETS and not os.path.exists(words[0]):
         words.insert(0, "--strategy")
     elif re.match(r"\w+=\d", words[0]):
         words.insert(0, "--mesh")

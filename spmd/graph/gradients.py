@@ -12,6 +12,7 @@ from spmd.graph.builder import Builder
 from spmd.graph.ir import Node, Var
 from spmd.graph.recomputation import ForwardValues
 from spmd.graph.scans import record_scan
+from spmd.mesh.reductions import is_fp8
 from spmd.rules.op import call
 from spmd.rules.ops.elementwise import cast
 from spmd.rules.ops.shape import broadcast_to
@@ -73,7 +74,7 @@ class _Backward:
 
     def _taken(self, var: Var) -> Tensor:
         """Its gradient so far."""
-        shape, dtype = self.builder.types[var]
+        shape, dtype, _ = self.builder.types[var]
         total = self.totals.pop(var, None)
         return broadcast_to(self.builder.lift(np.zeros((), dtype)), shape=shape) if total is None else total
 
@@ -125,5 +126,5 @@ def _as_gradient_of(dx: Tensor, operand: TensorType) -> Tensor:
     sizes = zip(range(-1, -dx.ndim - 1, -1), operand.shape[::-1])
     if stretched := tuple(dim for dim, size in sizes if same(size, 1) and not same(dx.shape[dim], 1)):
         dx = dx.sum(stretched, keepdims=True)
-    dx = cast(dx, operand.dtype)
+    dx = dx if is_fp8(operand.dtype) else cast(dx, operand.dtype)
     return dx if same_shape(dx.shape, operand.shape) else broadcast_to(dx, shape=operand.shape)

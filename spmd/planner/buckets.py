@@ -44,7 +44,7 @@ def fill_buckets(program: Program, steps: Sequence[Step], layers: int = 1) -> li
 
 
 def _size_if_small(program: Program, move: Move) -> int:
-    if move.hop.is_local or move.hop.source.mesh != move.hop.target.mesh:
+    if move.hop.is_local or move.hop.source.mesh != move.hop.target.mesh or program.slots[move.reads[0]].is_routed:
         return 0
     size = max(program.slots[move.reads[0]].nbytes, program.slots[move.writes[0]].nbytes)
     return size if size <= LARGEST_MEMBER else 0

@@ -52,7 +52,7 @@ class Chosen:
         return memory_of(self.program)
 
 
-def fits_a_bucket(shape: Shape, itemsize: int) -> bool:
+def fits_a_bucket(shape: Shape, itemsize: float) -> bool:
     return math.prod(shape) * itemsize <= LARGEST_MEMBER
 
 
@@ -75,6 +75,6 @@ def _shared_starts(program: Program) -> float:
         for slot in step.reads:
             first_read[slot] = min(first_read.get(slot, math.inf), read)
         if isinstance(step, Move) and not step.hop.is_local and (read == math.inf or number < end <= read):
-            is_small = fits_a_bucket(step.hop.source.shape, program.slots[step.reads[0]].dtype.itemsize)
+            is_small = fits_a_bucket(step.hop.source.shape, program.slots[step.reads[0]].itemsize)
             seconds += (is_small and step.writes[0] not in looped) * rounds * hop_seconds(step.hop, 0, program.cluster)
     return seconds

@@ -10,7 +10,6 @@ from spmd.mesh.cluster import Cluster
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import DimLayout, longest
 from spmd.mesh.hops import Hop
-from spmd.mesh.reductions import DType
 from spmd.planner.program import Compute, Move, Program, walk
 from spmd.rules.op import Attrs, Op
 from spmd.rules.strategies import Call, project
@@ -26,7 +25,7 @@ def op_seconds(call: Call, flops: float, touched: float, cluster: Cluster) -> fl
 
 
 @lru_cache(maxsize=1 << 14)
-def hop_seconds(hop: Hop, itemsize: int, cluster: Cluster) -> float:
+def hop_seconds(hop: Hop, itemsize: float, cluster: Cluster) -> float:
     if not hop.is_local:
         return hop.seconds(itemsize, cluster)
     if Move(hop, (0,), (0,), "").is_view:
@@ -36,9 +35,9 @@ def hop_seconds(hop: Hop, itemsize: int, cluster: Cluster) -> float:
 
 
 @lru_cache(maxsize=1 << 12)
-def work(call: Call, layouts: Sequence[DistAttr]) -> tuple[float, int]:
+def work(call: Call, layouts: Sequence[DistAttr]) -> tuple[float, float]:
     """The FLOPs and the bytes of an op whose operands, and then results, have these layouts."""
-    touched = sum(x.largest_block * kind.dtype.itemsize for x, kind in zip(layouts, call.types + call.results))
+    touched = sum(x.largest_block * kind.itemsize for x, kind in zip(layouts, call.types + call.results))
     if not call.flops_per_point:
         return 0.0, touched
     signature = call.signatures[0]
@@ -55,50 +54,46 @@ def work(call: Call, layouts: Sequence[DistAttr]) -> tuple[float, int]:
 
 def step_seconds(program: Program, step: Compute | Move) -> float:
     if isinstance(step, Move):
-        seconds = hop_seconds(step.hop, program.slots[step.reads[0]].dtype.itemsize, program.cluster)
+        seconds = hop_seconds(step.hop, program.slots[step.reads[0]].itemsize, program.cluster)
         # The last move of a bucket pays for the start.
         saved = 1 if step.bucketed else 1 - 1 / step.sharers
         return seconds - saved * hop_seconds(step.hop, 0, program.cluster) if saved else seconds
     return 0.0 if step.is_view else _compute_seconds(step.op, step.attrs, *_placed(program, step), program.cluster)
 
 
-def step_work(program: Program, step: Compute) -> tuple[float, int]:
+def step_work(program: Program, step: Compute) -> tuple[float, float]:
     """The FLOPs and the bytes of its busiest rank."""
-    dtypes, layouts = _placed(program, step)
-    return work(_call(step.op, step.attrs, dtypes, layouts), layouts)
+    types, layouts = _placed(program, step)
+    return work(Call(step.op, types, step.attrs), layouts)
 
 
-def _placed(program: Program, step: Compute) -> tuple[tuple[DType, ...], tuple[DistAttr, ...]]:
+def _placed(program: Program, step: Compute) -> tuple[tuple[TensorType, ...], tuple[DistAttr, ...]]:
     slots = program.slots
-    return tuple([slots[x].dtype for x in step.reads]), tuple([slots[x].layout for x in step.reads + step.writes])
-
-
-def _call(op: Op, attrs: Attrs, dtypes: Sequence[DType], layouts: Sequence[DistAttr]) -> Call:
-    return Call(op, tuple(TensorType(layout.shape, dtype) for layout, dtype in zip(layouts, dtypes)), attrs)
+    return tuple([slots[x].type for x in step.reads]), tuple([slots[x].layout for x in step.reads + step.writes])
 
 
 @lru_cache(maxsize=1 << 12)
 def _compute_seconds(
-    op: Op, attrs: Attrs, dtypes: tuple[DType, ...], layouts: tuple[DistAttr, ...], cluster: Cluster
+    op: Op, attrs: Attrs, types: tuple[TensorType, ...], layouts: tuple[DistAttr, ...], cluster: Cluster
 ) -> float:
-    if op.merges and len(layouts) - len(dtypes) > op.merges[1]:
+    if op.merges and len(layouts) - len(types) > op.merges[1]:
         # Binding the signature of a call on every parameter of a model would take longer than the search.
-        return _merged_seconds(op, attrs, dtypes, layouts, cluster)
-    call = _call(op, attrs, dtypes, layouts)
+        return _merged_seconds(op, attrs, types, layouts, cluster)
+    call = Call(op, types, attrs)
     return op_seconds(call, *work(call, layouts), cluster)
 
 
 def _merged_seconds(
-    op: Op, attrs: Attrs, dtypes: tuple[DType, ...], layouts: tuple[DistAttr, ...], cluster: Cluster
+    op: Op, attrs: Attrs, types: tuple[TensorType, ...], layouts: tuple[DistAttr, ...], cluster: Cluster
 ) -> float:
     """The sum over its groups of operands, with one start."""
     taken, given = op.merges or (0, 0)
-    operands, results = layouts[: len(dtypes)], layouts[len(dtypes) :]
+    operands, results = layouts[: len(types)], layouts[len(types) :]
     count, total = len(results) // given, 0.0
     for group in range(count):
         own, shared = slice(group * taken, (group + 1) * taken), slice(count * taken, None)
         placed = operands[own] + operands[shared] + results[group * given : (group + 1) * given]
-        total += _compute_seconds(op, attrs, dtypes[own] + dtypes[shared], placed, cluster)
+        total += _compute_seconds(op, attrs, types[own] + types[shared], placed, cluster)
     return total - (count - 1) * cluster.slowdown(op.name) * cluster.device.latency
 
 

@@ -80,7 +80,7 @@ class _Liveness:
         readers, pairs = Counter(self.base[slot] for slot in step.reads), []
         for result, operand in step.op.overwritten(len(step.writes)):
             new, old = step.writes[result], self.renamed.get(step.reads[operand], step.reads[operand])
-            alike = (slots[new].dtype, slots[new].layout.dims) == (slots[old].dtype, slots[old].layout.dims)
+            alike = (slots[new].type, slots[new].layout.dims) == (slots[old].type, slots[old].layout.dims)
             # Only an elementwise op may read twice what it overwrites.
             is_elementwise = len(step.writes) == 1 and len(step.op.overwrites) == len(step.reads)
             allowed = step.reads.count(step.reads[operand]) if is_elementwise else 1
@@ -119,10 +119,10 @@ def _reuse_donated(
     """Gives a result the memory of a donated argument that is like it and no longer read."""
     free: dict[object, list[int]] = {}
     for slot in sorted(donated, key=lambda slot: -spans[slot][1]):
-        free.setdefault((program.slots[slot].dtype, program.slots[slot].layout), []).append(slot)
+        free.setdefault((program.slots[slot].type, program.slots[slot].layout), []).append(slot)
     donors = {}
     for born, owner in sorted((born, owner) for owner, (born, end) in spans.items() if born >= 0 and end == steps):
-        options = free.get((program.slots[owner].dtype, program.slots[owner].layout))
+        options = free.get((program.slots[owner].type, program.slots[owner].layout))
         if options and spans[options[-1]][1] < born:
             donors[owner] = options.pop()
             spans[donors[owner]] = -1, spans.pop(owner)[1]

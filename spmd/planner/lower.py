@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from spmd.graph.ir import Node, Var, mark_of, resharded
 from spmd.mesh.cluster import ONE_HOST, Cluster
@@ -30,7 +30,7 @@ def lower(assignment: Assignment, cluster: Cluster = ONE_HOST, owned: bool = Tru
     taken = {slot for name, slot in inputs.items() if name not in problem.given.donated}
 
     def own(slot: int) -> int:
-        taken.add(slot := builder.copy_of(slot) if slot in taken or slot in builder.views else slot)
+        taken.add(slot := builder.as_result(slot, taken))
         return slot
 
     outputs = dict(zip(graph.outputs, lowering.run([*inputs.values()], own if owned else int)))
@@ -55,8 +55,11 @@ class Builder:
         if step.is_view:
             self.views.update(step.writes)
 
-    def copy_of(self, original: int) -> int:
-        slot = self.slot(self.slots[original])
+    def as_result(self, original: int, taken: Collection[int]) -> int:
+        """A result owns its memory, and is written out in full."""
+        if not (original in taken or original in self.views or self.slots[original].is_routed):
+            return original
+        slot = self.slot(self.slots[original]._replace(density=1))
         self.emit(Compute(copy, (), (original,), (slot,)))
         return slot
 
@@ -150,8 +153,8 @@ class Lowering:
                 if slot not in reads:
                     self.builder.slots[slot] = self.builder.slots[slot]._replace(name=name, var=var, layers=layers)
         else:
-            kinds = zip(names, node.outputs, strategy.outputs, variables)
-            writes = [self.builder.slot(Slot(n, self.graph.types[v].dtype, x, var, layers)) for n, v, x, var in kinds]
+            kinds = zip(names, (self.graph.types[var] for var in node.outputs), strategy.outputs, variables)
+            writes = [self.builder.slot(Slot(n, t.dtype, x, var, layers, t.density)) for n, t, x, var in kinds]
             where = origin.source, origin.backward, origin.place
             self.builder.emit(Compute(node.op, node.attrs, tuple(reads), tuple(writes), *where))
         return writes
@@ -180,9 +183,7 @@ class Lowering:
     def _obtain(self, var: Var, layout: DistAttr, reader: int) -> int:
         if layout not in self.copies[var]:
             needs = self._needs(var)
-            source = reshard_tree(self.made(var), frozenset(needs), self.graph.types[var].dtype.itemsize).sources[
-                layout
-            ]
+            source = reshard_tree(self.made(var), frozenset(needs), self.graph.types[var].itemsize).sources[layout]
             start = self._obtain(var, source, needs.get(source, reader))
             # It goes where the value was made, so a loop does not repeat it for a value from outside.
             self.copies[var][layout] = self._reshard(start, (source, layout), var, reader, self.depths[var])
@@ -194,7 +195,7 @@ class Lowering:
         start, layout = self.builder.slots[slot], stops[-1]
         if stops[0] == layout:
             return slot
-        legs = (plan_reshard(*pair, start.dtype.itemsize, self.builder.cluster) for pair in itertools.pairwise(stops))
+        legs = (plan_reshard(*pair, start.itemsize, self.builder.cluster) for pair in itertools.pairwise(stops))
         start, (var, reader) = start._replace(layers=self.graph.layered.get(var, start.layers)), self._ends(var, reader)
         maker, user = (self.problem.choices[i].node for i in (self.problem.makers[var][0], reader))
         # A reduction belongs to the op that left the parts; anything else to the op that asks for it.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +20,7 @@ from spmd.mesh.reductions import DType
 from spmd.mesh.reshard import most_received
 from spmd.planner.schedules import Order
 from spmd.rules.op import Attrs, Op
+from spmd.rules.value import TensorType
 
 
 class Slot(NamedTuple):
@@ -32,11 +34,24 @@ class Slot(NamedTuple):
     layout: DistAttr
     var: Var | None = None
     layers: Layers | None = None
+    density: float = 1
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.layout.shape, self.dtype, self.density)
+
+    @property
+    def is_routed(self) -> bool:
+        return self.density < 1
+
+    @property
+    def itemsize(self) -> float:
+        return self.dtype.itemsize * self.density
 
     @property
     def nbytes(self) -> int:
         """On the rank that holds the most."""
-        return self.layout.largest_block * self.dtype.itemsize
+        return math.ceil(self.layout.largest_block * self.itemsize)
 
 
 class Compute(NamedTuple):
@@ -204,7 +219,7 @@ class Program:
         for step, count in walk(self.steps):
             if isinstance(step, Move) and not step.hop.is_local:
                 slot, hop = self.slots[step.reads[0]], step.hop
-                size = int(np.max(hop.received)) * slot.dtype.itemsize
+                size = math.ceil(np.max(hop.received) * slot.itemsize)
                 facts = slot.name, slot.layout.shape, size, count, step.backward, str(step.source or "")
                 found.append(Collective(hop.kind, hop.axes, step.why, *facts))
         return found
@@ -212,4 +227,4 @@ class Program:
     @cached_property
     def bytes_received(self) -> int:
         moves = [(step, count) for step, count in walk(self.steps) if isinstance(step, Move)]
-        return most_received([(m.hop, count * self.slots[m.reads[0]].dtype.itemsize) for m, count in moves])
+        return most_received([(m.hop, count * self.slots[m.reads[0]].itemsize) for m, count in moves])

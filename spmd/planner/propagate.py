@@ -79,7 +79,7 @@ class _Link(NamedTuple):
     made: DistAttr | int
     operands: tuple[int, ...]
     needs: frozenset[DistAttr]
-    itemsize: int
+    itemsize: float
     rounds: int
     is_weight: bool
     is_read: bool
@@ -205,7 +205,7 @@ class _State:
 
     def _link(self, var: Var, made: DistAttr | int, operands: tuple[int, ...], needs: Iterable[DistAttr]) -> _Link:
         problem = self.problem
-        itemsize, rounds = problem.graph.types[var].dtype.itemsize, self.choices[problem.makers[var][0]].rounds
+        itemsize, rounds = problem.graph.types[var].itemsize, self.choices[problem.makers[var][0]].rounds
         facts = itemsize, rounds, var in problem.weights, bool(problem.readers[var])
         return _Link(made, operands, frozenset(needs), *facts)
 

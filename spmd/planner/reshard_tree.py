@@ -26,7 +26,7 @@ class ReshardTree(NamedTuple):
 
 
 @lru_cache(maxsize=1 << 16)
-def reshard_cost(source: DistAttr, target: DistAttr, itemsize: int) -> float:
+def reshard_cost(source: DistAttr, target: DistAttr, itemsize: float) -> float:
     if source == target:
         return 0.0
     reshard = plan_reshard(source, target, itemsize)
@@ -35,7 +35,7 @@ def reshard_cost(source: DistAttr, target: DistAttr, itemsize: int) -> float:
 
 
 @lru_cache(maxsize=1 << 16)
-def reshard_tree(made: DistAttr, needs: frozenset[DistAttr], itemsize: int) -> ReshardTree:
+def reshard_tree(made: DistAttr, needs: frozenset[DistAttr], itemsize: float) -> ReshardTree:
     """The largest blocks are fetched first, since smaller ones can often be cut from them."""
     options, covers = [], hulls(needs)
     # Holding each halo against every other would take time that grows with their square.

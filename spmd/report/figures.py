@@ -114,6 +114,8 @@ def figures_json(view: View) -> dict[str, Any]:
         "gap": gap(chosen),
         "step_s": view.timeline.seconds,
         "peak_bytes": chosen.memory.peak_bytes,
+        "memory": (limit := chosen.cap or view.program.cluster.memory),
+        "fits": not limit or chosen.memory.peak_bytes <= limit,
         "peak_bytes_by_kind": chosen.memory.peak_by_kind,
         "bytes_received": view.program.bytes_received,
         "bytes_by_axes": view.bytes_by_axes,

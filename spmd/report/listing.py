@@ -127,7 +127,7 @@ def _received(view: View, step: Move, rank: int) -> int:
     if rank not in (mesh := hop.target.mesh):
         return 0
     counts = np.broadcast_to(hop.received, mesh.shape)
-    return int(counts.flat[mesh.ranks.index(rank)]) * view.program.slots[step.reads[0]].dtype.itemsize
+    return round(int(counts.flat[mesh.ranks.index(rank)]) * view.program.slots[step.reads[0]].itemsize)
 
 
 def _ends(heading: str, slots: Mapping[str, int], held: Callable[[int], list[str]]) -> list[str]:

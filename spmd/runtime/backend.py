@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
@@ -33,6 +34,18 @@ class Backend:
     def is_view_of(self, base: Array, x: Array) -> bool:
         return np.may_share_memory(base, x)
 
+    def from_host(self, x: Array) -> Array:
+        return x
+
+    def on_host(self, x: Array) -> Array:
+        """The host waits for it."""
+        return x
+
+    @property
+    def for_any_shape(self) -> Backend:
+        """One that has nothing to prepare for a new shape."""
+        return self
+
     def commands(self, scratch_bytes: int) -> CommandBuffer:
         return CommandBuffer(scratch_bytes)
 
@@ -59,6 +72,9 @@ class Backend:
                 commands.call(reference, *arrays)
 
         return self.tuned(op, attrs, site) or write
+
+    def viewer(self, op: Op, attrs: Attrs, site: Site) -> Callable[..., Any]:
+        return self.tuned(op, attrs, site) or (lambda *given: op.run(given, attrs, site))
 
     def is_batched(self, call: Action) -> bool:
         """Whether it can share one call from Python with its neighbours."""

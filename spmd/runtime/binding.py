@@ -15,6 +15,7 @@ from spmd.runtime.backend import Backend, Calls
 from spmd.runtime.collectives import Blocks, Leg
 from spmd.runtime.commands import IMMEDIATE, Action, CommandBuffer
 from spmd.runtime.communicator import Communicator
+from spmd.runtime.routed import RoutedSteps
 
 # Called after each step, in a loop too, with a slot that it wrote and that slot's blocks.
 Watch = Callable[[Compute | Move, int, Blocks], None]
@@ -61,12 +62,19 @@ class Binder:
         )
         self.backend, self.loose, self.constants = backend, {*loose}, set[int]()
         self._is_quiet, self._compiles_small_ops = is_quiet, False
+        self._routed = RoutedSteps(program, backend, communicator)
         self._changing = {*program.outputs.values(), *_carried(program.steps)}
         # The collectives that are under way at this point of a run: the moves, and a place for what awaits them.
         self._started: list[tuple[list[Move], list[Action]]] = []
 
     def record(self, steps: Sequence[Step]) -> Calls:
-        calls = [call for group in together(steps) for call in self._calls(group)]
+        calls, groups, slots = Calls(), [*together(steps)], self.program.slots
+        own = {slot for x in steps if not isinstance(x, Repeat) for slot in x.writes if slots[slot].is_routed}
+        last = {slot: n for n, group in enumerate(groups if own else ()) for slot in _touched(group) if slot in own}
+        for number, group in enumerate(groups):
+            calls += self._calls(group)
+            if own and (spent := [slot for slot in _touched(group) if last.get(slot) == number]):
+                calls.append((group[-1], partial(self._release, spent)))
         return [*self.backend.batches(calls + self._waits())]
 
     def _waits(self, slots: Collection[int] | None = None, most: int = MOST_STARTED) -> Calls:
@@ -85,6 +93,7 @@ class Binder:
     def _calls(self, group: list[Any]) -> Calls:
         step, self.commands.calls = group[-1], []
         starts = self.communicator.overlaps and isinstance(step, Move) and not (step.hop.is_local or self.watch)
+        starts = starts and not self._is_routed(step)
         reads = None if isinstance(step, Repeat) else [slot for x in group for slot in x.reads]
         calls = self._waits(reads, MOST_STARTED - starts)
         if starts:
@@ -103,7 +112,7 @@ class Binder:
     def record_releasing(self, steps: Sequence[Step], births: Mapping[int, Sequence[Action]]) -> Calls:
         """A loose slot gets its memory from its `births` just before it is written, and is let go once it is read."""
         groups = [*together(steps)]
-        touched = [[slot for x, _ in walk(group) for slot in x.reads + x.writes] for group in groups]
+        touched = [*map(_touched, groups)]
         last = {slot: number for number, slots in enumerate(touched) for slot in slots}
         calls, unborn, kept = Calls(), dict(births), {*self.program.outputs.values()}
         for number, (group, slots) in enumerate(zip(groups, touched)):
@@ -124,12 +133,30 @@ class Binder:
 
     def _show(self, step: Compute | Move, slot: int) -> None:
         assert self.watch
-        self.watch(step, slot, self.blocks(slot))
+        self.watch(step, slot, {rank: self._routed.written_out(x) for rank, x in self.blocks(slot).items()})
+
+    def _is_routed(self, step: Compute | Move) -> bool:
+        return any(self.program.slots[slot].is_routed for slot in step.reads + step.writes)
+
+    def _record_routed(self, step: Compute | Move) -> None:
+        ranks = [rank for rank in self.arrays if any(rank in self.blocks(slot) for slot in step.reads + step.writes)]
+        self.loose.update(slot for slot in step.writes if step.is_view or self.program.slots[slot].is_routed)
+
+        def move(step: Move) -> None:
+            for rank, rows in self._routed.move(step, self.blocks(step.reads[0]), ranks).items():
+                self.arrays[rank][step.writes[0]] = rows
+
+        if isinstance(step, Move):
+            return self.commands.call(move, step)
+        for rank in ranks:
+            self.commands.call(self._routed.compute, step, self._site(step, rank), self.arrays[rank])
 
     def _record(self, group: list[Any]) -> None:
         step = group[0]
         if isinstance(step, Repeat):
             self._repeat(step)
+        elif self._is_routed(step):
+            self._record_routed(step)
         elif step.is_view:
             self._view(step)
         elif isinstance(step, Move):
@@ -223,10 +250,7 @@ class Binder:
 
     def _viewer(self, step: Compute | Move, rank: int) -> Callable[..., Any]:
         if isinstance(step, Compute):
-            site = self._site(step, rank)
-            return self.backend.tuned(step.op, step.attrs, site) or (
-                lambda *given: step.op.run(given, step.attrs, site)
-            )
+            return self.backend.viewer(step.op, step.attrs, self._site(step, rank))
         block = step.hop.target.block(rank)
         if not (pieces := shared_pieces(step.hop.source.block(rank), block) if all(block.shape) else []):
             return lambda x: [self.backend.empty(block.shape, x.dtype)]
@@ -236,6 +260,10 @@ class Binder:
             for comb, size, same in zip(pieces[0].source, block.shape, whole)
         )
         return lambda x: [view(x, selection)]
+
+
+def _touched(steps: Sequence[Step]) -> list[int]:
+    return [slot for x, _ in walk(steps) for slot in x.reads + x.writes]
 
 
 def _carried(steps: Sequence[Step]) -> Iterator[int]:

@@ -31,9 +31,10 @@ class Buffers:
 
 
 def assign_buffers(program: Program, largest: float = math.inf) -> Buffers:
-    """The arena takes the temporaries of up to `largest` bytes."""
+    """The arena takes the temporaries of up to `largest` bytes, but for routed ones, whose sizes change."""
     owners, spans, steps = lifetimes(program)
     pooled = [x for x, (born, end) in spans.items() if born >= 0 and end < steps and program.slots[x].nbytes <= largest]
+    pooled = [x for x in pooled if not program.slots[x].is_routed]
     offsets, size = _pack([(program.slots[slot].nbytes, *spans[slot]) for slot in pooled])
     return Buffers(owners, dict(zip(pooled, offsets)), size)
 

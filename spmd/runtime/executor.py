@@ -33,7 +33,7 @@ class _External(NamedTuple):
 
     rank: int
     slots: list[int]
-    take: Callable[[], Array]
+    take: Callable[[], Any]
     name: str
     result: str
     is_small: bool
@@ -111,7 +111,9 @@ class Executor:
             slot, ends = self.program.slots[owner], (names.get(owner, ""), results.get(owner, ""))
             for rank in (rank for rank in self.ranks if rank in slot.layout.mesh):
                 pool = self.backend.pool(slot.layout.block(rank).shape, slot.dtype, self._keeps and bool(ends[1]))
-                found.append(_External(rank, slots, pool, *ends, slot.nbytes <= SMALL))
+                # The step that makes a routed value gives it its memory.
+                take = type(None) if slot.is_routed else pool
+                found.append(_External(rank, slots, take, *ends, slot.nbytes <= SMALL and not slot.is_routed))
         return found
 
     def run(self, inputs: Mapping[str, Blocks], watch: Watch | None = None) -> dict[str, dict[int, Array]]:

@@ -14,14 +14,14 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from spmd.errors import Error, suggest
 from spmd.frontend.torch.exporting import replace_state
-from spmd.frontend.torch.pretrained import is_pretrained, names_in_model, with_meta_parameters
+from spmd.frontend.torch.pretrained import is_pretrained, names_in_model, stacked_experts, with_meta_parameters
 from spmd.frontend.torch.tensors import as_tensor, numpy_dtype
 from spmd.mesh.block import Block
 from spmd.mesh.dist_attr import DistAttr
 from spmd.torch.ranks import Ranks, placements
 from spmd.train.checkpoints.tensor_files import Stored
 from spmd.train.hub.sources import find_weights
-from spmd.train.hub.weights import left_over, stored_in
+from spmd.train.hub.weights import left_over, renamed, stored_in
 
 REPLACED = "replaced_by_spmd"
 # From the name of a parameter or a buffer, to a block of it.
@@ -66,7 +66,7 @@ def file_reader(model: Any, weights: Any) -> Reader:
     path = find_weights(str(weights))
     stored, tensors = stored_in(path), dict[str, Stored]()
     if is_pretrained(model):
-        stored = {name: stored[key] for key, name in names_in_model(model, stored).items()}
+        stored = renamed(stored, names_in_model(model, stored), stacked_experts(model, stored))
     everything = dict((*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)))
     first = {id(x): name for name, x in (*model.named_parameters(), *model.named_buffers())}
     for name, x in ((name, x) for name, x in everything.items() if name in stored):

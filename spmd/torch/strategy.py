@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from typing import Any
 
 from spmd.errors import Error
 from spmd.frontend.numpy.layers import named
+from spmd.frontend.torch.calls import Call
 from spmd.frontend.torch.modules import ModuleCall
-from spmd.frontend.torch.roles import Roles
+from spmd.frontend.torch.roles import Roles, marked_routed
 from spmd.mesh.process_mesh import ProcessMesh
+from spmd.rules.recorder import Tensor
 from spmd.torch.ranks import nearest
 from spmd.train.model import STREAM, Weight
 from spmd.train.strategies import IN_USE, Parallelism, parallelism
@@ -37,12 +40,21 @@ def apply_strategy(call: ModuleCall, parallel: Parallelism) -> dict[str, Any]:
     layouts: dict[str, Any] = {
         f"inputs.{path}": f"{batch},..." for path, x in call.inputs.items() if x.shape and x.shape[0] == rows[0][0]
     }
-    used = {x.parameter for x in call.exported.calls}
+    used, weights = {x.parameter for x in call.exported.calls}, []
     for name, x in call.parameters.items():
-        weight = Weight(tuple(x.shape), roles.splits.get(name, "..."))
+        weights.append(weight := Weight(tuple(x.shape), roles.splits.get(name, "...")))
         layouts[f"params.{name}"] = nearest(parallel.stored(weight) if x.ndim else parallel.in_use(weight))
         layouts |= {f"{IN_USE}.{name}": parallel.in_use(weight)} if name in used else {}
     streams = {x: number for number, x in enumerate(roles.streams) if rows and x.shape[0] == rows[0][0]}
     call.in_use = lambda name, x: named(x, f"{IN_USE}.{name}", weight=True)
-    call.marked = lambda made, x: named(x, f"{STREAM}.{streams[made]}") if made in streams else x
+    tokens = next((x.shape[0] for x in roles.routed), 0)
+    routed = {x: number for number, x in enumerate(roles.routed) if x.shape[0] == tokens}
+    count = math.gcd(int(rows[0][0]) if rows else 1, tokens)
+
+    def marked(made: Call, x: Tensor) -> Tensor:
+        x = marked_routed(x, roles.routed[made], str(routed[made])) if made in routed else x
+        return named(x, f"{STREAM}.{streams[made]}") if made in streams else x
+
+    call.marked = marked
+    layouts |= parallel.routed_layouts(weights, count, tokens // count)
     return layouts | ({STREAM: f"{batch},{parallel.axes.get('sp', '_')},_"} if streams else {})

@@ -10,7 +10,7 @@ from spmd.errors import Error
 from spmd.graph.ir import Graph, Var
 from spmd.mesh.factors import axes_of
 from spmd.planner.chosen import Chosen
-from spmd.train.strategies import DATA, Parallelism, parallelism
+from spmd.train.strategies import BATCH, DATA, Parallelism, parallelism
 
 
 def named_strategies(auto: Parallelism) -> list[Parallelism]:
@@ -21,7 +21,7 @@ def named_strategies(auto: Parallelism) -> list[Parallelism]:
             parallel = parallelism("+".join(filter(None, names)), auto.mesh, auto.interleave, auto.stage_layers)
             used = frozenset(name for name in parallel.axes if parallel.count(name) > 1)
             # Where strategies of data share an axis, the one that shards most is all that counts.
-            found.setdefault((used - {*DATA}, *map(parallel.count, ("fsdp", "zero")), parallel.count(*DATA)), parallel)
+            found.setdefault((used - {*DATA}, *map(parallel.count, ("fsdp", "zero")), parallel.count(*BATCH)), parallel)
     alike = (parallel for parallel in found.values() if parallel.count("pp") == auto.count("pp"))
     return sorted(alike, key=lambda parallel: "sp" not in parallel.axes)
 
@@ -34,13 +34,13 @@ def peak_without_sp(chosen: Chosen, axis: str) -> int:
     return memory.peak_bytes + sum(x.nbytes for x in cut) * (program.mesh[axis] - 1)
 
 
-def saved_bytes(graph: Graph) -> int:
+def saved_bytes(graph: Graph) -> float:
     """What all ranks together keep for the backward pass, at least, if it computes no more than was traced."""
     bases: dict[Var, Var] = {}
-    sizes: dict[Var, int] = {}
+    sizes: dict[Var, float] = {}
     for node in graph.nodes:
         for var in (var for var in node.inputs if node.backward and var in bases):
-            least = min(math.prod(graph.types[x].shape) * graph.types[x].dtype.itemsize for x in (var, bases[var]))
+            least = min(math.prod(graph.types[x].shape) * graph.types[x].itemsize for x in (var, bases[var]))
             least *= graph.layered[var].rounds if var in graph.layered else 1
             sizes[bases[var]] = max(sizes.get(bases[var], 0), least)
         if not node.backward and (not node.op.view or node.inputs[0] in bases):

@@ -57,6 +57,19 @@ def _llama3(layers: int, hidden: int, inner: int, heads: int) -> dict[str, Any]:
     }
 
 
+def _qwen3_moe(layers: int, hidden: int, inner: int, heads: int) -> dict[str, Any]:
+    return {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "moe_intermediate_size": inner,
+        "num_attention_heads": heads,
+        "head_dim": 128,
+        "max_position_embeddings": 40960,
+        "norm_topk_prob": True,
+    }
+
+
 # As Hugging Face configs. They start from random weights.
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": {"model_type": "gpt2", "n_layer": 2, "n_embd": 64, "n_head": 4, "vocab_size": 256, "n_positions": 64}
@@ -64,6 +77,12 @@ PRESETS: dict[str, dict[str, Any]] = {
     "llama3-8b": _llama3(32, 4096, 14336, 32),
     "llama3-70b": _llama3(80, 8192, 28672, 64),
     "llama3-405b": _llama3(126, 16384, 53248, 128),
+    # What these leave out is as in transformers' defaults.
+    "mixtral-8x7b": {"model_type": "mixtral"},
+    "qwen3-30b-a3b": _qwen3_moe(48, 2048, 768, 32),
+    "qwen3-235b-a22b": _qwen3_moe(94, 4096, 1536, 64),
+    "deepseek-v3": {"model_type": "deepseek_v3", "max_position_embeddings": 163840},
+    "gpt-oss-120b": {"model_type": "gpt_oss"},
 }
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -16,9 +16,10 @@ from spmd.frontend.numpy.layers import Random, named
 from spmd.frontend.numpy.scans import through_layers
 from spmd.frontend.numpy.transforms import dropping, recompute
 from spmd.mesh.block import Array, Shape
+from spmd.mesh.reductions import is_fp8
 from spmd.rules.op import Function
 from spmd.rules.ops.attention import causal_softmax
-from spmd.rules.ops.contraction import einsum
+from spmd.rules.ops.contraction import einsum, quantize
 from spmd.rules.recorder import Tensor
 
 RECOMPUTATIONS = ("none", "selective", "alternate", "full")
@@ -32,6 +33,7 @@ class Style:
 
     recompute: str = "none"
     flash: bool = True
+    _quantized: dict[int, Tensor] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
         if self.recompute not in RECOMPUTATIONS:
@@ -47,6 +49,12 @@ class Style:
     def cheap(self, function: Function) -> Function:
         """A norm or an activation. Flash attention keeps no scores, so there these are what `selective` drops."""
         return dropping(function) if self.recompute == "selective" and self.flash else function
+
+    def operand(self, x: Tensor, weight: Tensor) -> Tensor:
+        """`x` as a product with this weight takes it. Products in 8 bits share one copy."""
+        if is_fp8(weight.dtype) and x.variable not in self._quantized:
+            self._quantized[x.variable] = quantize(x)
+        return self._quantized[x.variable] if is_fp8(weight.dtype) else x
 
     def dropout(self, x: Tensor, rate: float, random: nn.Random) -> Tensor:
         return random.dropout(x, rate) if self.flash else nn.dropout_with_mask(x, rate, random)
@@ -76,6 +84,7 @@ PLAIN = Style()
 STREAM = "stream"
 MAX_LAYERS = 4096
 HEAD = "lm_head.weight"
+Stacks = Mapping[str, list[list[str]]]
 
 
 def layer_end(layer: int) -> str:
@@ -84,12 +93,21 @@ def layer_end(layer: int) -> str:
 
 
 class Weight(NamedTuple):
-    """A parameter. `tensor_parallel` is its layout, with `tp` for that axis. It starts as mean + std * normal."""
+    """A parameter. `tensor_parallel` is its layout along `tp` and `ep`. It starts as mean + std * normal.
+
+    One that `is_linear` is a matrix that only a layer's products read. One that `is_buffer` is never trained.
+    """
 
     shape: Shape
     tensor_parallel: str = "..."
     mean: float = 0.0
     std: float = 0.0
+    is_linear: bool = False
+    is_buffer: bool = False
+
+    @property
+    def experts(self) -> int:
+        return self.shape[0] if self.tensor_parallel.startswith("ep,") else 0
 
 
 class Lacking(Error):
@@ -125,8 +143,8 @@ class Model(Protocol):
     def has_equal_layers(self, shape: Shape, dtype: str, dropout: float) -> bool:
         """Whether one layer's ops serve for all."""
 
-    def names_of(self, keys: Iterable[str]) -> dict[str, str]:
-        """The model's own name for each key of a file of weights."""
+    def names_of(self, keys: Iterable[str]) -> tuple[dict[str, str], Stacks]:
+        """The model's own name for each key of a file of weights, and the keys that its experts are stacked from."""
 
     def fixed(self) -> dict[str, Array]:
         """Arrays that are no parameters, but that such a file may hold."""
@@ -134,6 +152,9 @@ class Model(Protocol):
     def refuse_training(self, is_exported: bool) -> None: ...
 
     def resized(self, layers: int, tied: bool) -> Model: ...
+
+    def sample(self, tied: bool) -> tuple[Model, list[int]]:
+        """A model with one layer of each kind, and for each of this one's layers, its like in that."""
 
     def with_dropouts(self, rates: tuple[float, ...]) -> Model: ...
 
@@ -145,6 +166,11 @@ class Model(Protocol):
     ) -> Tensor:
         """`dropout` is the highest rate. The others keep the proportion to it that they have in `dropouts`."""
 
+    def outputs(
+        self, params: Mapping[str, Tensor], ids: Tensor, random: Random, dropout: float, style: Style
+    ) -> list[Tensor]:
+        """The logits, and what is to be added to the mean loss, if anything is."""
+
 
 class BuiltIn:
     """What a `Model` that is written here need not say for itself."""
@@ -155,13 +181,19 @@ class BuiltIn:
     def has_equal_layers(self, shape: Shape, dtype: str, dropout: float) -> bool:
         return True
 
-    def names_of(self, keys: Iterable[str]) -> dict[str, str]:
-        return {key: key for key in keys}
+    def names_of(self, keys: Iterable[str]) -> tuple[dict[str, str], Stacks]:
+        return {key: key for key in keys}, {}
 
     def fixed(self) -> dict[str, Array]:
         return {}
 
     def refuse_training(self, is_exported: bool) -> None: ...
+
+    def sample(self: Any, tied: bool) -> tuple[Model, list[int]]:
+        return self.resized(1, tied), [0] * self.layers
+
+    def outputs(self: Any, *arguments: Any) -> list[Tensor]:
+        return [self.logits(*arguments)]
 
 
 class Config:

@@ -3,31 +3,34 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from spmd.api.choosing import DEFAULT_TIME_LIMIT, best_of
+from spmd.api.choosing import DEFAULT_TIME_LIMIT, DoesNotFit, best_of, goal_of
 from spmd.api.planning import Plan, plan
 from spmd.errors import Error
 from spmd.frontend.numpy import layers as nn
 from spmd.frontend.numpy.function import ArraySpec, LayerSpec, pure
 from spmd.frontend.numpy.layers import named
 from spmd.frontend.numpy.transforms import value_and_grad
-from spmd.graph.ir import Layers
+from spmd.graph.ir import Layers, first_layer
 from spmd.graph.tree import matching
 from spmd.mesh.block import Array
 from spmd.mesh.reductions import DType, accumulator, dtype_named
 from spmd.rules.ops import optimizer
+from spmd.rules.ops.contraction import quantize
 from spmd.rules.recorder import Tensor
 from spmd.train.accumulation import accumulate, summed
 from spmd.train.baselines import named_strategies, peak_without_sp, saved_bytes
 from spmd.train.model import Model, Style, Weight
 from spmd.train.optimizer import Adam, AdamW, LossScaling, State, global_norm
-from spmd.train.strategies import DATA, GRADIENT, IN_USE, Parallelism
+from spmd.train.strategies import BATCH, GRADIENT, IN_USE, Parallelism
 
 PER_PARAMETER = ("params", *optimizer.PER_PARAMETER)
 Batch = Mapping[str, Tensor]
@@ -60,7 +63,7 @@ class TrainStep:
 
     The batch is cut into `micro_batches` equal parts; 0 leaves their number to `under`. `recompute` and `flash` are
     those of a `Style`. Without `wide_sums`, half-precision gradients are added up as they are. With `keep_grads`
-    the step also returns its gradients.
+    the step also returns its gradients. With `fp8` the layers' products take 8-bit operands, which is only predicted.
     """
 
     model: Model
@@ -75,6 +78,7 @@ class TrainStep:
     recompute: str = "none"
     flash: bool = True
     wide_sums: bool = True
+    fp8: bool = False
     # Set by `under`: whether even one micro-batch is a loop, and the tokens that are added to each sequence.
     is_pipelined: bool = False
     padding: int = 0
@@ -96,7 +100,7 @@ class TrainStep:
         # A search cuts the batch as the strategies of the axes' names would, so that it can be held against them.
         axes = {name: name for name in parallel.mesh.names}
         parallel = replace(parallel, axes=axes) if parallel.auto else parallel
-        stages, replicas, count = parallel.count("pp"), parallel.count(*DATA), self.micro_batches
+        stages, replicas, count = parallel.count("pp"), parallel.count(*BATCH), self.micro_batches
         if not count and stages > 1:
             rows = -(-self.batch // (replicas * stages * MICRO_BATCHES_PER_STAGE))
             count = -(-self.batch // (replicas * rows))
@@ -138,11 +142,19 @@ class TrainStep:
     def _state_of(self, weights: Mapping[str, Weight]) -> State:
         layers = Layers(0, self.model.layers)
         rolled = {name: layers for name in weights if layers.rounds > 1 and f".{layers}." in name}
-        params = {name: LayerSpec(x.shape, self.dtype, rolled.get(name)) for name, x in weights.items()}
-        state = {"params": params, **self.optimizer.init(params), "step": np.int64(0)}
+        dtypes = {False: self.dtype, True: self.master_dtype}
+        params = {name: LayerSpec(x.shape, dtypes[x.is_buffer], rolled.get(name)) for name, x in weights.items()}
+        state = {"params": params, **self.optimizer.init(self._without_buffers(params)), "step": np.int64(0)}
         if not state["first"]:
             raise Error("Every parameter is frozen, so there is nothing to train. Freeze fewer.")
         return state
+
+    @cached_property
+    def _weights(self) -> dict[str, Weight]:
+        return self.model.weights()
+
+    def _without_buffers(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: x for name, x in params.items() if not self._weights[first_layer(name)].is_buffer}
 
     def _planned_weights(self) -> dict[str, Weight]:
         """If all layers are trained alike, one entry stands for a parameter of each, and the layers are a scan."""
@@ -162,21 +174,26 @@ class TrainStep:
 
     def loss_and_grads(self, state: State, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         """The mean loss, and the gradients of it times the loss scale, for the parameters that are not frozen."""
-        trained = {name: state["params"][name] for name in state["first"]}
+        params = dict(state["params"])
+        if self.fp8:
+            params |= {name: quantize(x) for name, x in params.items() if self._weights[first_layer(name)].is_linear}
+        trained = {name: params[name] for name in state["first"]}
         # Counted over all the micro-batches, so that each token weighs the same.
         tokens = np.maximum((batch["labels"] != nn.IGNORED).sum(), 1)
         random = nn.Random(self.seed, state["step"])
 
         def scaled_loss(trained: Batch, params: Batch, part: Batch, tokens: Tensor, scale: Tensor) -> Any:
             style = Style(self.recompute, self.flash)
-            logits = self.model.logits(InUse({**params, **trained}), part["ids"], random, self.dropout, style)
+            logits, *others = self.model.outputs(InUse({**params, **trained}), part["ids"], random, self.dropout, style)
             total = nn.cross_entropy(logits, part["labels"], reduction="sum")
+            for penalty in others:
+                total = total + penalty.astype(total.dtype) * (part["labels"] != nn.IGNORED).sum().astype(total.dtype)
             loss = total / tokens.astype(total.dtype)
             return loss if scale is None else loss * scale, loss
 
         def of_part(part: Batch) -> tuple[Tensor, dict[str, Tensor]]:
             both = value_and_grad(scaled_loss, has_aux=True)
-            (_, loss), grads = both(trained, state["params"], part, tokens, state.get("loss_scale"))
+            (_, loss), grads = both(trained, params, part, tokens, state.get("loss_scale"))
             return loss, {name: named(x, f"{GRADIENT}.{name}") for name, x in grads.items()} if count else grads
 
         if not (count := self.micro_batches * self.is_looped):
@@ -189,8 +206,8 @@ class TrainStep:
         return accumulator(dtype_named(self.dtype))
 
     def updated(self, state: State, grads: Mapping[str, Tensor], norm: Tensor) -> State:
-        params, new = self.optimizer.update(state["params"], grads, state, norm=norm)
-        return new | {"params": params, "step": state["step"] + 1}
+        params, new = self.optimizer.update(self._without_buffers(state["params"]), grads, state, norm=norm)
+        return new | {"params": state["params"] | params, "step": state["step"] + 1}
 
     @pure
     def train_step(self, state: State, batch: Batch) -> dict[str, Any]:
@@ -222,24 +239,38 @@ class TrainStep:
         """Of the parameters and their moments on one rank, at least."""
         itemsize, moments = dtype_named(self.dtype).itemsize, 2 * self.master_dtype.itemsize
         total = 0
-        for name, weight in self.model.resized(1, self.model.tied).weights().items():
+        for weight, count in Counter(self._weights.values()).items():
             own, state = (parallel.stored(weight, is_state).largest_block for is_state in (False, True))
-            each = own * itemsize + state * moments * (not self.optimizer.groups)
-            total += each * (self.model.layers if ".0." in name else 1)
+            total += count * (own * itemsize + state * moments * (not self.optimizer.groups))
         return total / parallel.count("pp")
 
     def _plan(self, parallel: Parallelism, comm: Any, **planning: Any) -> Plan:
-        step = self.under(parallel)
-        state = self._state_of(weights := step._planned_weights())
+        """Under `fsdp`, gradients that do not fit whole until the last micro-batch are scattered after each."""
+        step, goal = self.under(parallel), goal_of(False, planning.get("memory"), planning.get("cluster"), None)
+        cap, weights = goal.memory or goal.cluster.memory, step._planned_weights()
+        if not (cap and step.is_looped and "fsdp" in parallel.axes):
+            return step._planned(parallel, weights, False, comm, planning)
+        trained = Counter(self._weights[name] for name in self.first_state["first"])
+        sums = sum(count * parallel.in_use(weight).largest_block for weight, count in trained.items())
+        if sums * self.master_dtype.itemsize / parallel.count("pp") + self._state_bytes(parallel) < cap:
+            with suppress(DoesNotFit):
+                if (whole := step._planned(parallel, weights, False, comm, planning)).peak_bytes <= cap:
+                    return whole
+        return step._planned(parallel, weights, True, comm, planning)
+
+    def _planned(
+        self, parallel: Parallelism, weights: dict[str, Weight], scatters: bool, comm: Any, planning: Mapping[str, Any]
+    ) -> Plan:
+        state = self._state_of(weights)
         per_parameter = {f"state.{key}": state[key] for key in PER_PARAMETER}
-        sums = state["first"] if step.is_looped else ()
+        sums = state["first"] if self.is_looped else ()
         is_laid_out = self.keep_grads and not parallel.auto
         return plan(
-            step.train_step,
+            self.train_step,
             state,
-            step.batch_specs,
+            self.batch_specs,
             mesh=parallel.mesh,
-            layouts=parallel.layouts(self.model, per_parameter, step.batch_shape[-1], sums, weights),
+            layouts=parallel.layouts(self.model, per_parameter, self.batch_shape, sums, weights, scatters),
             out_layouts={
                 "grads": {name: parallel.stored(weights[name], True) for name in state["first"] if is_laid_out}
             },

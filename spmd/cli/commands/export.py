@@ -34,6 +34,7 @@ def export(
     recompute: options.Recompute = "none",
     dtype: options.PlanDtype = None,
     dropout: options.Dropout = None,
+    freeze: options.Freeze = None,
     fuse: options.Fuse = True,
     auto: options.Auto = False,
     memory: options.Memory = None,

@@ -47,6 +47,7 @@ def plan(
     recompute: options.Recompute = "none",
     dtype: options.PlanDtype = None,
     dropout: options.Dropout = None,
+    freeze: options.Freeze = None,
     fuse: options.Fuse = True,
     auto: options.Auto = False,
     memory: options.Memory = None,
@@ -73,6 +74,7 @@ def plan(
     from spmd.destinations import refuse_clashes, require_writable
     from spmd.report.difference import difference, difference_json
     from spmd.report.summary import as_json
+    from spmd.train.run.recipe import FP8
 
     files = {flag: path for flag, path in {"--save": save, "--html": html, "--trace": trace}.items() if path}
     request = Request.of(values)
@@ -81,6 +83,8 @@ def plan(
         require_writable(path, flag)
     if files:
         refuse_clashes(files, [*request.inputs(), *(second.inputs() if second else ())])
+    if save and dtype == FP8:
+        raise Error("A saved plan can be run, and fp8 is only predicted. Save it with --dtype bfloat16.")
     made = request.plan()
     view = request.shown(made)
     if save and view.sizes:

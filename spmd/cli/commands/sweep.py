@@ -24,6 +24,7 @@ def sweep(
     memory: options.Memory = None,
     dtype: options.PlanDtype = None,
     dropout: options.Dropout = None,
+    freeze: options.Freeze = None,
     mesh: Annotated[str | None, typer.Option(metavar="AXES", help="Sizes to keep, such as tp=8,pp=16.")] = None,
     top: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="How many rows to list.")] = 30,
     html: Annotated[

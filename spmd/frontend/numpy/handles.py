@@ -54,7 +54,8 @@ class Traced(Value):
 
     def __init__(self, tracer: Handles, var: Var) -> None:
         self.tracer, self._var, self._in_doubt = tracer, var, False
-        self._shape, self._dtype = tracer.types[var]
+        self._shape, self._dtype, density = tracer.types[var]
+        self._is_routed = density < 1
         self.is_scalar = not self.shape
 
     def __repr__(self) -> str:

@@ -16,7 +16,7 @@ from spmd.graph.gradients import backpropagate
 from spmd.graph.ir import Var, evaluate
 from spmd.graph.rewrites import rewrite
 from spmd.graph.tree import leaves, map_leaves
-from spmd.mesh.reductions import is_float
+from spmd.mesh.reductions import is_float, is_fp8
 from spmd.rules.op import Function
 from spmd.rules.ops.elementwise import identity
 from spmd.rules.recorder import Tensor
@@ -104,7 +104,7 @@ def _record(tracer: Tracer, function: Function, args: Sequence[Any], argnums: An
     def own_variable(path: str, leaf: Any) -> Traced:
         # The function may also reach the same array another way, which must not add to this gradient.
         value = tracer.lift(leaf)
-        if not is_float(value.dtype):
+        if not is_float(value.dtype) and not is_fp8(value.dtype):
             raise Error(f"Argument {path} is {value.dtype}, which has no gradient. Convert it to floats.")
         # Nor may a pattern take it for a constant, and fold it into an op.
         tracer.constants.discard((own := identity(value)).variable)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from spmd.mesh.reductions import DType, accumulator, is_float
 from spmd.rules.op import Function
 from spmd.rules.ops.activation import erf, exact_gelu, widened
 from spmd.rules.ops.elementwise import cast, detach
+from spmd.rules.ops.indexing import scatter_along_axis
 from spmd.rules.recorder import Tensor
 from spmd.rules.value import TensorType, is_number
 
@@ -236,6 +238,14 @@ def _gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 
 def _scattered(x: Tensor, dim: int, index: Tensor, new: Any, adds: bool) -> Tensor:
+    is_along = x.ndim and all(index.shape[n] == size for n, size in enumerate(x.shape) if n != dim % x.ndim)
+    if is_along and (adds or is_number(new)) and (x.dtype != bool or not adds):
+        # The other dims can then be split.
+        along = partial(scatter_along_axis, axis=dim % x.ndim, size=x.shape[dim])
+        if not adds:
+            return np.where(along(np.ones_like(index, np.int32), index) > 0, tensor(new, x.dtype), x)
+        new = np.full_like(index, new, x.dtype) if is_number(new) else new[tuple(map(slice, index.shape))]
+        return x + along(new, index)
     places: list[Any] = [*np.indices(index.shape, sparse=True)]
     places[dim] = index
     return _with(x, tuple(places), new if is_number(new) else new[tuple(map(slice, index.shape))], adds)

@@ -21,7 +21,7 @@ from spmd.frontend.torch.tensors import tensors_in
 from spmd.graph.tree import map_leaves
 
 FEWEST = 3
-ENTER, REPEAT = "spmd.enter.default", "spmd.repeat.default"
+ENTER, REPEAT = "enter.default", "repeat_layer.default"
 _CONSTANTS = (*PLAIN, type(...), torch.layout, torch.memory_format, enum.Enum)
 
 
@@ -31,7 +31,7 @@ def enter(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return [*map(torch.empty_like, tensors)]
 
 
-@torch.library.custom_op("spmd::repeat", mutates_args=())  # type: ignore[untyped-decorator]
+@torch.library.custom_op("spmd::repeat_layer", mutates_args=())  # type: ignore[untyped-decorator]
 def repeat(
     tensors: list[torch.Tensor], entered: list[torch.Tensor], results: list[torch.Tensor], first: str, path: str
 ) -> list[torch.Tensor]:

@@ -22,6 +22,7 @@ from spmd.errors import Error, Source
 from spmd.frontend.torch.aten import unsupported
 from spmd.frontend.torch.calls import INPUT, Call, described, ordered, rule_for
 from spmd.frontend.torch.equal_layers import ENTER, REPEAT, EqualLayers, NotRepeatable
+from spmd.frontend.torch.experts import routed_experts
 from spmd.frontend.torch.idioms import simplified
 from spmd.frontend.torch.tensors import as_array, numpy_dtype
 from spmd.rules.op import parameters_of
@@ -57,7 +58,7 @@ def export(model: Any, function: Callable[..., list[Any]], inputs: Mapping[str, 
     examples = [
         torch.empty(x.shape, dtype=x.dtype, device=device, requires_grad=x.requires_grad) for x in inputs.values()
     ]
-    with _plain_state(model, device):
+    with _plain_state(model, device), routed_experts(model):
         distinct: list[int] = []
         while len(distinct) < MOST_KINDS and (layers := EqualLayers(model, distinct)).layers:
             # The plain export that follows tells what is wrong, if anything is.
@@ -119,7 +120,7 @@ def _program(module: Any, examples: Sequence[Any]) -> Any:
 
 
 def _name(op: Any) -> str:
-    return "getitem" if op is operator.getitem else str(op).removeprefix("aten.")
+    return "getitem" if op is operator.getitem else str(op).removeprefix("aten.").removeprefix("spmd.")
 
 
 @cache

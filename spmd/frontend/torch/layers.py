@@ -15,7 +15,7 @@ from spmd.frontend.torch.aten import ATEN, aten, tensor, unsupported
 from spmd.mesh.reductions import accumulator, is_float
 from spmd.rules.ops.activation import widened
 from spmd.rules.ops.attention import rotate
-from spmd.rules.ops.contraction import einsum
+from spmd.rules.ops.contraction import as_operands, einsum
 from spmd.rules.ops.creation import arange
 from spmd.rules.ops.elementwise import cast, detach
 from spmd.rules.ops.indexing import scatter_sum
@@ -35,7 +35,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, out: TensorType) 
     if weight.ndim != 2:
         raise unsupported("a linear layer whose weight is no matrix")
     rows = "abcdefghij"[: x.ndim - 1]
-    y = einsum(cast(x, out.dtype), cast(weight, out.dtype), equation=f"{rows}k,nk->{rows}n")
+    y = einsum(*as_operands(x, weight, out.dtype), equation=f"{rows}k,nk->{rows}n")
     return y if bias is None else y + cast(bias, out.dtype)
 
 

@@ -96,7 +96,7 @@ class ModuleCall:
         )
         self.inputs = {path: spec_of(x) for path, x in inputs.items()}
         self._results = dict(zip(tracked, self.exported.outputs))
-        self.outputs = {name: ArraySpec(*call.type) for name, call in self._results.items()}
+        self.outputs = {name: ArraySpec(call.shape, call.dtype) for name, call in self._results.items()}
         self.differentiable = [name for name, is_tracked in tracked.items() if is_tracked]
         # Beside a loss, the other outputs are most often only looked at.
         has_loss = any(not x.shape and x.dtype.kind not in "biu" for x in self.outputs.values())

@@ -23,6 +23,29 @@ def is_pretrained(model: Any) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
 
 
+def stacked_experts(model: Any, keys: Iterable[str]) -> dict[str, list[list[str]]]:
+    """The tensors that transformers stacks from a file's matrices, one for each expert, and then joins row to row."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+    def is_plain(x: Any) -> bool:
+        steps = [(type(step).__name__, getattr(step, "dim", None)) for step in x.operations]
+        return len(x.target_patterns) == 1 and steps in (
+            [("MergeModulelist", 0)],
+            [("MergeModulelist", 0), ("Concatenate", 1)],
+        )
+
+    mapping, known = get_model_conversion_mapping(model), dict.fromkeys(model.state_dict(), True)
+    renamings = [x for x in mapping if isinstance(x, WeightRenaming)]
+    converters = [x for x in mapping if isinstance(x, WeightConverter) and is_plain(x)]
+    patterns, found = {x: own.source_patterns for own in converters for x in own.source_patterns}, dict[str, Any]()
+    for key in sorted(keys, key=dot_natural_key):
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, known)
+        if pattern:
+            found.setdefault(name, {x: [] for x in patterns[pattern]})[pattern].append(key)
+    return {name: [*parts.values()] for name, parts in found.items()}
+
+
 def names_in_model(model: Any, keys: Iterable[str]) -> dict[str, str]:
     """For each key of a file, the name that transformers loads it under. It must not have to convert the tensor."""
     from transformers.conversion_mapping import get_model_conversion_mapping

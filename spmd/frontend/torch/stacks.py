@@ -14,6 +14,7 @@ class Stack(NamedTuple):
     """`streams` has the value that enters the first of the `layers`, and the one that leaves each.
 
     `path` is that of their list in the module. Where there is no such chain, it is empty and all is one layer.
+    What is `aside` makes the outputs after the first, and may read values inside the layers.
     """
 
     path: str
@@ -21,13 +22,20 @@ class Stack(NamedTuple):
     layers: list[list[Call]]
     after: list[Call]
     streams: list[Call]
+    aside: Sequence[Call] = ()
 
     def prefix(self, layer: object) -> str:
         return f"{self.path}.{layer}."
 
     @property
     def has_equal_layers(self) -> bool:
-        return bool(self.path) and len({self._text(number) for number in range(len(self.layers))}) == 1
+        return bool(self.path) and not self.aside and not any(self.kinds)
+
+    @property
+    def kinds(self) -> list[int]:
+        """For each layer, the first that is equal to it."""
+        first = dict[str, int]()
+        return [first.setdefault(self._text(number), number) for number in range(len(self.layers))]
 
     def _text(self, layer: int) -> str:
         names: dict[Call, object] = {
@@ -45,10 +53,11 @@ def stack_of(exported: Exported) -> Stack:
     fixed = set[Call]()
     for call in exported.calls:
         fixed.update([call] if not (call.parameter or call.is_random) and fixed.issuperset(call.operands) else ())
-    calls = [call for call in exported.calls if call.op != INPUT]
+    own = fixed.union(ordered(exported.outputs[:1]))
+    calls = [call for call in exported.calls if call.op != INPUT and call in own]
     paths = Counter(place[0] for call in calls if call not in fixed and (place := _place(call.module)))
     chain = _chain(calls, fixed, paths.most_common(1)[0][0]) if paths else None
-    return chain or _as_one_layer(calls, fixed)
+    return (chain or _as_one_layer(calls, fixed))._replace(aside=[x for x in exported.calls if x not in own])
 
 
 def inside_layers(exported: Exported) -> dict[Call, bool]:

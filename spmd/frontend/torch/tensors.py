@@ -11,9 +11,11 @@ import torch
 from spmd.errors import Error
 from spmd.graph.tree import leaves
 from spmd.mesh.block import Array
-from spmd.mesh.reductions import DType, dtype_named
+from spmd.mesh.reductions import FP8, DType, dtype_named
 
 GOLDEN = 0x61C8864680B583EB
+# PyTorch does not know NumPy's extra dtypes.
+AS_BITS = {"bfloat16": "int16", FP8: "int8"}
 
 
 @cache
@@ -35,14 +37,14 @@ def tensors_in(tree: Any, path: str = "") -> dict[str, Any]:
 def as_array(x: Any) -> Array:
     if x.device.type != "cpu":
         raise Error(f"spmd needs the values of a tensor that is on the device {x.device}. Put it on the CPU.")
-    if x.dtype == torch.bfloat16:
-        return x.detach().view(torch.int16).numpy().view(numpy_dtype(x.dtype))
+    if (name := str(x.dtype).removeprefix("torch.")) in AS_BITS:
+        return x.detach().view(getattr(torch, AS_BITS[name])).numpy().view(dtype_named(name))
     return x.numpy(force=True)
 
 
 def as_tensor(x: Array) -> Any:
-    if x.dtype.name == "bfloat16":
-        return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16)
+    if x.dtype.name in AS_BITS:
+        return torch.from_numpy(x.view(AS_BITS[x.dtype.name])).view(torch_dtype(x.dtype))
     return torch.from_numpy(x)
 
 

@@ -20,6 +20,7 @@ from spmd.planner.program import Compute, Move, Program, Repeat
 Turn = tuple[bool, int]
 # Besides what it saves, a pass holds about this many of its largest temporaries at once.
 TEMPORARIES = 3
+UNSENDABLE = 1 << 32
 
 
 class Body:
@@ -109,13 +110,17 @@ class Body:
         places, changes = sorted({*forward.values()}), np.zeros(len(forward) + 1, np.int64)
         for slot, last in reach.items():
             if last > (first := self.made[slot][1]):
-                changes[bisect.bisect_right(places, first)] += 1
-                changes[bisect.bisect_right(places, last)] -= 1
+                changes[bisect.bisect_right(places, first)] += (weight := self._weight(slot))
+                changes[bisect.bisect_right(places, last)] -= weight
         crossing = changes.cumsum().tolist()
         weighted = sorted({place for index, place in forward.items() if self._parameters(self.steps[index])})
         edges = itertools.pairwise(bisect.bisect_right(places, place) for place in weighted)
         narrowest = (min(reversed(range(*gap)), key=crossing.__getitem__) for gap in edges)
-        return [(crossing[index], places[index]) for index in narrowest]
+        return [(crossing[index], places[index]) for index in narrowest if crossing[index] < UNSENDABLE]
+
+    def _weight(self, slot: int) -> int:
+        """Statistics, such as those of a balancing loss, may cross anywhere."""
+        return UNSENDABLE if (x := self.program.slots[slot]).is_routed else int(len(x.layout.shape) > 1)
 
     def cuts(self, chunks: int) -> list[int]:
         """The places at which blocks begin: the narrowest gaps, and wider ones only if those are too few."""

@@ -184,7 +184,7 @@ class _Placement:
         elif mesh == self.mesh:
             hops = [send(layout, target, self.axis)]
         else:
-            hops = transfer(layout, mesh, self.axis, value.dtype.itemsize, self.old.cluster)
+            hops = transfer(layout, mesh, self.axis, value.itemsize, self.old.cluster)
         why = f"{value.name} is on {self._name(layout.mesh)}, and {self._name(mesh)} needs it"
         backward, is_sent = sender in self.passes[len(self.passes) // 2 :], False
         for hop in hops:

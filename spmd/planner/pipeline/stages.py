@@ -65,7 +65,7 @@ def relocated_hop(hop: Hop, mesh: ProcessMesh) -> Hop:
 
 
 @lru_cache(maxsize=1 << 12)
-def transfer(layout: DistAttr, mesh: ProcessMesh, axis: str, itemsize: int, cluster: Cluster) -> Hops:
+def transfer(layout: DistAttr, mesh: ProcessMesh, axis: str, itemsize: float, cluster: Cluster) -> Hops:
     """Where it is quicker, the replicas within a node each send a part, and the receivers gather the parts."""
     own, target = layout.mesh, relocated(layout, mesh)
     ways: list[Hops] = [(send(layout, target, axis),)]

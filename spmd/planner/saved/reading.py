@@ -162,10 +162,10 @@ class _Reader:
 
     def results(self, entries: list[tuple[str, int]], borrowed: set[int]) -> dict[str, int]:
         """Each owns its memory, so that a later call cannot change it."""
-        outputs, taken = {}, borrowed | self.builder.views
+        outputs, taken = {}, {*borrowed}
         for name, value in entries:
             slot = self._plain(self.slots[value])
-            outputs[name] = self.builder.copy_of(slot) if slot in taken else slot
+            outputs[name] = self.builder.as_result(slot, taken)
             taken.add(slot)
         return outputs
 
@@ -203,9 +203,11 @@ class _Reader:
         op = self._op(entry, taken, made)
         attrs = freeze(op.with_defaults({name: decode(value) for name, value in entry.get("attrs", {}).items()}))
         call = self.calls.setdefault(new := Call(op, taken, attrs), new)
-        if call.results != made:
+        if [kind[:2] for kind in call.results] != [kind[:2] for kind in made]:
             given, stated = (", ".join(map(str, kinds)) for kinds in (call.results, made))
             raise Error(f"{op} gives {given}, but gave {stated} when the plan was saved. Plan again.")
+        for slot, var, kind in zip(writes, outputs, call.results):
+            self.builder.slots[slot], self.types[var] = self.builder.slots[slot]._replace(density=kind.density), kind
         before, after = (tuple(self.builder.slots[slot].layout for slot in side) for side in (reads, writes))
         if not is_legal(call, strategy := Strategy(before, after)):
             raise Error(
@@ -255,7 +257,7 @@ class _Reader:
 
     def _moved(self, slot: int, target: DistAttr, origin: tuple[str, Source | None, bool]) -> int:
         start = self.builder.slots[slot]
-        for hop in plan_reshard(start.layout, target, start.dtype.itemsize, self.builder.cluster).hops:
+        for hop in plan_reshard(start.layout, target, start.itemsize, self.builder.cluster).hops:
             before, slot = slot, self.builder.slot(start._replace(layout=hop.target))
             self.builder.emit(Move(hop, (before,), (slot,), *origin))
         return slot

@@ -129,7 +129,7 @@ def _moving(mesh: ProcessMesh, old: Axes, new: Axes) -> tuple[int, bool]:
     return _mask(mesh, old[kept:]), len(old) > kept < len(new)
 
 
-def hop_bounds(layouts: Sequence[DistAttr], itemsize: int, cluster: Cluster) -> Array:
+def hop_bounds(layouts: Sequence[DistAttr], itemsize: float, cluster: Cluster) -> Array:
     """For layouts of one shape on one mesh: a bound on the seconds of one hop from each to each, if there is one."""
     mesh, count, device = layouts[0].mesh, len(layouts), cluster.device
     costs = _collective_costs(mesh, cluster)

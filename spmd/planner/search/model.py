@@ -113,7 +113,7 @@ class Model:
         if seed:
             self._options = {i: tuple(dict.fromkeys((*x, seed.strategies[i]))) for i, x in self._options.items()}
         self.tables = self._tables(offered)
-        self._bucketed: dict[tuple[Shape, int], Reshards] = {}
+        self._bucketed: dict[tuple[Shape, float], Reshards] = {}
         self._prices: dict[tuple[Call, int], Strategies] = {}
         self._ports: dict[tuple[tuple[Strategy, ...], tuple[TensorType, ...], bool], list[PortLayouts]] = {}
         self.variables = [self._variable(group) for group in folding.members]
@@ -137,7 +137,7 @@ class Model:
     def table_for(self, link: Link) -> Reshards:
         """What travels in a bucket is priced, in a table of its own, without latency."""
         tensor = self.problem.graph.types[link.var]
-        table = self.tables[key := (tensor.shape, tensor.dtype.itemsize)]
+        table = self.tables[key := (tensor.shape, tensor.itemsize)]
         if not (self.network.can_wait(link) and fits_a_bucket(*key)):
             return table
         if key not in self._bucketed:
@@ -151,11 +151,11 @@ class Model:
         members = [self.problem.choices[alias] for alias in aliases]
         return next((choice for choice in members if choice.fixed), members[0])
 
-    def _tables(self, offered: Options) -> dict[tuple[Shape, int], Reshards]:
-        found: dict[tuple[Shape, int], dict[DistAttr, None]] = {}
+    def _tables(self, offered: Options) -> dict[tuple[Shape, float], Reshards]:
+        found: dict[tuple[Shape, float], dict[DistAttr, None]] = {}
         for call, options in dict.fromkeys((self.problem.choices[i].call, x) for i, x in self._options.items()):
             for kind, layouts in zip(call.types + call.results, zip(*(x.inputs + x.outputs for x in options))):
-                found.setdefault((kind.shape, kind.dtype.itemsize), {}).update(dict.fromkeys(layouts))
+                found.setdefault((kind.shape, kind.itemsize), {}).update(dict.fromkeys(layouts))
         return {key: Reshards(offered.waypoints(layouts), key[1], self.cluster) for key, layouts in found.items()}
 
     def _variable(self, members: list[int]) -> Variable:
@@ -168,7 +168,7 @@ class Model:
                 self._ports[key] = [self._port(*pair, optional) for pair in zip(key[1], columns)]
             return Variable(len(members), self._ports[key], options, self._runs(index, options))
         tensor = self.problem.graph.types[var]
-        table = self.tables[tensor.shape, tensor.dtype.itemsize]
+        table = self.tables[tensor.shape, tensor.itemsize]
         plain = [number for number, layout in enumerate(table.layouts) if not layout.has_halo]
         nothing, last = [table.absent] * len(plain), [table.absent] * optional
         ports = {0: plain}
@@ -177,7 +177,7 @@ class Model:
         return Variable(len(members), [PortLayouts(table, np.array(layouts + last)) for layouts in ports.values()])
 
     def _port(self, kind: TensorType, layouts: tuple[DistAttr, ...], optional: bool) -> PortLayouts:
-        table = self.tables[kind.shape, kind.dtype.itemsize]
+        table = self.tables[kind.shape, kind.itemsize]
         return PortLayouts(table, np.array([*map(table.index.__getitem__, layouts), *[table.absent] * optional]))
 
     def _runs(self, index: int, options: tuple[Strategy, ...]) -> list[tuple[Strategies, int]]:

@@ -260,7 +260,7 @@ def recomputable(problem: Problem, roles: list[int]) -> set[Var]:
     found: set[Var] = set()
     checkpoints: set[int] = set()
     chains: dict[Var, int] = {}
-    waiting: dict[Var, tuple[int, int]] = {}
+    waiting: dict[Var, tuple[int, float]] = {}
     for index, choice in enumerate(choices[:last]):
         if (node := choice.node) is None or node.backward:
             continue
@@ -271,7 +271,7 @@ def recomputable(problem: Problem, roles: list[int]) -> set[Var]:
         for var in choice.writes:
             ahead = [i for i, _ in problem.readers[var] if i < last and not choices[i].node.backward]  # type: ignore[union-attr]
             if ahead:
-                waiting[var] = max(ahead), math.prod(types[var].shape) * types[var].dtype.itemsize
+                waiting[var] = max(ahead), math.prod(types[var].shape) * types[var].itemsize
             if len(set(ahead)) > 1 and not node.op.view:
                 forks.add(var)
         chain = max((chains.get(var, 0) for var in choice.reads), default=0) + (not node.op.view)

@@ -26,7 +26,7 @@ TIE_BREAK = 1e-14
 class Reshards:
     """`seconds[source, target]` is a lower bound until it is settled. The last index, `absent`, is no value at all."""
 
-    def __init__(self, layouts: Iterable[DistAttr], itemsize: int, cluster: Cluster) -> None:
+    def __init__(self, layouts: Iterable[DistAttr], itemsize: float, cluster: Cluster) -> None:
         self.layouts, self.itemsize, self.cluster = list(layouts), itemsize, cluster
         self.index = {layout: number for number, layout in enumerate(self.layouts)}
         self.absent = count = len(self.layouts)
@@ -109,7 +109,7 @@ class Strategies:
         def bound(x: Strategy) -> float:
             if not x.staged:
                 return op_seconds(call, x.flops, x.bytes or work(call, x.inputs + x.outputs)[1], cluster)
-            touched = max(layout.largest_block * t.dtype.itemsize for layout, t in zip(x.outputs, call.results))
+            touched = max(layout.largest_block * t.itemsize for layout, t in zip(x.outputs, call.results))
             return fastest * cluster.device.seconds(max(touched, inner / x.outputs[0].mesh.size))
 
         self.bounds = np.array([bound(option) for option in options])

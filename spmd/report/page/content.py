@@ -35,7 +35,7 @@ def content(view: View) -> dict[str, Any]:
     heading, argument_rows, notes = arguments(view, with_state=True)
     names, linked = aliases(view, origins), [(program.inputs[path], cells) for path, cells in argument_rows.items()]
     slots = (
-        (text(x.name), text(view.type_text(i)), layouts(x.layout), x.dtype.itemsize, [*map(text, origins.of_slot(i))])
+        (text(x.name), text(view.type_text(i)), layouts(x.layout), x.itemsize, [*map(text, origins.of_slot(i))])
         for i, x in enumerate(program.slots)
     )
     return {

@@ -18,6 +18,10 @@ from spmd.runtime.cpu.registry import tuned_writer
 
 
 class CpuBackend(Backend):
+    @property
+    def for_any_shape(self) -> Backend:
+        return Backend()
+
     def commands(self, scratch_bytes: int) -> CommandBuffer:
         return CpuCommands(scratch_bytes)
 

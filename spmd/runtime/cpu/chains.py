@@ -82,7 +82,8 @@ class _Run:
         return _space(self.slots, one) == _space(self.slots, other)
 
     def _is_elementwise(self, step: Compute) -> bool:
-        result = self.slots[step.writes[0]]
+        if (result := self.slots[step.writes[0]]).is_routed:
+            return False
         if result.layout.largest_block <= SMALL_BLOCK or (step.is_view and step.reads[0] not in self.elements):
             return False
         if not isinstance(form := _element(self.slots, step), np.ufunc):

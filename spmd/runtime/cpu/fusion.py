@@ -63,9 +63,7 @@ def _fused(
         return numbers[slot] if slot in numbers and not numbers[slot].ndim else None
 
     def kind(slot: int) -> TensorType:
-        return (Gradient if slot in gradients else TensorType)(
-            program.slots[slot].layout.shape, program.slots[slot].dtype
-        )
+        return (Gradient if slot in gradients else TensorType)(*program.slots[slot].type)
 
     # Early, so that a gradient is added while its operands are fresh, and they are freed at once.
     matcher = Matcher(nodes, wanted, kind, number, early=True)

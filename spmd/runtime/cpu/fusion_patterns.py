@@ -11,6 +11,7 @@ from typing import Any
 from spmd.graph.patterns import pattern
 from spmd.mesh.reductions import accumulator, is_float
 from spmd.rules.ops.contraction import einsum, terms_of
+from spmd.rules.ops.experts import grouped_grad_add
 from spmd.rules.ops.gemm import gemm_bias, gemm_bias_activation, linear_grad_add
 from spmd.rules.ops.indexing import scatter_add
 from spmd.rules.ops.reduction import add_squares
@@ -112,6 +113,10 @@ def _turned_product(equation: str, axes: tuple[int, ...]) -> Fused:
     return einsum, ["x", "y"], {"equation": f"{operands}->{''.join(result[axis] for axis in axes)}"}
 
 
+GROUPED = """
+    grad = grouped_outer(x, y)
+    total + (grad | astype(grad))
+"""
 SCATTERED = """
     rows = scatter_sum(updates, index, axis=0)
     total + rows
@@ -130,6 +135,9 @@ FUSIONS = (
     pattern(BIASED + "    biased", _is_gemm, name="gemm_epilogue")(_plain),
     pattern(ACCUMULATED + "    new_total, new_bias_total", _is_weight_grad, name="linear_grad_add")(_grad_add),
     pattern(ACCUMULATED + "    new_total", _is_weight_grad, name="linear_grad_add")(_grad_add),
+    pattern(GROUPED, lambda total, grad: total.shape == grad.shape, name="linear_grad_add")(
+        lambda: (grouped_grad_add, ["total", "x", "y"], {})
+    ),
     pattern("transpose(einsum(x, y, equation=equation), axes=axes)", name="turned_product")(_turned_product),
     pattern(SCATTERED, lambda total, rows: total == rows and isinstance(rows, Gradient), name="scatter_add")(
         lambda: (scatter_add, ["total", "updates", "index"], {})

@@ -59,7 +59,13 @@ class DeviceArray:
         return DeviceArray(self.tensor[index], self.dtype)
 
     def __setitem__(self, index: Any, value: DeviceArray) -> None:
-        self.tensor[index].copy_(value.tensor)
+        self.tensor[index] = value.tensor
+
+    def __add__(self, other: DeviceArray) -> DeviceArray:
+        return DeviceArray(self.tensor + other.tensor, self.dtype)
+
+    def astype(self, dtype: DType, copy: bool = True) -> DeviceArray:
+        return DeviceArray(self.tensor.to(held_as(dtype), copy=copy), dtype)
 
     def view(self, dtype: DType) -> DeviceArray:
         return DeviceArray(self.tensor.view(held_as(dtype)), dtype)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import spmd.runtime.torch.kernels  # noqa: F401  (registers them)
+from spmd.errors import Error
 from spmd.mesh.block import Shape
 from spmd.mesh.reductions import DType
 from spmd.planner.program import Compute, Move, Program
@@ -40,6 +41,14 @@ class TorchBackend(Backend):
 
     def pool(self, shape: Shape, dtype: DType, keeps: bool) -> Callable[[], Any]:
         return lambda: self.empty(shape, dtype)
+
+    def from_host(self, x: Any) -> Any:
+        return DeviceArray.of(x, self.device)
+
+    def on_host(self, x: Any) -> Any:
+        if self.device.type == "meta":
+            raise Error("The experts' rows are counted in each run, and the meta device has no values. Use a real one.")
+        return x.on_host()
 
     def is_view_of(self, base: Any, x: Any) -> bool:
         return base.tensor.untyped_storage() is x.tensor.untyped_storage()

@@ -59,6 +59,21 @@ class Stored(NamedTuple):
             raise Error(f"{self.path} changed while it was being read ({error}). Try again.") from None
 
 
+class Joined(NamedTuple):
+    """A tensor whose `parts`, each with its block of the whole, are stored apart, as experts' matrices are."""
+
+    shape: Shape
+    dtype: str
+    parts: tuple[tuple[Stored, Block], ...]
+
+    def copy_into(self, out: Array, target: Block, source: Block) -> None:
+        for part, block in self.parts:
+            part._replace(shape=block.shape).copy_into(out, target, block)
+
+    def equals(self, other: object) -> bool:
+        return self == other
+
+
 def contents(path: Path) -> dict[str, Stored]:
     safetensors = hub_library("safetensors")
     if path.exists() and not path.is_file():
@@ -82,7 +97,7 @@ def write_tensors(path: Path, types: Mapping[str, TensorType], arrays: Iterable[
     """Writes each array as it comes, where the library would want them all at once. Returns the file's CRC-32."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
-    for name, (shape, dtype) in types.items():
+    for name, (shape, dtype, _) in types.items():
         start, end = end, end + math.prod(shape) * dtype.itemsize
         header[name] = {"dtype": CODES[dtype.name], "shape": shape, "data_offsets": (start, end)}
     text = json.dumps(header, separators=(",", ":")).encode()

@@ -75,7 +75,7 @@ def find_model(name: str, with_weights: bool) -> ModelSource:
         return _from_config(PRESETS[name], name)
     path = Path(os.path.expanduser(name))
     if os.path.isfile(path):
-        source = _from_config(read_json(path), name)
+        source = _from_config(_config_in(path, with_weights), name)
         return _with_tokenizer(source, path.parent) if os.path.lexists(path.with_name(TOKENIZER)) else source
     return _from_folder(_Folder(name), with_weights)
 
@@ -165,7 +165,7 @@ def find_weights(name: str) -> Path:
 
 
 def _from_folder(folder: _Folder, with_weights: bool) -> ModelSource:
-    source = _from_config(read_json(config := folder.needed(CONFIG)), str(config))
+    source = _from_config(_config_in(config := folder.needed(CONFIG), with_weights), str(config))
     if not with_weights:
         return source
     source = replace(
@@ -177,6 +177,11 @@ def _from_folder(folder: _Folder, with_weights: bool) -> ModelSource:
     for file in COMPANIONS:
         folder.has(file, is_usual=file == SETTINGS)
     return _with_tokenizer(source, folder.path)
+
+
+def _config_in(path: Path, with_weights: bool) -> dict[str, Any]:
+    """How the weights are stored does not bear on a plan."""
+    return {key: x for key, x in read_json(path).items() if with_weights or key != "quantization_config"}
 
 
 def _with_tokenizer(source: ModelSource, folder: Path) -> ModelSource:

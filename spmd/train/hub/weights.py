@@ -6,19 +6,20 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from spmd.errors import Error, suggest
-from spmd.mesh.block import Array, Block
+from spmd.mesh.block import Array, Block, Range
 from spmd.mesh.reductions import DType
 from spmd.rules.op import Site, freeze
 from spmd.rules.ops.random import random_normal
 from spmd.runtime.commands import IMMEDIATE
 from spmd.runtime.cpu.backend import CPU
-from spmd.train.checkpoints.tensor_files import Stored, contents
+from spmd.train.checkpoints.tensor_files import Joined, Stored, contents
 from spmd.train.hub.sources import WEIGHTS_INDEX, shards
-from spmd.train.model import HEAD, Model
+from spmd.train.model import HEAD, Model, Stacks
 
 Reader = Callable[[str, Block], Array]
 
@@ -54,9 +55,27 @@ def stored_in(path: Path) -> dict[str, Stored]:
     return {key: x for file in files for key, x in contents(file).items()}
 
 
+def renamed(stored: Mapping[str, Stored], names: Mapping[str, str], stacks: Stacks) -> dict[str, Any]:
+    """By the model's own `names`. Each of the `stacks` has, for each part of its matrices, the keys of all experts."""
+    taken = {key for parts in stacks.values() for keys in parts for key in keys}
+    found: dict[str, Any] = {name: stored[key] for key, name in names.items() if key not in taken}
+    for name, parts in stacks.items():
+        first, *others = (stored[key] for keys in parts for key in keys)
+        if len({*map(len, parts)}) > 1 or len(first.shape) != 2 or any(x[2:] != first[2:] for x in others):
+            raise Error(f"{first.path} has experts for {name} that are missing or unlike. Save the model again.")
+        (rows, columns), count = first.shape, len(parts[0])
+        shape, whole = (count, len(parts) * rows, columns), (Range(columns, 0, columns),)
+        blocks = (
+            (stored[key], Block(((Range(count, expert, expert + 1),), (Range(shape[1], at, at + rows),), whole)))
+            for at, keys in zip(range(0, shape[1], rows), parts)
+            for expert, key in enumerate(keys)
+        )
+        found[name] = Joined(shape, first.dtype, (*blocks,))
+    return found
+
+
 def _by_own_names(model: Model, path: Path) -> dict[str, Stored]:
-    stored = stored_in(path)
-    return {name: stored[key] for key, name in model.names_of(stored).items()}
+    return renamed(stored := stored_in(path), *model.names_of(stored))
 
 
 def _find(stored: Mapping[str, Stored], name: str) -> Stored | None:

@@ -12,6 +12,7 @@ from spmd.errors import Error
 from spmd.frontend.numpy import layers as nn
 from spmd.frontend.numpy.layers import named
 from spmd.graph.ir import Layers
+from spmd.rules.ops.contraction import matmul
 from spmd.rules.recorder import Tensor
 from spmd.train.model import HEAD, MAX_LAYERS, PLAIN, STREAM, BuiltIn, Config, Style, Weight, layer_end
 
@@ -79,13 +80,13 @@ class GPT2(BuiltIn):
 
         def column(name: str, width: int, split: str) -> dict[str, Weight]:
             return {
-                f"{name}.weight": Weight((h, width), f"_,{split}", std=self.std),
+                f"{name}.weight": Weight((h, width), f"_,{split}", std=self.std, is_linear=True),
                 f"{name}.bias": Weight((width,), split),
             }
 
         def row(name: str, width: int, split: str) -> dict[str, Weight]:
             return {
-                f"{name}.weight": Weight((width, h), f"{split},_", std=residual_std),
+                f"{name}.weight": Weight((width, h), f"{split},_", std=residual_std, is_linear=True),
                 f"{name}.bias": Weight((h,)),
             }
 
@@ -106,7 +107,7 @@ class GPT2(BuiltIn):
             return nn.layer_norm(x, params[f"{name}.weight"], params[f"{name}.bias"], self.eps)
 
         def linear(x: Tensor, name: str) -> Tensor:
-            return x @ params[f"{name}.weight"] + params[f"{name}.bias"]
+            return matmul(style.operand(x, weight := params[f"{name}.weight"]), weight) + params[f"{name}.bias"]
 
         def added(x: Tensor, branch: Tensor) -> Tensor:
             return x + style.dropout(branch, residual, random)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +18,8 @@ from spmd.frontend.numpy.function import ArraySpec
 from spmd.frontend.numpy.layers import Random, named
 from spmd.frontend.torch.calls import INPUT, Call, Values, replayed
 from spmd.frontend.torch.exporting import Exported
-from spmd.frontend.torch.pretrained import names_in_model
-from spmd.frontend.torch.roles import NORMS, Roles
+from spmd.frontend.torch.pretrained import names_in_model, stacked_experts
+from spmd.frontend.torch.roles import LINEAR, NORMS, Roles, marked_routed
 from spmd.frontend.torch.stacks import Stack, stack_of
 from spmd.frontend.torch.tensors import as_array
 from spmd.graph.ir import Layers
@@ -26,7 +27,7 @@ from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.block import Array, Shape
 from spmd.rules.ops.elementwise import cast
 from spmd.rules.recorder import Tensor
-from spmd.train.model import HEADS, MAX_LAYERS, PLAIN, STREAM, Config, Style, Weight, layer_end
+from spmd.train.model import HEADS, MAX_LAYERS, PLAIN, STREAM, Config, Stacks, Style, Weight, layer_end
 from spmd.train.models import transformers as hf
 
 # These say how a model was saved or is to generate, not what it computes.
@@ -42,7 +43,7 @@ class _Anatomy(NamedTuple):
 
     weights: dict[str, Weight]
     path: str
-    layers: int
+    kinds: list[int]
     heads: int
     kv_heads: int
     built: hf.Built
@@ -50,7 +51,7 @@ class _Anatomy(NamedTuple):
 
 @dataclass(frozen=True)
 class Imported:
-    """`config` has its entries as JSON, but for the dropout rates. `cut` is a number of layers other than its own."""
+    """`config` has its entries as JSON, but for the dropout rates. It may have `kept` only some of its layers."""
 
     config: tuple[str, ...]
     rates: tuple[str, ...]
@@ -61,7 +62,7 @@ class Imported:
     task: str
     # The token that ends a text, as transformers fills it in.
     end: int | None
-    cut: int | None = None
+    kept: tuple[int, ...] = ()
 
     @staticmethod
     def from_config(given: Config) -> Imported:
@@ -114,16 +115,16 @@ class Imported:
     def _features(self) -> dict[str, Shape]:
         return _features(self._text(), self.task)
 
-    def _exported(self, ids: Any, dtype: str, dropout: float) -> tuple[Exported, Stack, list[Call], hf.Built]:
+    def _exported(self, ids: Any, dtype: str, dropout: float) -> tuple[Exported, Stack, Roles, hf.Built]:
         features, text = self._features, self._text(dropout)
         shapes = {name: (x.shape[-2], *features.get(name, x.shape[-1:])) for name, x in _by_name(ids).items()}
-        exported = hf.exported(text, dtype, (*((n, x, n not in features) for n, x in shapes.items()),), bool(dropout))
-        if exported.written:
+        key = text, dtype, (*((n, x, n not in features) for n, x in shapes.items()),), bool(dropout)
+        if (exported := hf.exported(*key)).written:
             raise Error(f"The model writes to its buffer {min(exported.written)}. Use spmd.torch.parallelize for it.")
-        stack, roles, built = stack_of(exported), Roles(exported.calls), hf.built(text, dtype)
-        if (key := self._text()) not in _ANATOMIES:
-            _ANATOMIES[key] = _anatomy(exported, stack, roles, built)
-        return exported, stack, roles.streams, built
+        stack, roles, built = *_structure(*key), hf.built(text, dtype)
+        if self._text() not in _ANATOMIES:
+            _ANATOMIES[self._text()] = _anatomy(exported, stack, roles, built)
+        return exported, stack, roles, built
 
     @property
     def _anatomy(self) -> _Anatomy:
@@ -134,7 +135,11 @@ class Imported:
 
     @property
     def layers(self) -> int:
-        return self.cut or self._anatomy.layers
+        return len(self._numbers)
+
+    @property
+    def _numbers(self) -> Sequence[int]:
+        return self.kept or range(len(self._anatomy.kinds))
 
     @property
     def heads(self) -> int:
@@ -149,7 +154,11 @@ class Imported:
 
     def resized(self, layers: int, tied: bool) -> Imported:
         """It has the first of its layers."""
-        return replace(self, tied=tied, cut=layers if layers < self._anatomy.layers else None)
+        return replace(self, tied=tied, kept=(*self._numbers[:layers],) if layers < self.layers else self.kept)
+
+    def sample(self, tied: bool) -> tuple[Imported, list[int]]:
+        kinds = [self._anatomy.kinds[number] for number in self._numbers]
+        return replace(self, tied=tied, kept=(kept := (*sorted({*kinds}),))), [*map(kept.index, kinds)]
 
     def with_dropouts(self, rates: tuple[float, ...]) -> Imported:
         if any(rates) and not self.rates:
@@ -157,16 +166,21 @@ class Imported:
         return replace(self, dropouts=rates)
 
     def weights(self) -> dict[str, Weight]:
-        weights, path, count, *_ = self._anatomy
-        gone = tuple(f"{path}.{layer}." for layer in range(self.layers, count))
+        weights, path, kinds, *_ = self._anatomy
+        gone = tuple(f"{path}.{layer}." for layer in {*range(len(kinds))}.difference(self._numbers))
         return {name: x for name, x in weights.items() if not name.startswith(gone)}
 
     def logits(
         self, params: Mapping[str, Tensor], ids: Any, random: Random, dropout: float, style: Style = PLAIN
     ) -> Any:
+        return self.outputs(params, ids, random, dropout, style)[0]
+
+    def outputs(
+        self, params: Mapping[str, Tensor], ids: Any, random: Random, dropout: float, style: Style
+    ) -> list[Any]:
         given, features = _by_name(ids), self._features
         dtype = params[next(iter(params))].dtype.name
-        exported, stack, streams, built = self._exported(ids, dtype, dropout)
+        exported, stack, roles, built = self._exported(ids, dtype, dropout)
         # In a scan, the first layer's calls stand for all.
         first = current = stack.prefix(0)
 
@@ -177,25 +191,36 @@ class Imported:
                 return x.reshape(len(x), *features[name]) if name in features else cast(x, np.int64)
             return params[name.replace(first, current)] if side == "params" else as_array(built.model.get_buffer(name))
 
-        values = Values(read)
+        # A sample of the layers has no balancing loss, which spans them all.
+        values, streams, aside = Values(read), {*roles.streams}, [] if self.kept else [*stack.aside]
 
         def run(calls: Iterable[Call], layer: object = None) -> None:
             for number, call in enumerate(calls):
-                own = partial(replayed, call, values, random, f"{call.module}.".replace(first, current)[:-1])
+                operands: Any = values
+                if call.name in LINEAR and call.args[1].parameter:
+                    x, weight = call.args[:2]
+                    operands = ChainMap({weight: (w := values[weight]), x: style.operand(values[x], w)}, values)
+                own = partial(replayed, call, operands, random, f"{call.module}.".replace(first, current)[:-1])
                 if call.name == "attention":
                     values[call.args[0]] = named(values[call.args[0]], f"{HEADS}.{layer}.{number}.queries", weight=True)
                     values[call] = named(own(), f"{HEADS}.{layer}.{number}.mixed")
                 else:
                     values[call] = (style.cheap(own) if call.name in CHEAP and layer is not None else own)()
+                if call in roles.routed:
+                    values[call] = marked_routed(values[call], roles.routed[call], f"{layer}.{number}")
                 if call in streams and call not in stack.streams and layer is not None:
                     values[call] = named(values[call], f"{STREAM}.{layer}.{number}")
 
         def block(x: Tensor, layer: int | Layers) -> Tensor:
-            index = 0 if isinstance(layer, Layers) else layer
+            index = 0 if isinstance(layer, Layers) else self._numbers[layer]
             nonlocal current
             current = stack.prefix(layer if isinstance(layer, Layers) else 0)
             values[stack.streams[index]] = _shaped(x, stack.streams[index].shape)
             run(stack.layers[index], layer)
+            # At once, so that only running sums pass from stage to stage.
+            while ready := [x for x in aside if all(y in values or y.op == INPUT for y in x.operands)]:
+                run(ready)
+                aside[:] = [x for x in aside if x not in values]
             current = first
             return _as_stream(values[stack.streams[index + 1]])
 
@@ -203,10 +228,12 @@ class Imported:
         x = style.layers(self.layers, block, named(_as_stream(values[stack.streams[0]]), layer_end(-1)), random)
         values[stack.streams[-1]] = _shaped(x, stack.streams[-1].shape)
         run(stack.after)
-        return _as_stream(values[exported.outputs[0]])
+        run(aside)
+        logits, *penalties = exported.outputs[: 1 if self.kept else None]
+        return [_as_stream(values[logits]), *(values[x] for x in penalties)]
 
-    def names_of(self, keys: Iterable[str]) -> dict[str, str]:
-        return names_in_model(self._anatomy.built.model, keys)
+    def names_of(self, keys: Iterable[str]) -> tuple[dict[str, str], Stacks]:
+        return names_in_model(model := self._anatomy.built.model, keys), stacked_experts(model, keys)
 
     def fixed(self) -> dict[str, Array]:
         """The buffers that a file of weights may hold, with the values that the config gives them."""
@@ -225,15 +252,22 @@ class Imported:
 _ANATOMIES: dict[str, _Anatomy] = {}
 
 
+@lru_cache(maxsize=hf.KEPT_EXPORTS)
+def _structure(*key: Any) -> tuple[Stack, Roles]:
+    return stack_of(exported := hf.exported(*key)), Roles(exported.calls)
+
+
 def _anatomy(exported: Exported, stack: Stack, roles: Roles, built: hf.Built) -> _Anatomy:
+    linear = {name for name in roles.linear_weights if name.startswith(f"{stack.path}.")}
+    frozen = {name for name, x in built.model.named_parameters() if not x.requires_grad}
     weights = {
-        name: Weight(call.shape, roles.splits.get(name, "..."), *built.starts[name])
+        name: Weight(call.shape, roles.splits.get(name, "..."), *built.starts[name], name in linear, name in frozen)
         for call in exported.calls
         if call.op == INPUT and (name := call.parameter)
     }
     counts = {(x.args[0].shape[2], x.args[1].shape[2]) for x in exported.calls if x.name == "attention"}
     heads, keys = counts.pop() if len(counts) == 1 else (0, 0)
-    return _Anatomy(weights, stack.path, len(stack.layers), heads, keys if keys > 1 else heads, built)
+    return _Anatomy(weights, stack.path, stack.kinds, heads, keys if keys > 1 else heads, built)
 
 
 @cache

@@ -127,7 +127,7 @@ class Llama(BuiltIn):
         table, norm = Weight((self.vocab, h), "tp,_", std=self.std), Weight((h,), mean=1)
         block = {"input_layernorm.weight": norm, "post_attention_layernorm.weight": norm}
         for name, (outs, ins, out_split, in_split) in projections.items():
-            block[f"{name}.weight"] = Weight((outs, ins), f"{out_split},{in_split}", std=self.std)
+            block[f"{name}.weight"] = Weight((outs, ins), f"{out_split},{in_split}", std=self.std, is_linear=True)
             if name in self.biased:
                 block[f"{name}.bias"] = Weight((outs,), out_split)
         blocks = {f"model.layers.{layer}.{name}": x for layer in range(self.layers) for name, x in block.items()}
@@ -143,7 +143,7 @@ class Llama(BuiltIn):
             return nn.rms_norm(x, params[f"{name}.weight"], self.eps)
 
         def linear(x: Tensor, at: str, name: str) -> Tensor:
-            y = einsum(x, params[f"{at}.{name}.weight"], equation="bsk,nk->bsn")
+            y = einsum(style.operand(x, weight := params[f"{at}.{name}.weight"]), weight, equation="bsk,nk->bsn")
             return y + params[f"{at}.{name}.bias"] if name in self.biased else y
 
         def block(x: Tensor, layer: int | Layers) -> Tensor:

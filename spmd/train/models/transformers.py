@@ -27,10 +27,14 @@ TEXT_TO_TEXT, SPEECH_TO_TEXT = "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ"
 CODE = ("auto_map", "attn_implementation", "experts_implementation", "custom_pipelines")
 # Of a model that does not say which it takes.
 IMAGE_SIZE = 224
+KEPT_EXPORTS = 32
 
 
 class Built(NamedTuple):
-    """`starts` has the mean and the deviation that each parameter is drawn with, or NaNs if it is not drawn."""
+    """`starts` has the mean and the deviation that each parameter is drawn with, or NaNs if it is not drawn.
+
+    A buffer that is saved with the weights and starts as one number, such as a router's bias, is a frozen parameter.
+    """
 
     model: Any
     task: str
@@ -117,7 +121,18 @@ def built(text: str, dtype: str) -> Built:
     finally:
         torch.set_default_dtype(previous)
     noted = {name: starts.found.get(id(x), (x, (math.nan, math.nan)))[1] for name, x in model.named_parameters()}
-    return Built(model, task, noted)
+    return Built(model, task, noted | _freeze_buffers(model))
+
+
+def _freeze_buffers(model: Any) -> dict[str, tuple[float, float]]:
+    starts, saved = {}, model.state_dict().keys()
+    for name, x in [*model.named_buffers()]:
+        path, _, own = name.rpartition(".")
+        is_written = getattr(module := model.get_submodule(path), "track_running_stats", False)
+        if name in saved and not is_written and x.is_floating_point() and len(x.unique()) == 1:
+            starts[name] = float(x.unique()), 0.0
+            setattr(module, own, torch.nn.Parameter(x.to("meta"), requires_grad=False))
+    return starts
 
 
 def features_of(config: Any, task: str) -> dict[str, Shape]:
@@ -130,16 +145,24 @@ def features_of(config: Any, task: str) -> dict[str, Shape]:
     return {}
 
 
-@lru_cache(maxsize=32)
+def _outputs(model: Any, returned: Any) -> list[Any]:
+    if not torch.is_tensor(penalty := returned.get("aux_loss")):
+        return [returned.logits]
+    if not hasattr(model, "router_aux_loss_coef"):
+        raise Error("The weight of this model's balancing loss is unknown. Use spmd.torch.parallelize for it.")
+    return [returned.logits, model.router_aux_loss_coef * penalty]
+
+
+@lru_cache(maxsize=KEPT_EXPORTS)
 def exported(text: str, dtype: str, inputs: tuple[tuple[str, Shape, bool], ...], is_training: bool) -> Exported:
-    """Each input has a name, a shape, and whether it is tokens. The one output is the logits."""
+    """Each input has a name, a shape, and whether it is tokens. The outputs are the logits, and any balancing loss."""
 
     def made() -> Exported:
         model = built(text, dtype).model.train(is_training)
         kinds = {True: torch.int64, False: getattr(torch, dtype)}
         tree = {name: torch.empty(shape, dtype=kinds[is_tokens], device="meta") for name, shape, is_tokens in inputs}
         with torch.enable_grad():
-            return ModuleCall(model, lambda **given: model(**given, return_dict=True).logits, tree).exported
+            return ModuleCall(model, lambda **given: _outputs(model, model(**given, return_dict=True)), tree).exported
 
     # It may be asked for in the middle of a trace, which must see nothing of it.
     observer = sys.getprofile()

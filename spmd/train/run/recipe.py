@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -14,16 +14,27 @@ from spmd.train.step import TrainStep
 
 DEFAULT_SEQ = 128
 DTYPES = ("float32", "float64", "bfloat16", "float16")
+FP8 = "fp8"
 # With another value of one of these, the saved state or the place in the data would mean something else.
 FIXED = ("batch", "seq", "seed", "dtype", "freeze", "no_decay")
 
 
 def train_step(
-    model: Model, batch: int, seq: int | None, dtype: str, dropout: float | None = None, **settings: Any
+    model: Model,
+    batch: int,
+    seq: int | None,
+    dtype: str,
+    dropout: float | None = None,
+    freeze: Sequence[str] = (),
+    **settings: Any,
 ) -> TrainStep:
     """`dropout` takes the place of all the config's rates."""
-    if dtype not in DTYPES:
-        raise Error(f"Cannot train in {dtype!r}. {suggest(dtype, DTYPES)}")
+    if dtype not in (*DTYPES, FP8):
+        raise Error(f"Cannot train in {dtype!r}. {suggest(dtype, (*DTYPES, FP8))}")
+    if dtype == FP8:
+        dtype, settings = "bfloat16", settings | {"fp8": True}
+    if freeze:
+        settings["optimizer"] = AdamW(lr=1e-4, clip=1.0, groups={glob: {"frozen": True} for glob in freeze})
     if dropout is not None:
         model = model.with_dropouts((dropout,) * len(model.dropouts))
     seq = seq or min(DEFAULT_SEQ, model.max_seq)
@@ -37,6 +48,8 @@ class Recipe(Settings):
         return Schedule(self.lr, self.warmup, self.decay_steps, self.final_lr)
 
     def step(self, model: Model, keep_grads: bool = False) -> TrainStep:
+        if self.dtype == FP8:
+            raise Error("fp8 is only predicted, by spmd plan and spmd sweep. Train with --dtype bfloat16.")
         if self.final_lr and not self.decay_steps:
             raise Error("--final-lr is where the cosine decay ends. Give --decay-steps too.")
         groups: dict[str, dict[str, Any]] = {glob: {"weight_decay": 0.0} for glob in self.no_decay}

@@ -143,9 +143,7 @@ class Samples:
             {key: x for key, x in state.items() if key in ("params", "step", "loss_scale")},
             step.batch_specs,
             mesh=parallel.mesh,
-            layouts=parallel.layouts(
-                step.model, {"state.params": state["params"]}, step.batch_shape[-1], state["params"]
-            ),
+            layouts=parallel.layouts(step.model, {"state.params": state["params"]}, step.batch_shape, state["params"]),
             cluster=self.question.cluster,  # type: ignore[arg-type]
             fuse=False,
         )._lowered
@@ -190,7 +188,7 @@ class Samples:
         def update(state: State, grads: Batch) -> State:
             return step.updated(state, grads, global_norm(grads))
 
-        layouts = parallel.layouts(step.model, {f"state.{key}": state[key] for key in PER_PARAMETER}, step.seq)
+        layouts = parallel.layouts(step.model, {f"state.{key}": state[key] for key in PER_PARAMETER}, step.batch_shape)
         layouts = {path: x for path, x in layouts.items() if path.startswith("state.")}
         for name, weight in weights.items():
             used = parallel.in_use(weight)

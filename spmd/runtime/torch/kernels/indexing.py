@@ -123,6 +123,13 @@ def _set_slice(x: Any, new: Any, *, region: window.Region, at: Site, out: Any) -
     return out
 
 
+@kernel(window.unslice)
+def _unslice(new: Any, *, region: window.Region, at: Site, out: Any) -> Any:
+    slices, flipped = _ascending(out.zero_(), window.local_index(region, at.outputs[0], at.inputs[0]))
+    out[slices] = new.flip(flipped) if flipped else new
+    return out
+
+
 @kernel(window.concatenate)
 def _concatenate(*xs: Any, axis: int, size: int, drop: int, out: Any) -> Any:
     if sum(x.shape[axis] for x in xs) == out.shape[axis]:

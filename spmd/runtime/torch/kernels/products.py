@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from spmd.rules.ops import gemm
-from spmd.rules.ops.contraction import einsum, matmul, terms_of
+from spmd.rules.ops.contraction import einsum, matmul, quantize, terms_of
 from spmd.runtime.torch.registry import KERNELS, kernel, rows_of
 
 
@@ -48,6 +48,9 @@ def _einsum(x: Any, y: Any, *, equation: str, out: Any) -> Any:
     place = out.view(len(x), x.shape[1], y.shape[2])
     torch.mm(x[0], y[0], out=place[0]) if len(x) == 1 else torch.bmm(x, y, out=place)
     return out
+
+
+kernel(quantize)(lambda x: x.to(torch.float8_e4m3fn))
 
 
 @kernel(matmul)

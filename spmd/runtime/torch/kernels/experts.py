@@ -1,0 +1,36 @@
+"""The experts' ops on tensors that are written out. On routed rows, the products run for one expert at a time."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from spmd.rules.ops import experts as ops
+from spmd.runtime.torch.registry import kernel
+
+
+@kernel(ops.dispatch)
+def _dispatch(x: Any, chosen: Any) -> Any:
+    return torch.where(chosen[..., None], x if x.ndim > 2 else x[:, None], 0)
+
+
+@kernel(ops.combine, widens=True)
+def _combine(routed: Any, chosen: Any, *, summed: bool) -> Any:
+    rows = torch.where(chosen[..., None], routed, 0)
+    return rows.sum(1) if summed else rows
+
+
+@kernel(ops.grouped_matmul)
+def _grouped_matmul(x: Any, w: Any, *, transposed: bool) -> Any:
+    return (x.transpose(0, 1) @ (w.mT if transposed else w)).transpose(0, 1)
+
+
+@kernel(ops.grouped_outer)
+def _grouped_outer(x: Any, y: Any) -> Any:
+    return x.permute(1, 2, 0) @ y.transpose(0, 1)
+
+
+@kernel(ops.grouped_grad_add)
+def _grouped_grad_add(total: Any, x: Any, y: Any) -> Any:
+    return total + _grouped_outer(x, y)
