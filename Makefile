@@ -52,8 +52,18 @@ $(PEERS)/%/installed:
 	$(@D)/bin/pip install --quiet msgspec $(NEEDS_$*)
 	touch $@
 
-test-peers: .venv/torch-installed $(PEERS)/jax/installed $(PEERS)/paddle/installed
-	SPMD_PEERS=$(PEERS) $(BIN)/pytest -q -rP tests/peers/test_peers.py
+# The trainers only load configs, so their GPU kernels are left out. Megatron-LM has no wheel before Python 3.12.
+NEEDS_trainers := torch==2.13.0 triton grain==0.2.18 'datasets<4.8' renderers==0.1.12 spmd_types==0.3.1 \
+	attn-gym==0.0.17 torch_remat==0.2.2 torch_checkpointing==0.1.1 tokenizers tensorboard einops pillow
+
+$(PEERS)/trainers/complete: $(PEERS)/trainers/installed
+	$(@D)/bin/pip install --quiet --no-deps torchtitan==0.4.0
+	$(@D)/bin/pip install --quiet --no-deps --python-version 3.12 --ignore-requires-python \
+		--target $(@D)/megatron megatron-core==0.21.0
+	touch $@
+
+test-peers: .venv/torch-installed $(PEERS)/jax/installed $(PEERS)/paddle/installed $(PEERS)/trainers/complete
+	SPMD_PEERS=$(PEERS) $(BIN)/pytest -q -rP tests/peers/test_peers.py tests/peers/test_trainers.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .
