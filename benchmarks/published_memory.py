@@ -23,7 +23,7 @@ def main():
     options, errors = parser.parse_args(), []
     for run in read_runs(options.path, options.only):
         for name, changes in CASES.items() if "figure_1_gib" in run else ():
-            stages = memories_of(planned(run | changes)._lowered.program)
+            stages = memories_of(planned(run | changes)[0]._lowered.program)
             ours, theirs = max(x.held["activations"].max() for x in stages) / 2**30, run["figure_1_gib"][name]
             errors.append(float(ours / theirs - 1))
             print(f"{run['id']:24} {name:36} {theirs:7.2f} GiB  predicted {ours:7.2f}  {errors[-1]:+.1%}", flush=True)

@@ -1,67 +1,112 @@
 """Predicts published training runs. Each is traced, planned and simulated whole, as `spmd plan` would.
 
-python benchmarks/published_runs.py PATH [--only GLOB] [--fit]
+python benchmarks/published_runs.py PATH [--only GLOB]
 
-The last line is JSON. Its errors are fractions, over the groups whose layouts and times are fully known.
-`--fit` also prints the shares of the A100's peaks that fit those groups best, for mesh/profiles.py.
+The last line is JSON, and its errors are fractions. If the runs have a `set`, it has the mean error of each. Those of
+`other_software` are predicted after `spmd calibrate --from-run` on the first of their group and GPU.
 """
 
 import argparse
-import dataclasses
 import fnmatch
 import json
+import math
 import statistics
 from pathlib import Path
 
-import numpy as np
-
 import spmd
-from spmd.mesh import profiles as presets
-from spmd.sim.timeline import timeline_of
+from spmd.mesh.presets import PRESETS
+from spmd.sim.calibration import fit_to_run, seconds_on
+from spmd.train.model import RECOMPUTATIONS, Config
 from spmd.train.models.gpt2 import GPT2
 from spmd.train.models.llama import Llama
 from spmd.train.step import TrainStep
 from spmd.train.strategies import parallelism
+from spmd.train.sweep.layouts import NARROWEST_EXPERT
 from spmd.train.sweep.samples import model_flops
 
 # Megatron-LM of 2021 and 2022: float16, dropout with stored masks, and attention that writes out its scores.
-SCORED = ("korthikanti2022", "narayanan2021")
+EARLY = ("korthikanti2022", "narayanan2021")
 # In 2021 it added up and reduced gradients in float16, and not yet within the matrix products.
 UNFUSED = ("narayanan2021",)
-SHARDINGS = {"replicated": "dp", "fsdp_no_reshard_after_forward": "zero"}
-# The selective kinds of torchtitan compute every other layer again, or every other matrix product.
-RECOMPUTATIONS = {None: "none", "none": "none", "selective": "selective", "full": "full"}
-FITTED, NUDGE = ("matmul", "memory", "nvlink"), 1.05
+# NVIDIA's recipes for its benchmarks turn the float32 sums of gradients off.
+HALF_SUMS = ("dgxc_2504", "nemo_docs", "megatron_bridge")
+SHARDINGS = {"replicated": "dp", "fsdp": "fsdp", "hsdp": "hsdp"}
+# Any other kind is one of torchtitan's, which compute every other layer again, or every other matrix product.
+KINDS = {"none": "none", "selective": "selective", "norm_act": "selective", "full": "full", "on": "full"}
+# transformers' names for the sizes.
+SIZES = {
+    "layers": "num_hidden_layers", "hidden": "hidden_size", "heads": "num_attention_heads", "ffn": "intermediate_size",
+    "kv_heads": "num_key_value_heads", "vocab": "vocab_size", "seq": "max_position_embeddings", "head_dim": "head_dim",
+    "top_k": "num_experts_per_tok", "expert_ffn": "moe_intermediate_size", "experts": "num_local_experts",
+    "dense_layers": "first_k_dense_replace", "qk_head_dim": "qk_nope_head_dim", "qk_rope_dim": "qk_rope_head_dim",
+    "q_lora_rank": "q_lora_rank", "kv_lora_rank": "kv_lora_rank", "v_head_dim": "v_head_dim",
+}  # fmt: skip
 
 
 def model_of(run):
     x = run["model"]
-    if x["mlp"] == "two_matrix":
+    if "experts" not in x and x["mlp"] != "two_matrix":
+        frequencies = (1.0,) * (x.get("head_dim", x["hidden"] // x["heads"]) // 2)
+        return Llama(x["layers"], x["hidden"], x["heads"], x["kv_heads"], x["ffn"], x["vocab"], x["seq"], frequencies)
+    if "experts" not in x and x["kv_heads"] == x["heads"]:
         return GPT2(x["layers"], x["hidden"], x["heads"], x["ffn"], x["vocab"], x["seq"])
-    frequencies = (1.0,) * (x["hidden"] // x["heads"] // 2)
-    return Llama(x["layers"], x["hidden"], x["heads"], x["kv_heads"], x["ffn"], x["vocab"], x["seq"], frequencies)
+    from spmd.train.models.imported import Imported
+
+    config = {SIZES[key]: size for key, size in (x | x.get("mla", {})).items() if key in SIZES and size is not None}
+    if "experts" not in x:
+        config |= {"model_type": "nemotron"}
+    elif "mla" in x or "shared_expert_ffn" in x:
+        config |= {"model_type": "deepseek_v3" if "mla" in x else "glm4_moe", "n_group": 1, "topk_group": 1}
+        config |= {"n_routed_experts": x["experts"], "num_key_value_heads": x["kv_heads"] or x["heads"]}
+        config |= {"n_shared_experts": x.get("shared_expert_ffn", 0) // x["expert_ffn"]}
+    else:
+        config |= {"model_type": "mixtral" if x["ffn"] == x["expert_ffn"] else "qwen3_moe"}
+    return Imported.from_config(Config(config, run["id"]))
+
+
+def parallelism_of(run, model):
+    """As in Megatron, the experts lie on neighbouring ranks. Where the source is silent, a chunk has one layer."""
+    sizes, experts = {axis: run[axis] for axis in ("pp", "dp", "cp", "tp")}, run.get("ep") or 1
+    names = [SHARDINGS.get(run["dp_mode"], "zero" if "set" in run or run["dp_mode"] else "fsdp"), "tp"]
+    names += ["sp"] * (run["sequence_parallel"] is not False)
+    is_wide = run["model"].get("expert_ffn", 0) >= NARROWEST_EXPERT * run["tp"]
+    for axis in ("cp",) if (run["expert_tp"] > 1 if run.get("expert_tp") else is_wide) else ("tp", "cp"):
+        if sizes[axis] > 1 and experts % sizes[axis] == 0:
+            names, experts = [*names, f"ep:{axis}"], experts // sizes[axis]
+    inner = {"ep": math.gcd(experts, run["dp"])} if experts > 1 else {}
+    inner = ({"fsdp": run["fsdp_shards"] // inner.get("ep", 1)} if run["dp_mode"] == "hsdp" else {}) | inner
+    mesh = {"pp": run["pp"], "dp": run["dp"] // math.prod(inner.values()), **inner, "cp": run["cp"], "tp": run["tp"]}
+    interleave = 1 if run["pp"] == 1 else run["interleave"] or (model.layers + 2) // run["pp"]
+    each, rest = divmod(model.layers, chunks := run["pp"] * interleave)
+    layers = [each] * chunks if run["pp"] > 1 and not rest else None
+    return parallelism("+".join(names), spmd.ProcessMesh(**mesh), interleave, layers)
 
 
 def planned(run):
-    """Where the source is silent: one sequence in a micro-batch, one layer in a chunk, and sequence parallelism."""
-    model, is_megatron, stages = model_of(run), run["group"] in SCORED, run["pp"]
-    step = TrainStep(
-        model,
-        run["global_batch"],
-        run["model"]["seq"],
-        dtype="float16" if is_megatron else "bfloat16",
-        dropout=0.1 * is_megatron,
-        micro_batches=max(run["global_batch"] // run["dp"] // (run["micro_batch"] or 1), 1),
-        recompute=RECOMPUTATIONS.get(run["recompute"], "alternate"),
-        flash=not is_megatron,
-        wide_sums=run["group"] not in UNFUSED,
-    )
-    interleave = 1 if stages == 1 else run["interleave"] or (model.layers + 2) // stages
-    each, rest = divmod(model.layers, chunks := stages * interleave)
-    strategy = SHARDINGS.get(run["dp_mode"], "fsdp") + "+tp" + "+sp" * (run["sequence_parallel"] is not False)
-    mesh = spmd.ProcessMesh(**{axis: run[axis] for axis in ("pp", "dp", "cp", "tp")})
-    parallel = parallelism(strategy, mesh, interleave, [each] * chunks if stages > 1 and not rest else None)
-    return step.plan(parallel, cluster=run["gpu"].partition("_")[0], fuse=run["group"] not in UNFUSED)
+    """Where the source is silent: one sequence in a micro-batch, and the least recomputation that fits."""
+    model, is_early = model_of(run), run["group"] in EARLY
+    is_open = run["recompute"] is None and "set" in run
+    for recompute in RECOMPUTATIONS if is_open else [KINDS.get(run["recompute"] or "none", "alternate")]:
+        step = TrainStep(
+            model,
+            run["global_batch"],
+            run["model"]["seq"],
+            dtype="float16" if is_early else "bfloat16",
+            dropout=run.get("dropout", 0.1 * is_early),
+            micro_batches=max(run["global_batch"] // run["dp"] // (run["micro_batch"] or 1), 1),
+            recompute=recompute,
+            flash=not is_early,
+            wide_sums=run["group"] not in (*UNFUSED, *HALF_SUMS),
+            fp8="set" in run and "fp8" in (run["precision"] or "fp8"),
+        )
+        plan = step.plan(parallelism_of(run, model), cluster=cluster_of(run), fuse=run["group"] not in UNFUSED)
+        if plan.peak_bytes <= cluster_of(run).memory:
+            break
+    return plan, recompute
+
+
+def cluster_of(run):
+    return PRESETS[run["gpu"].partition("_")[0]].for_job(run["gpus"])
 
 
 def seconds_of(run):
@@ -70,16 +115,6 @@ def seconds_of(run):
         return seconds
     flops = model_flops(model_of(run), run["global_batch"], run["model"]["seq"])
     return flops / run["gpus"] / run["measured"]["tflops_per_gpu"] / 1e12
-
-
-def slopes(plan):
-    """By how much of itself the step grows, when the time that each fitted rate stands for doubles."""
-    program, shares = plan._lowered.program, presets.A100_SHARES
-    slower = (shares._replace(**{name: getattr(shares, name) / NUDGE}) for name in FITTED)
-    clusters = (presets.node_of_eight("a100", presets.A100_PEAKS, x, 19.5e12) for x in slower)
-    return [
-        (timeline_of(dataclasses.replace(program, cluster=x)).seconds / plan.step_s - 1) / (NUDGE - 1) for x in clusters
-    ]
 
 
 def summary(errors):
@@ -99,21 +134,33 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", type=Path)
     parser.add_argument("--only", default="*", metavar="GLOB")
-    parser.add_argument("--fit", action="store_true")
-    options, groups, rows = parser.parse_args(), {}, []
-    for run in read_runs(options.path, options.only):
-        plan, real = planned(run), seconds_of(run)
-        groups.setdefault(run["group"], []).append(error := plan.step_s / real - 1)
-        times = f"published {real:7.2f} s  predicted {plan.step_s:7.2f} s  {error:+6.1%}"
-        print(f"{run['id']:28} {times}  {plan.peak_bytes / 2**30:5.1f} GiB", flush=True)
-        if options.fit and run["group"] in SCORED:
-            rows.append([*((1 + error) * np.array(slopes(plan))), -error])
-    if rows:
-        changes = np.linalg.lstsq(np.array(rows)[:, :-1], np.array(rows)[:, -1])[0]
-        for name, change in zip(FITTED, changes):
-            print(f"The best {name} share is {getattr(presets.A100_SHARES, name) / (1 + change):.3f}.")
-    scored = [error for name in SCORED for error in groups.get(name, ())]
-    print(json.dumps(summary(scored) | {"groups": {name: summary(errors) for name, errors in groups.items()}}))
+    options, errors, calibrated = parser.parse_args(), {}, {}
+    runs, counts = (
+        read_runs(options.path, options.only),
+        dict.fromkeys(("answered", "said_not_to_fit", "recomputed"), 0),
+    )
+    for run in runs:
+        try:
+            (plan, recompute), real, cluster = planned(run), seconds_of(run), cluster_of(run)
+            program, key = plan._shown.program, (run["group"], run["gpu"])
+            if is_first := run.get("set") == "other_software" and key not in calibrated:
+                calibrated[key] = fit_to_run(program, real, cluster)
+        except spmd.Error as error:
+            print(f"{run['id']:32} {error.message}")
+            continue
+        seconds = seconds_on(program, calibrated[key] if run.get("set") == "other_software" else cluster)
+        errors.setdefault(run.get("set", run["group"]), []).extend([] if is_first else [seconds / real - 1])
+        counts["answered"] += 1
+        counts["said_not_to_fit"] += plan.peak_bytes > cluster.memory
+        counts["recomputed"] += run["recompute"] is None and recompute != "none"
+        outcome = "calibrates" if is_first else f"predicted {seconds:6.2f} s {seconds / real - 1:+6.1%}"
+        memory = f"{plan.peak_bytes / cluster.memory:4.0%} of memory, recomputing {recompute}"
+        print(f"{run['id']:32} published {real:6.2f} s  {outcome:26} {memory}", flush=True)
+    groups = {name: summary(own) for name, own in errors.items()}
+    if any("set" in run for run in runs):
+        print(json.dumps({"runs": len(runs), **counts, **{name: x["mean_error"] for name, x in groups.items()}}))
+    else:
+        print(json.dumps(summary(x for name in EARLY for x in errors.get(name, ())) | {"groups": groups}))
 
 
 if __name__ == "__main__":

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,15 @@ class Link:
 
     latency: float
     bandwidth: float
+
+
+class Peaks(NamedTuple):
+    """The maker's FLOP/s of products, and bytes per second of memory and to the rest of a node. 0 is not known."""
+
+    flops_16bit: float = 0.0
+    flops_8bit: float = 0.0
+    bandwidth: float = 0.0
+    link: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,8 @@ class Device:
     serial: float = 1.0
     # Without 8-bit products it is 0, and they run at the 16-bit rate.
     flops_8bit: float = 0.0
+    # The host learns how many rows each expert has and starts its product, one after another, while the device idles.
+    expert_latency: float = 0.0
 
     @property
     def favours_half(self) -> bool:
@@ -57,8 +68,12 @@ class Cluster:
     memory: the bytes that one rank may hold, if there is a limit.
     overlap: collectives can run while ops do.
     slowdowns: by op name, how many times longer its kernel takes than the device's figures say.
-    peak_flops: the maker's 16-bit FLOP/s, against which utilisation is reckoned, if it is known.
+    peaks: what no rate may exceed, and what utilisation is reckoned against.
     reduction_starts: how many times an all-reduce pays the latency: once for each of its two phases, or for the call.
+    switch_rate: the bytes of its operand that an all-reduce within a node sums in a second, if the switch can.
+    is_switched: a rank has its whole bandwidth to any other of its node, and not one link to each.
+    is_segmented: a job takes equally many ranks of each node, and may leave some unused.
+    imbalance: how many times the mean the rank with the most rows for its experts has.
     """
 
     within_node: Link = Link(1.2e-5, 3e9)
@@ -69,8 +84,12 @@ class Cluster:
     overlap: bool = False
     slowdowns: tuple[tuple[str, float], ...] = ()
     name: str = "cpu"
-    peak_flops: float | None = field(default=None, compare=False)
+    peaks: Peaks = field(default=Peaks(), compare=False)
     reduction_starts: int = 2
+    switch_rate: float = 0.0
+    is_switched: bool = True
+    is_segmented: bool = False
+    imbalance: float = 1.0
 
     def __hash__(self) -> int:
         return self._hash
@@ -82,6 +101,11 @@ class Cluster:
     def slowdown(self, op: str) -> float:
         return dict(self.slowdowns).get(op, 1.0)
 
+    def for_job(self, ranks: int) -> Cluster:
+        if not self.is_segmented or ranks <= self.ranks_per_node:
+            return self
+        return replace(self, ranks_per_node=max(n for n in range(1, self.ranks_per_node + 1) if not ranks % n))
+
     def node(self, rank: Any) -> Any:
         """Of one rank, or of an array of them."""
         return rank // self.ranks_per_node
@@ -90,19 +114,25 @@ class Cluster:
         """The fewest members of a group along `axes` that share a node with its first or last rank."""
         return _neighbours(self.ranks_per_node, mesh, axes)
 
-    def ring_seconds(self, mesh: ProcessMesh, axes: Axes, received: float, phases: int = 1) -> float:
-        """A gather or a reduction, in two stages: a byte enters a node once, and is then passed around within it."""
+    def _near_bandwidth(self, peers: int) -> float:
+        share = 1 if self.is_switched else min(max(peers, 1) / max(self.ranks_per_node - 1, 1), 1)
+        return self.within_node.bandwidth * share
+
+    def ring_seconds(self, mesh: ProcessMesh, axes: Axes, received: float, is_all_reduce: bool = False) -> float:
+        """A byte enters a node once, and is passed around within it. With `overlap`, both links work at once."""
         count, near = mesh.count(axes), self.neighbours(mesh, axes)
         latency = self.within_node.latency * math.log2(near) + self.between_nodes.latency * math.log2(count / near)
-        far = (count / near - 1) / max(count - 1, 1)
-        return phases * latency + received * (
-            far / self.between_nodes.bandwidth + (1 - far) / self.within_node.bandwidth
-        )
+        far, inside = (count / near - 1) / max(count - 1, 1), 1 / self._near_bandwidth(near - 1)
+        outside = far / self.between_nodes.bandwidth
+        per_byte = max(outside, inside * (near > 1)) if self.overlap else outside + (1 - far) * inside
+        if is_all_reduce and self.switch_rate and near == count > 1:
+            per_byte = min(per_byte, count / (2 * count - 2) / self.switch_rate)
+        return (self.reduction_starts if is_all_reduce else 1) * latency + received * per_byte
 
     def direct_seconds(self, received: float, senders: int, far: float) -> float:
         """Messages straight from `senders` ranks, with the fraction `far` coming from other nodes."""
         link = self.between_nodes if far else self.within_node
-        slowest = max(far / self.between_nodes.bandwidth, (1 - far) / self.within_node.bandwidth)
+        slowest = max(far / self.between_nodes.bandwidth, (1 - far) / self._near_bandwidth(senders))
         return link.latency * math.log2(senders + 1) + received * slowest
 
 

@@ -40,8 +40,7 @@ class Hop:
             return 0.0
         mesh, received = self.source.mesh, int(np.max(self.received)) * itemsize
         if self.kind in ("all_gather", "reduce_scatter", "all_reduce"):
-            phases = cluster.reduction_starts if self.kind == "all_reduce" else 1
-            return cluster.ring_seconds(mesh, self.axes, received, phases)
+            return cluster.ring_seconds(mesh, self.axes, received, self.kind == "all_reduce")
         if self.kind in (SEND, BROADCAST):
             old, new = (m.grid // cluster.ranks_per_node for m in (mesh, self.target.mesh))
             is_far = (old != new).any() if self.kind == SEND else new.min() != new.max()

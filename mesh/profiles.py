@@ -9,66 +9,24 @@ import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import msgspec
 
 from spmd.errors import Error, suggest
 from spmd.files import read_json, read_text, refuse_deep, write_text
-from spmd.mesh.cluster import ONE_HOST, Cluster, Device, Link
+from spmd.mesh.cluster import ONE_HOST, Cluster, Peaks
+from spmd.mesh.presets import PRESETS
 from spmd.mesh.process_mesh import MAX_RANKS
 from spmd.schemas import Schema, validated
 
-
-class Rates(NamedTuple):
-    """FLOP/s of matrix products, and bytes per second; or the shares of them that are sustained."""
-
-    matmul: float
-    memory: float
-    nvlink: float
-    network: float
-
-
-# docs/clusters.md says what each of these was fitted to.
-A100_PEAKS, A100_SHARES = Rates(312e12, 2039e9, 300e9, 25e9), Rates(0.82, 0.64, 0.55, 0.9)
-H100_PEAKS, H100_SHARES = Rates(989.4e12, 3350e9, 450e9, 50e9), Rates(0.71, 0.75, 0.75, 0.9)
-SERIAL = 0.25
-# Fused attention spends part of its time on exponentials, which the matrix units do not do.
-ATTENTION = (("attention", 1.3), ("attention_grad", 1.5), ("masked_attention", 1.3), ("masked_attention_grad", 1.5))
-
-
-def node_of_eight(name: str, peaks: Rates, shares: Rates, wide_flops: float) -> Cluster:
-    """`wide_flops` is the peak in 32 and 64 bits."""
-    rates, wide = Rates(*(peak * share for peak, share in zip(peaks, shares))), wide_flops * shares.matmul
-    return Cluster(
-        within_node=Link(3e-6, rates.nvlink),
-        between_nodes=Link(1e-5, rates.network),
-        ranks_per_node=8,
-        device=Device(4e-6, rates.memory, rates.matmul, wide, wide, SERIAL),
-        memory=80 * 10**9,
-        overlap=True,
-        slowdowns=ATTENTION,
-        name=name,
-        peak_flops=peaks.matmul,
-    )
-
-
-# Each rate is the maker's peak times the share of it that real kernels reach.
-PRESETS = {
-    cluster.name: cluster
-    for cluster in (
-        ONE_HOST,
-        node_of_eight("a100", A100_PEAKS, A100_SHARES, 19.5e12),
-        node_of_eight("h100", H100_PEAKS, H100_SHARES, 66.9e12),
-    )
-}
-
-
-VERSION = 1
+VERSION = 2
 MAX_PROFILE_BYTES = 1 << 20
 SMALLEST, LARGEST = 1e-12, 1e21
 ADVICE = "Correct it; a number has no quotes."
 TABLES = ("device", "within_node", "between_nodes")
+KEYS = ("ranks_per_node", "overlap", "switch_rate", "is_switched", "is_segmented", "imbalance")
+MAY_BE_ZERO = ("latency", "flops_8bit", "expert_latency")
 UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base ** (power + 1)
     for power, prefix in enumerate("kmgtp")
@@ -124,6 +82,11 @@ class Profile(Schema):
     ranks_per_node: Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)] | None = None
     memory: float | str | None = None
     overlap: bool | None = None
+    switch_rate: Annotated[float, msgspec.Meta(ge=0, le=LARGEST)] | None = None
+    is_switched: bool | None = None
+    is_segmented: bool | None = None
+    imbalance: Annotated[float, msgspec.Meta(ge=1, le=MAX_RANKS)] | None = None
+    peaks: dict[str, Any] = {}
     device: dict[str, Any] = {}
     within_node: dict[str, Any] = {}
     between_nodes: dict[str, Any] = {}
@@ -131,40 +94,56 @@ class Profile(Schema):
 
 
 def cluster_from(content: dict[str, Any], name: str) -> Cluster:
-    if type(version := content.get("version")) is int and version != VERSION:
-        raise Error(f"version is {version}, but this spmd reads version {VERSION}. Correct it, or upgrade spmd.")
+    if type(version := content.get("version")) is int and not 1 <= version <= VERSION:
+        raise Error(f"version is {version}, but this spmd reads up to version {VERSION}. Correct it, or upgrade spmd.")
     profile = validated(content, Profile, ADVICE)
     if (base := PRESETS.get(profile.base.lower())) is None:
         raise Error(f"base is {profile.base!r}, which is no preset. {suggest(profile.base, PRESETS)}")
     if not content.keys() - {"version"}:
         raise Error('It describes nothing. Start from a preset with base = "h100", or run spmd calibrate.')
-    changes = {key: x for key in ("ranks_per_node", "overlap") if (x := getattr(profile, key)) is not None}
-    for table in (*TABLES, "slowdowns"):
+    changes = {key: x for key in KEYS if (x := getattr(profile, key)) is not None}
+    for table in (*TABLES, "peaks", "slowdowns"):
         # One by one, since msgspec's message would leave out the key.
         given = {key: validated(x, float, ADVICE, f"{table}.{key}") for key, x in getattr(profile, table).items()}
-        known = vars(getattr(base, table)) if table in TABLES else None
+        known = vars(getattr(base, table)) if table in TABLES else base.peaks._fields if table == "peaks" else None
         for key, value in given.items():
             if known and key not in known:
                 raise Error(f"{table} has the unknown key {key!r}. {suggest(key, known)}")
-            if not (SMALLEST <= value <= LARGEST or (key, value) == ("latency", 0)):
+            if not (SMALLEST <= value <= LARGEST or (known and key in MAY_BE_ZERO and not value)):
                 raise Error(f"{table}.{key} is {value:g}. Give a number from {SMALLEST} to {LARGEST}.")
         old = getattr(base, table)
-        changes[table] = dataclasses.replace(old, **given) if known else tuple(sorted((dict(old) | given).items()))
+        if table == "device" and "flops_16bit" in given:
+            given.setdefault("flops_8bit", old.flops_8bit * given["flops_16bit"] / old.flops_16bit)
+        if table in TABLES:
+            changes[table] = dataclasses.replace(old, **given)
+        else:
+            changes[table] = old._replace(**given) if known else tuple(sorted((dict(old) | given).items()))
     changes["memory"] = base.memory if profile.memory is None else parse_bytes(profile.memory)
-    return dataclasses.replace(base, name=name, **changes)
+    cluster = dataclasses.replace(base, name=name, **changes)
+    if (excess := above_peak(cluster)) and profile.version > 1:
+        raise Error(f"{excess} Give what a rank sustains, or for other hardware, its own [peaks].")
+    # Version 1 had no way to give peaks, so such a file is for other hardware than its base.
+    return dataclasses.replace(cluster, peaks=Peaks()) if excess else cluster
+
+
+def above_peak(cluster: Cluster) -> str:
+    """Says which rate is above the maker's peak, if one is."""
+    device = cluster.device
+    rates = Peaks(device.flops_16bit, device.flops_8bit, device.bandwidth, cluster.within_node.bandwidth)
+    names = "device.flops_16bit", "device.flops_8bit", "device.bandwidth", "within_node.bandwidth"
+    found = [*zip(names, rates, cluster.peaks)]
+    for op, slowdown in (pair for pair in cluster.slowdowns if pair[1] < 1):
+        found += [(f"{name} over slowdowns.{op}", rate / slowdown, peak) for name, rate, peak in found[:3]]
+    return next((f"{x} is {rate:.4g}, above the peak of {peak:.4g}." for x, rate, peak in found if rate > peak > 0), "")
 
 
 def as_profile(cluster: Cluster) -> dict[str, Any]:
     limit = {"memory": cluster.memory} if cluster.memory else {}
     tables = {key: vars(getattr(cluster, key)) for key in TABLES} | {"slowdowns": dict(cluster.slowdowns)}
+    if any(cluster.peaks):
+        tables["peaks"] = {key: x for key, x in cluster.peaks._asdict().items() if x}
     rounded = {name: {key: float(f"{x:.4g}") for key, x in table.items()} for name, table in tables.items()}
-    return {
-        "version": VERSION,
-        "ranks_per_node": cluster.ranks_per_node,
-        **limit,
-        "overlap": cluster.overlap,
-        **rounded,
-    }
+    return {"version": VERSION, **{key: getattr(cluster, key) for key in KEYS}, **limit, **rounded}
 
 
 def write_profile(cluster: Cluster, path: Path) -> None:

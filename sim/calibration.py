@@ -9,15 +9,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from spmd.errors import Error
 from spmd.mesh.cluster import Cluster, Device, Link
+from spmd.mesh.profiles import above_peak
 from spmd.planner.costs import step_seconds, step_work
 from spmd.planner.program import Compute, Move, Program
-from spmd.sim.timeline import BETWEEN_NODES, WITHIN_NODE, lane_of
+from spmd.sim.timeline import BETWEEN_NODES, WITHIN_NODE, lane_of, timeline_of
 
 # A step on fewer bytes than this shows only the time that it takes to start.
 TINY = 1 << 14
 # However much the other terms explain, a rate is fitted to at least this share of the time.
 LEAST_SHARE = 0.1
+# A run may be this many times slower or faster than its preset. The halvings leave an error below 0.01%.
+MOST_FACTOR, HALVINGS = 30.0, 18
+# All software takes its matrix products from the same libraries. If they are slower by a factor, attention and the
+# ops that are bound by memory or by their start are slower by this power of it.
+OTHER_OPS = 4
 
 
 class Sample(NamedTuple):
@@ -44,6 +51,35 @@ def fit(samples: Sequence[Sample], base: Cluster) -> Cluster:
         totals[step.op.name] = totals.get(step.op.name, 0) + np.array([seconds, predicted])
     slowdowns = tuple(sorted((name, float(measured / predicted)) for name, (measured, predicted) in totals.items()))
     return dataclasses.replace(cluster, slowdowns=slowdowns)
+
+
+def seconds_on(program: Program, cluster: Cluster) -> float:
+    return timeline_of(dataclasses.replace(program, cluster=cluster.for_job(program.mesh.size))).seconds
+
+
+def fit_to_run(program: Program, seconds: float, base: Cluster) -> Cluster:
+    """With ops so much slower or faster that a plan takes the measured `seconds`. The links stay."""
+
+    def scaled(factor: float) -> Cluster:
+        rest, device = factor ** (OTHER_OPS if factor < 1 else 1), vars(base.device)
+        changes = {key: x * factor for key, x in device.items() if key.startswith("flops")}
+        changes |= {key: x / rest for key, x in device.items() if key.endswith("latency")}
+        changes["bandwidth"], changes["serial"] = device["bandwidth"] * rest, device["serial"] * rest / factor
+        slowdowns = tuple((op, x * factor / rest) for op, x in base.slowdowns)
+        return dataclasses.replace(base, device=dataclasses.replace(base.device, **changes), slowdowns=slowdowns)
+
+    slow, fast = 1 / MOST_FACTOR, MOST_FACTOR
+    if not seconds_on(program, scaled(fast)) <= seconds <= seconds_on(program, scaled(slow)):
+        raise Error(
+            f"No speed of the ops makes this step take {seconds:g} s; on {base.name} it would take "
+            f"{seconds_on(program, base):.3g} s. Check the seconds, the batch and the layout."
+        )
+    for _ in range(HALVINGS):
+        middle = (slow * fast) ** 0.5
+        slow, fast = (middle, fast) if seconds_on(program, scaled(middle)) > seconds else (slow, middle)
+    if excess := above_peak(cluster := scaled((slow * fast) ** 0.5)):
+        raise Error(f"A step of {seconds:g} s implies that {excess} Check the batch, --dtype and --cluster.")
+    return cluster
 
 
 def _rate(amounts: np.ndarray, seconds: np.ndarray, explained: np.ndarray) -> float:

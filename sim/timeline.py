@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from spmd.graph.ir import Layers
 from spmd.mesh.cluster import Cluster
 from spmd.mesh.hops import SEND
 from spmd.mesh.process_mesh import ProcessMesh
-from spmd.planner.costs import step_seconds
+from spmd.planner.costs import exchange_seconds, step_seconds
 from spmd.planner.program import Compute, Move, Pass, Program, Repeat, Schedule, Step, walk
 from spmd.planner.schedules import Span
 from spmd.rules.ops.elementwise import copy
@@ -23,6 +23,8 @@ COMPUTE, WITHIN_NODE, BETWEEN_NODES = "compute", "within node", "between nodes"
 MOST_TASKS = 1 << 17
 # Likewise for a scan over more layers than this.
 MOST_LAYERS = 8
+# Between nodes, a gather may start this many heavy ops early, which is about a layer.
+PREFETCH = 8
 
 
 class Event(NamedTuple):
@@ -60,6 +62,7 @@ class _Clocks:
     window: float = 0.0
     # When the last call of an op that merges ends. Such calls follow each other, merged or not.
     merged: float = 0.0
+    starts: deque[float] = field(default_factory=lambda: deque(maxlen=PREFETCH))
 
 
 def timeline_of(program: Program) -> Timeline:
@@ -141,7 +144,10 @@ class _Run:
                 start = self.join()
                 self.totals.update(following for _, following in step.carried)
                 self.perform(step.steps, rounds * step.rounds)
-                self.join((self.join() - start) * (step.rounds - 1))
+                once = self.join() - start
+                end = self.join(once * (step.rounds - 1))
+                if rounds == 1 and any(x.backward for x, _ in walk(step.steps)):
+                    self._leave_loop(self.program.mesh, end, once, step.carried)
             else:
                 self._place(step, rounds)
 
@@ -169,16 +175,24 @@ class _Run:
             ]
         self.latest = max(ends)
         for stage, (mesh, end) in enumerate(zip(schedule.meshes, ends)):
-            self.clocks[mesh] = _Clocks(dict.fromkeys((COMPUTE, WITHIN_NODE, BETWEEN_NODES), end), end)
-            own = (time for number, time in enumerate(seconds) if order.stage(number) == stage)
-            self.bubbles[mesh] = self.latest - start - rounds * sum(own)
-        for old, _ in (pair for part in schedule.passes for pair in part.carried):
-            self.ready[old] = self.clocks[self.program.slots[old].layout.mesh].window
+            own = [number for number in range(len(seconds)) if order.stage(number) == stage]
+            self.bubbles[mesh] = self.latest - start - rounds * (once := sum(seconds[number] for number in own))
+            self._leave_loop(mesh, end, once, [pair for number in own for pair in schedule.passes[number].carried])
+
+    def _leave_loop(self, mesh: ProcessMesh, end: float, once: float, carried: Sequence[tuple[int, int]]) -> None:
+        """Trainers reduce gradients during the last backward pass, and gather weights during the next forward one.
+
+        So with overlap, the collectives after a loop over micro-batches may hide behind one, which takes `once`.
+        """
+        early = end - once * self.program.cluster.overlap
+        self.clocks[mesh] = _Clocks({COMPUTE: end, WITHIN_NODE: early, BETWEEN_NODES: early}, early)
+        self.ready |= {old: early for old, _ in carried}
 
     def _place(self, step: Compute | Move, rounds: int) -> None:
         program = self.program
         if (cost := self.costs.get(step.writes[0])) is None:
-            cost = self.costs[step.writes[0]] = step_seconds(program, step), lane_of(step, program.cluster)
+            exchanged = exchange_seconds(program, step) if isinstance(step, Move) else None
+            cost = self.costs[step.writes[0]] = exchanged or step_seconds(program, step), lane_of(step, program.cluster)
         seconds, lane = cost
         if step.writes[0] in self.totals and isinstance(step, Compute) and step.op is copy:
             # A running total is updated where it lies.
@@ -187,11 +201,15 @@ class _Run:
         if (clocks := self.clocks.get(mesh)) is None:
             lanes = dict.fromkeys((COMPUTE, WITHIN_NODE, BETWEEN_NODES), self.joined)
             clocks = self.clocks[mesh] = _Clocks(lanes, self.joined)
-        free, start = clocks.free, max([clocks.window, *(self.ready.get(slot, 0.0) for slot in step.reads)])
+        earliest = (
+            clocks.starts[0] if clocks.starts and lane == BETWEEN_NODES and program.cluster.overlap else clocks.window
+        )
+        free, start = clocks.free, max([earliest, *(self.ready.get(slot, 0.0) for slot in step.reads)])
         queued = free[COMPUTE] if lane == COMPUTE else 0.0
         if not program.cluster.overlap or (isinstance(step, Compute) and step.op.flops):
             start = clocks.window = max(start, free[COMPUTE])
             free[COMPUTE] = start + seconds
+            clocks.starts.append(start)
         elif lane == COMPUTE:
             free[COMPUTE] += seconds
             if isinstance(step, Compute) and step.op.merges:

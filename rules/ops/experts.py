@@ -11,6 +11,7 @@ import numpy as np
 from spmd.mesh.block import Array, Shape
 from spmd.rules.draw import Draw, Example, example
 from spmd.rules.op import op
+from spmd.rules.ops.activation import swiglu, swiglu_grad
 from spmd.rules.ops.contraction import for_product, product_dtype
 from spmd.rules.recorder import Tensor
 from spmd.rules.signature import Rule
@@ -115,3 +116,29 @@ grouped_outer.gradient(lambda dy, x, y: (grouped_matmul(y, dy, transposed=True),
 def grouped_grad_add(total: Array, x: Array, y: Array) -> Array:
     """Adds that gradient to a running total."""
     return total + grouped_outer.kernel(x, y)
+
+
+def _gated_example(d: Draw, with_dy: bool = False) -> Example:
+    lead, width = d.shape(1, 2), d.size()
+    return example(*map(d.floats, [(*lead, width)] * with_dy + [(*lead, 2 * width), (*lead, 1)]))
+
+
+@op("... (2 n), ... 1 -> ... n", linear="scale", precise=True, example=_gated_example)
+def scaled_swiglu(x: Array, scale: Array) -> Array:
+    """SwiGLU of the two halves of a row, times the row's scale."""
+    return swiglu.kernel(*np.split(x, 2, -1)) * scale
+
+
+@op(
+    Rule("... n, ... (2 n), ... 1 -> ... (2 n), ... 1", reduced="n"),
+    linear="dy",
+    precise=True,
+    example=lambda d: _gated_example(d, with_dy=True),
+)
+def scaled_swiglu_grad(dy: Array, x: Array, scale: Array) -> tuple[Array, Array]:
+    halves = np.split(x, 2, -1)
+    d_scale = (dy * swiglu.kernel(*halves)).sum(-1, keepdims=True)
+    return np.concatenate(swiglu_grad.kernel(dy * scale, *halves), -1), d_scale
+
+
+scaled_swiglu.gradient(lambda dy, x, scale: scaled_swiglu_grad(dy, x, scale))

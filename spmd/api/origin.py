@@ -245,12 +245,13 @@ class FromFunction(Origin):
         arguments = [name for name in graph.inputs if not name.startswith(OUTSIDE)]
         donated = frozenset(name for glob in self._donate for name in matching(glob, arguments))
         finished = self._finished if fuses else unfused
+        goal = options.goal._replace(cluster=options.goal.cluster.for_job(self.mesh.size))
         if options.pipeline:
             given = layouts, donated, self._held
-            problem, chosen = choose_pipeline(graph, self.mesh, options.pipeline, *given, options.goal, finished)
+            problem, chosen = choose_pipeline(graph, self.mesh, options.pipeline, *given, goal, finished)
         else:
             problem = pose(graph, self.mesh, *layouts, donated, self._held, options.ties)
-            chosen = choose_whole(problem, options.goal, finished)
+            chosen = choose_whole(problem, goal, finished)
         if graph.layered and chosen.assignment and not chosen.assignment.problem.graph.layered:
             problem = chosen.assignment.problem
         return Lowered(problem.graph, lambda: self.communicator, chosen, problem)

@@ -27,6 +27,9 @@ Dtype = Annotated[
     str, typer.Option(metavar="NAME", help="float32, float64, or bfloat16 or float16 over float32 master weights.")
 ]
 Dropout = Annotated[float | None, typer.Option(help="One dropout rate, in place of the config's.")]
+GradDtype = Annotated[
+    str | None, typer.Option(metavar="NAME", help="What micro-batches' gradients are added up in. By default float32.")
+]
 Freeze = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Parameters to leave as they are.")]
 Args = Annotated[
     list[str] | None,

@@ -26,7 +26,7 @@ from spmd.train.step import TrainStep
 from spmd.train.strategies import AUTO, Parallelism, parallelism
 
 FOR_MODELS = {
-    ("batch", "seq", "dtype"): "give shapes and dtypes, as in --arg x=8,16:float64",
+    ("batch", "seq", "dtype", "grad_dtype"): "give shapes and dtypes, as in --arg x=8,16:float64",
     ("dropout",): "use spmd.nn.Random",
     ("freeze",): "leave those arguments out of the gradient",
     ("accumulate", "interleave", "stage_layers", "recompute"): (
@@ -53,6 +53,7 @@ class Request:
     stage_layers: str | None = None
     recompute: str = "none"
     dtype: str | None = None
+    grad_dtype: str | None = None
     dropout: float | None = None
     freeze: list[str] | None = None
     fuse: bool = True
@@ -130,6 +131,7 @@ class Request:
         model = find_model(self.target, with_weights=False).for_length(self.seq).model
         dtype = self.dtype or ("bfloat16" if find_cluster(self.cluster).device.favours_half else "float32")
         settings: dict[str, Any] = {"micro_batches": self.accumulate, "recompute": self.recompute}
+        settings["grad_dtype"] = self.grad_dtype
         return train_step(model, self.batch, self.seq, dtype, self.dropout, self.freeze or (), **settings), parallel
 
 

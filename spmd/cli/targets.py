@@ -98,11 +98,20 @@ def _plan_module(
     return made, arguments
 
 
+def axes_for(target: str, layouts: list[str] | None) -> list[str]:
+    """Those that the layouts name, or else the ones beside the function."""
+    file, name = file_and_name(target)
+    return _axes_in(pairs(layouts, "--layout", "x=dp,_") or _run_file(Path(file)).get(f"{name}_layouts"))
+
+
+def _axes_in(layouts: Any) -> list[str]:
+    texts = [re.sub(r"/\s*\w+\s*:", " ", x) for x in flattened(layouts).values() if isinstance(x, str)]
+    return [*dict.fromkeys(re.findall(AXIS_NAME, " ".join(texts)))]
+
+
 def _require_axes(layouts: Any, mesh: ProcessMesh, origin: str) -> None:
     """Layouts that come from the file are not on the command line, so the mesh is what was mistyped."""
-    texts = [re.sub(r"/\s*\w+\s*:", " ", x) for x in flattened(layouts).values() if isinstance(x, str)]
-    axes = dict.fromkeys(re.findall(AXIS_NAME, " ".join(texts)))
-    if not {*axes} <= {*mesh.names}:
+    if not {*(axes := _axes_in(layouts))} <= {*mesh.names}:
         sizes = ",".join(f"{axis}={mesh[axis] if axis in mesh.names else 2}" for axis in axes)
         raise Error(f"{origin} uses axes that the mesh {mesh} lacks. Give --mesh {sizes}, or your own --layout.")
 

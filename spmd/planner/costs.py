@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from spmd.mesh.cluster import Cluster
 from spmd.mesh.dist_attr import DistAttr
-from spmd.mesh.factors import DimLayout, longest
+from spmd.mesh.factors import DimLayout, axes_of, longest
 from spmd.mesh.hops import Hop
 from spmd.planner.program import Compute, Move, Program, walk
 from spmd.rules.op import Attrs, Op
@@ -16,12 +16,18 @@ from spmd.rules.strategies import Call, project
 from spmd.rules.value import TensorType
 
 
-def op_seconds(call: Call, flops: float, touched: float, cluster: Cluster) -> float:
+def op_seconds(call: Call, flops: float, touched: float, layouts: Sequence[DistAttr], cluster: Cluster) -> float:
     if call.op.view:
         return 0.0
     # A product of half-precision operands runs at their rate, even if it is added to a float32 total.
     itemsize = min((kind.dtype.itemsize for kind in call.types[:2]), default=4)
-    return cluster.slowdown(call.op.name) * cluster.device.seconds(touched, flops, itemsize)
+    seconds = cluster.slowdown(call.op.name) * cluster.device.seconds(touched, flops, itemsize)
+    if call.density == 1:
+        return seconds
+    routed = next(x for x, kind in zip(layouts, call.types + call.results) if kind.is_routed)
+    experts = longest(routed.dims[1], routed.mesh)
+    is_split = experts < routed.shape[1]
+    return seconds * (cluster.imbalance if is_split else 1) + bool(flops) * experts * cluster.device.expert_latency
 
 
 @lru_cache(maxsize=1 << 14)
@@ -61,6 +67,25 @@ def step_seconds(program: Program, step: Compute | Move) -> float:
     return 0.0 if step.is_view else _compute_seconds(step.op, step.attrs, *_placed(program, step), program.cluster)
 
 
+def exchange_seconds(program: Program, step: Move) -> float | None:
+    """If it is the experts' all-to-all on GPUs, whose libraries send a token to a node or a rank only once."""
+    hop, cluster, slot = step.hop, program.cluster, program.slots[step.reads[0]]
+    if not (cluster.overlap and slot.is_routed and hop.source.split_axes == hop.target.split_axes):
+        return None
+    mesh, experts = hop.source.mesh, slot.layout.shape[1]
+    if not (axes := mesh.ordered({*axes_of(hop.source.dims[1])} ^ {*axes_of(hop.target.dims[1])})) or hop.is_local:
+        return None
+    count, near, choices = mesh.count(axes), cluster.neighbours(mesh, axes), round(slot.density * experts)
+
+    def sent_to(places: float) -> float:
+        """The share of a token's rows that goes to the others of so many places."""
+        missed = math.prod(max(1 - experts / places / (experts - n), 0) for n in range(choices))
+        return (places - 1) * (1 - missed) / choices
+
+    far, inside = sent_to(count / near), sent_to(count) * (near - 1) * count / near / (count - 1)
+    return cluster.direct_seconds(slot.nbytes * (far + inside) * cluster.imbalance, count - 1, far / (far + inside))
+
+
 def step_work(program: Program, step: Compute) -> tuple[float, float]:
     """The FLOPs and the bytes of its busiest rank."""
     types, layouts = _placed(program, step)
@@ -80,7 +105,7 @@ def _compute_seconds(
         # Binding the signature of a call on every parameter of a model would take longer than the search.
         return _merged_seconds(op, attrs, types, layouts, cluster)
     call = Call(op, types, attrs)
-    return op_seconds(call, *work(call, layouts), cluster)
+    return op_seconds(call, *work(call, layouts), layouts, cluster)
 
 
 def _merged_seconds(

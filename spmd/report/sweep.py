@@ -3,29 +3,32 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any
 
 from spmd.report.text import WIDTH, Heading, size_text, time_text, wrapped
 
 Facts = Mapping[str, Any]
-HEAD = ("", "mesh", "micro", "recompute", "step", "tokens/s", "MFU", "GiB", "bubble", "comm")
-TEXT_COLUMNS = (1, 2, 3)
+TEXTS = ("mesh", "micro", "recompute")
 SHORT = {"recompute": "redo", "selective": "sel.", "alternate": "alt.", "tokens/s": "tok/s"}
-LEGEND = (
-    "A mesh's last axis lies within a node. micro: micro-batches x sequences on a rank, and v chunks on a stage. "
-    "comm: the share of the step in communication that no op hides."
-)
+LEGEND = {
+    "mesh": "A mesh's last axis lies within a node.",
+    "micro": "micro: micro-batches x sequences on a rank, v chunks on a stage, and ep ranks that split the experts.",
+    "free": "free: the GiB that are left.",
+    "comm": "comm: the share of the step in communication that no op hides.",
+}
 
 
 def title(sweep: Facts) -> str:
-    return f"{sweep['model']} on {sweep['gpus']} x {sweep['cluster']}, {sweep['batch']} x {sweep['seq']} tokens a step"
+    tokens = f", {sweep['batch']} x {sweep['seq']} tokens a step" if "batch" in sweep else ""
+    return f"{sweep['model']} on {sweep['gpus']} x {sweep['cluster']}{tokens}"
 
 
 def subtitle(sweep: Facts) -> str:
     limit = f" within {size_text(sweep['memory'])}" if sweep["memory"] else ""
-    return f"Predicted in {sweep['dtype']}{limit}: the fastest {len(sweep['rows'])} of {sweep['shapes']} mesh shapes."
+    dtype = f" in {sweep['dtype']}" if "dtype" in sweep else ""
+    return f"Predicted{dtype}{limit}: the fastest {len(sweep['rows'])} of {sweep['shapes']} mesh shapes."
 
 
 def _short(number: float) -> str:
@@ -33,29 +36,38 @@ def _short(number: float) -> str:
     return f"{number / 1000**power:.3g}{('', 'k', 'M', 'G')[power]}"
 
 
-def cells(row: Facts) -> tuple[str, ...]:
-    micro = f"{row['micro_batches']}x{row['micro_batch_size']}"
-    notes = [f"v{row['interleave']}"] * (row["interleave"] > 1) + ["fsdp"] * row["strategy"].startswith("fsdp")
-    shares = (f"{row[key] / row['step_s']:.0%}" for key in ("bubble_s", "exposed_s"))
-    settings = str(row["row"]), row["mesh"], " ".join([micro, *notes]), row["recompute"]
-    figures = (
-        time_text(row["step_s"]),
-        _short(row["tokens_per_s"]),
-        f"{row['mfu']:.0%}",
-        f"{row['peak_bytes'] / 2**30:.1f}",
-    )
-    return (*settings, *figures, *shares)
+def cells(row: Facts) -> dict[str, str]:
+    """By their headings. A function's rows have no micro-batches and no tokens."""
+    found, is_model = {"": str(row["row"]), "mesh": row["mesh"]}, "strategy" in row
+    if is_model:
+        notes = [f"v{row['interleave']}"] * (row["interleave"] > 1) + [f"ep{row['ep']}"] * (row["ep"] > 1)
+        notes += ["fsdp"] * row["strategy"].startswith("fsdp")
+        found["micro"] = " ".join([f"{row['micro_batches']}x{row['micro_batch_size']}", *notes])
+        found["recompute"] = row["recompute"]
+    found["step"] = time_text(row["step_s"])
+    found |= {"tokens/s": _short(row["tokens_per_s"]), "MFU": f"{row['mfu']:.0%}"} if is_model else {}
+    found["GiB"] = f"{row['peak_bytes'] / 2**30:.1f}"
+    found |= {"free": f"{row['headroom_bytes'] / 2**30:.1f}"} if row["headroom_bytes"] is not None else {}
+    shares = {"bubble": row["bubble_s"], "comm": row["exposed_s"]} if is_model else {"comm": row["exposed_s"]}
+    return found | {name: f"{seconds / (row['step_s'] or 1):.0%}" for name, seconds in shares.items()}
 
 
 def sweep_lines(sweep: Facts) -> list[str]:
-    """The columns are set close, and the words cut short if the meshes leave them no room."""
-    rows = [list(row) for row in (HEAD, *map(cells, sweep["rows"]))]
-    if sum(max(map(len, column)) + 1 for column in zip(*rows)) > WIDTH + 1:
-        rows = [[SHORT.get(cell, cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    flush = [str.ljust if column in TEXT_COLUMNS else str.rjust for column in range(len(HEAD))]
-    lines = [" ".join(pad(cell, width) for pad, cell, width in zip(flush, row, widths)) for row in rows]
-    return [Heading(title(sweep)), subtitle(sweep), "", *lines, "", *wrapped(LEGEND, "")]
+    """The columns are set close. If the meshes leave them no room, words are cut short, and then columns left out."""
+    rows = [{name: name for name in cells(sweep["rows"][0])}, *map(cells, sweep["rows"])]
+    for left_out in ((), ("tokens/s",), ("tokens/s", "bubble"), ("tokens/s", "bubble", "comm")):
+        widths = {name: max(len(row[name]) for row in rows) for name in rows[0] if name not in left_out}
+        if sum(widths.values()) + len(widths) > WIDTH + 1:
+            rows = [{name: SHORT.get(cell, cell) for name, cell in row.items()} for row in rows]
+            widths = {name: max(len(row[name]) for row in rows) for name in widths}
+        if sum(widths.values()) + len(widths) <= WIDTH + 1:
+            break
+    lines = [" ".join((str.ljust if x in TEXTS else str.rjust)(row[x], n) for x, n in widths.items()) for row in rows]
+    return [Heading(title(sweep)), subtitle(sweep), "", *lines, "", *wrapped(_legend(sweep), "")]
+
+
+def _legend(sweep: Facts) -> str:
+    return " ".join(text for name, text in LEGEND.items() if name in cells(sweep["rows"][0]))
 
 
 PLOT_WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 960, 440, 84, 24, 20, 48
@@ -108,27 +120,28 @@ def _plot(sweep: Facts) -> str:
     corners = " ".join(f"{x(size)},{y(seconds)}" for size, seconds in front)
     parts.append(f'<polyline points="{corners}" fill="none" stroke="#888" stroke-width="1.5"/>')
     for row, (size, seconds) in reversed([*zip(sweep["rows"], points)]):
-        tip = escape("\n".join(f"{name or 'row'}: {cell}" for name, cell in zip(HEAD, cells(row))))
-        dot = f'<circle cx="{x(size)}" cy="{y(seconds)}" r="9" fill="{COLOURS[row["recompute"]]}"/>'
+        tip = escape("\n".join(f"{name or 'row'}: {cell}" for name, cell in cells(row).items()))
+        dot = f'<circle cx="{x(size)}" cy="{y(seconds)}" r="9" fill="{COLOURS[row.get("recompute", "none")]}"/>'
         label = f'<text x="{x(size)}" y="{y(seconds) + 3.5}">{row["row"]}</text>'
         parts.append(f'<a href="#row{row["row"]}"><title>{tip}</title>{dot}{label}</a>')
     return f'<svg viewBox="0 0 {PLOT_WIDTH} {HEIGHT}" aria-label="Step time against memory">{"".join(parts)}</svg>'
 
 
-def _line(texts: Sequence[str], tag: str) -> str:
-    kinds = (' class="text"' * (column in TEXT_COLUMNS) for column in range(len(texts)))
+def _line(row: Facts, texts: Iterable[str], tag: str) -> str:
+    kinds = (' class="text"' * (name in TEXTS) for name in cells(row))
     return f"<tr>{''.join(f'<{tag}{kind}>{text}</{tag}>' for kind, text in zip(kinds, texts))}</tr>"
 
 
 def _body(row: Facts) -> str:
-    number, *rest = map(escape, cells(row))
+    number, *rest = map(escape, cells(row).values())
     command = f'<tr class="command"><td></td><td colspan="{len(rest)}"><code>{escape(row["command"])}</code></td></tr>'
     link = f'<a href="#row{number}">{number}</a>'
-    return f'<tbody id="row{number}">{_line([link, *rest], "td")}{command}</tbody>'
+    return f'<tbody id="row{number}">{_line(row, [link, *rest], "td")}{command}</tbody>'
 
 
 def sweep_page(sweep: Facts) -> str:
     key = "".join(f'<i style="background:{colour}"></i>{name}' for name, colour in COLOURS.items())
+    head = _line(sweep["rows"][0], cells(sweep["rows"][0]), "th")
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <title>{escape(title(sweep))}</title><style>{STYLE}</style></head><body>
@@ -137,7 +150,7 @@ def sweep_page(sweep: Facts) -> str:
 Pick one for the command that opens it as a plan.</p>
 {_plot(sweep)}
 <p>Recomputation:{key}</p>
-<table><thead>{_line(HEAD, "th")}</thead>{"".join(map(_body, sweep["rows"]))}</table>
-<p>{escape(LEGEND)}</p>
+<table><thead>{head}</thead>{"".join(map(_body, sweep["rows"]))}</table>
+<p>{escape(_legend(sweep))}</p>
 </body></html>
 """

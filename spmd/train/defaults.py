@@ -67,6 +67,7 @@ def _qwen3_moe(layers: int, hidden: int, inner: int, heads: int) -> dict[str, An
         "head_dim": 128,
         "max_position_embeddings": 40960,
         "norm_topk_prob": True,
+        "rope_theta": 1e6,
     }
 
 
@@ -81,7 +82,12 @@ PRESETS: dict[str, dict[str, Any]] = {
     "mixtral-8x7b": {"model_type": "mixtral"},
     "qwen3-30b-a3b": _qwen3_moe(48, 2048, 768, 32),
     "qwen3-235b-a22b": _qwen3_moe(94, 4096, 1536, 64),
-    "deepseek-v3": {"model_type": "deepseek_v3", "max_position_embeddings": 163840},
+    "deepseek-v3": {
+        "model_type": "deepseek_v3",
+        "max_position_embeddings": 163840,
+        "rope_scaling": {"type": "yarn", "factor": 40.0, "original_max_position_embeddings": 4096}
+        | {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0},
+    },
     "gpt-oss-120b": {"model_type": "gpt_oss"},
 }
 

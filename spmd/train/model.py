@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -151,10 +151,11 @@ class Model(Protocol):
 
     def refuse_training(self, is_exported: bool) -> None: ...
 
-    def resized(self, layers: int, tied: bool) -> Model: ...
+    @property
+    def kinds(self) -> list[int]:
+        """For each layer, the first that is like it."""
 
-    def sample(self, tied: bool) -> tuple[Model, list[int]]:
-        """A model with one layer of each kind, and for each of this one's layers, its like in that."""
+    def with_layers(self, numbers: Sequence[int], tied: bool) -> Model: ...
 
     def with_dropouts(self, rates: tuple[float, ...]) -> Model: ...
 
@@ -189,8 +190,12 @@ class BuiltIn:
 
     def refuse_training(self, is_exported: bool) -> None: ...
 
-    def sample(self: Any, tied: bool) -> tuple[Model, list[int]]:
-        return self.resized(1, tied), [0] * self.layers
+    @property
+    def kinds(self: Any) -> list[int]:
+        return [0] * self.layers
+
+    def with_layers(self: Any, numbers: Sequence[int], tied: bool) -> Model:
+        return replace(self, layers=len(numbers), tied=tied)
 
     def outputs(self: Any, *arguments: Any) -> list[Tensor]:
         return [self.logits(*arguments)]

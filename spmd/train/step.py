@@ -137,9 +137,9 @@ class TrainStep:
     @cached_property
     def first_state(self) -> State:
         """With an `ArraySpec` for each array that is as large as a parameter."""
-        return self._state_of(self.model.weights())
+        return self.state_of(self.model.weights())
 
-    def _state_of(self, weights: Mapping[str, Weight]) -> State:
+    def state_of(self, weights: Mapping[str, Weight]) -> State:
         layers = Layers(0, self.model.layers)
         rolled = {name: layers for name in weights if layers.rounds > 1 and f".{layers}." in name}
         dtypes = {False: self.dtype, True: self.master_dtype}
@@ -165,7 +165,9 @@ class TrainStep:
             or not is_uniform
         ):
             return model.weights()
-        rolled = {Layers(0, 1).renamed(name, layers): x for name, x in model.resized(1, model.tied).weights().items()}
+        rolled = {
+            Layers(0, 1).renamed(name, layers): x for name, x in model.with_layers([0], model.tied).weights().items()
+        }
         for glob in self.optimizer.groups:
             meant = {layers.renamed(name, layer) for name in matching(glob, rolled) for layer in layers.each()}
             if meant != {*matching(glob, model.weights())}:
@@ -261,7 +263,7 @@ class TrainStep:
     def _planned(
         self, parallel: Parallelism, weights: dict[str, Weight], scatters: bool, comm: Any, planning: Mapping[str, Any]
     ) -> Plan:
-        state = self._state_of(weights)
+        state = self.state_of(weights)
         per_parameter = {f"state.{key}": state[key] for key in PER_PARAMETER}
         sums = state["first"] if self.is_looped else ()
         is_laid_out = self.keep_grads and not parallel.auto

@@ -14,7 +14,7 @@ from spmd.frontend.numpy.experts import AT_EXPERTS, AT_TOKENS
 from spmd.frontend.numpy.function import ArraySpec
 from spmd.mesh.block import Shape
 from spmd.mesh.dist_attr import DistAttr
-from spmd.mesh.factors import DimLayout, Factor, canonical, is_whole, subdivided
+from spmd.mesh.factors import DimLayout, Factor, canonical, is_whole, subdivided, without
 from spmd.mesh.notation import LayoutSpec, parse_layout
 from spmd.mesh.process_mesh import Axes, ProcessMesh
 from spmd.planner.pipeline.stages import Pipeline, relocated, stage_meshes
@@ -149,8 +149,9 @@ class Parallelism:
             return {}
         if not any(weight.experts for weight in weights):
             raise Error("ep splits a model's experts, and this one has none. Use dp in its place.")
-        tokens = DistAttr(self.stage_mesh, ((Factor(rows, self._axes(*BATCH)), *self._sequence(seq)[1]),))
-        return {AT_TOKENS: f"{tokens},...", AT_EXPERTS: f"{tokens.gathered(experts)},{'+'.join(experts)},..."}
+        mesh, factors = self.stage_mesh, (Factor(rows, self._axes(*BATCH)), *self._sequence(seq)[1])
+        tokens, gathered = (DistAttr(mesh, (dim,)) for dim in (factors, without(factors, experts, mesh)))
+        return {AT_TOKENS: f"{tokens},...", AT_EXPERTS: f"{gathered},{'+'.join(experts)},..."}
 
     def _sequence(self, seq: int) -> tuple[DimLayout, DimLayout]:
         """Its layout in attention, and in the stream."""

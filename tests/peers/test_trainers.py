@@ -44,11 +44,11 @@ CASES = {
         *BOTH,
         ("gpt2", "dp=2,tp=4", "dp+tp", "--dtype float16 --seq 1024"),
         ("llama3-70b", "dp=4,pp=4,tp=8", "zero+tp+sp", "--dtype fp8 --recompute alternate"),
-        ("llama3-8b", "dp=4,pp=4,cp=2,tp=2", "zero+tp+sp", "--interleave 3"),
+        ("llama3-8b", "dp=4,pp=4,cp=2,tp=2", "zero+tp+sp", "--interleave 3 --grad-dtype bfloat16"),
         ("llama3-8b", "dp=2,zero=8", "dp+zero", ""),
         ("llama3-8b", "zero=2,fsdp=8", "zero+fsdp", ""),
         ("mixtral-8x7b", "pp=2,dp=2,ep=4,tp=2", "zero+tp+sp", "--dtype fp8 --recompute selective"),
-        ("deepseek-v3", "pp=16,dp=2,ep=32", "zero", "--interleave 2 --batch 1024"),
+        ("deepseek-v3", "pp=16,dp=2,ep=32", "zero", "--interleave 2 --batch 1024 --recompute selective"),
         ("qwen3-235b-a22b", "pp=7,ep=8", "ep", "--interleave 2"),
     ],
     "torchtitan": [

@@ -3,13 +3,16 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
+from commands import facts
 
-from spmd.mesh.profiles import PRESETS
+from spmd.mesh.cluster import Link
+from spmd.mesh.presets import PRESETS
 from spmd.train.models.llama import Llama
-from spmd.train.step import TrainStep
+from spmd.train.run.recipe import train_step
 from spmd.train.strategies import parallelism
 from spmd.train.sweep.layouts import Question
 from spmd.train.sweep.ranking import ranked
@@ -19,25 +22,43 @@ MODEL = Llama(5, 4096, 32, 2, 14336, 32000, 4096, (1.0,) * 64)
 
 
 @pytest.mark.parametrize(
-    ("pinned", "memory", "batch"),
+    ("pinned", "memory", "batch", "settings", "sharding"),
     [
-        ({"pp": 2, "tp": 2, "cp": 1}, 6e9, 46),
-        ({"pp": 1, "tp": 1, "cp": 1}, 6e9, 16),
-        ({"pp": 1, "cp": 2, "tp": 1}, 2e10, 128),
+        ({"pp": 2, "tp": 2, "cp": 1}, 6e9, 46, {}, "zero"),
+        ({"pp": 1, "tp": 1, "cp": 1}, 6e9, 16, {}, "fsdp"),
+        ({"pp": 1, "cp": 2, "tp": 1}, 1.2e10, 128, {}, "zero"),
+        ({"pp": 1, "cp": 1, "tp": 1}, 8e9, 256, {}, "fsdp"),
+        ({"pp": 1, "tp": 1, "cp": 1}, 1.2e10, 64, {"dtype": "fp8", "grad_dtype": "bfloat16"}, "zero"),
+        ({"pp": 2, "tp": 1, "cp": 1}, 2e10, 64, {"freeze": ["*embed*", "model.layers.[01].*"]}, "zero"),
     ],
-    ids=["pipeline", "no loop", "one stage"],
+    ids=["pipeline", "no loop", "one stage", "scattered", "fp8", "frozen"],
 )
-def test_a_row_has_the_figures_of_its_plan(pinned, memory, batch):
-    question = Question(MODEL, 16, PRESETS["h100"], batch, 4096, "bfloat16", int(memory), pinned=pinned)
-    (((layout, costs),), _, flops) = ranked(question, 5, lambda *_: None)
-    step = TrainStep(
-        MODEL, batch, 4096, dtype="bfloat16", micro_batches=layout.micro_batches, recompute=layout.recompute
+def test_a_row_has_the_figures_of_its_plan(pinned, memory, batch, settings, sharding):
+    step = train_step(MODEL, batch, 4096, **{"dtype": "bfloat16"} | settings)
+    (((layout, costs),), _, flops) = ranked(
+        Question(step, 16, PRESETS["h100"], int(memory), pinned), 5, lambda *_: None
     )
+    step = replace(step, micro_batches=layout.micro_batches, recompute=layout.recompute)
     plan = step.plan(parallelism(layout.strategy, layout.mesh, layout.interleave), cluster="h100", memory=memory)
+    assert (layout.sharding == "zero") == (sharding == "zero")
     assert costs.step_s == pytest.approx(plan.step_s, rel=0.03)
     assert costs.peak_bytes == pytest.approx(plan.peak_bytes, rel=0.05)
     weights = sum(x.shape[0] * x.shape[1] for x in MODEL.weights().values() if len(x.shape) == 2) - 32000 * 4096
     assert flops == pytest.approx(6 * batch * 4096 * (weights + 5 * 4096 * 4096))
+
+
+def test_hsdp_wins_where_the_network_is_slow():
+    cluster = replace(PRESETS["h100"], between_nodes=Link(1e-5, 3e9))
+    question = Question(train_step(MODEL, 32, 4096, "bfloat16"), 32, cluster, 6 * 10**9, {"pp": 1, "tp": 1, "cp": 1})
+    assert str(ranked(question, 1, lambda *_: None).rows[0].layout.mesh) == "dp=4,fsdp=8"
+
+
+def test_a_function_is_searched_on_each_mesh(tmp_path):
+    found = facts(f"sweep examples/mlp.py:mlp --gpus 4 --html {tmp_path / 'page.html'} --open 1")
+    assert {row["mesh"] for row in found["rows"]} == {"dp=1,tp=4", "dp=2,tp=2", "dp=4,tp=1"}
+    best = found["rows"][0]
+    assert facts(best["command"].removeprefix("spmd "))["step_s"] == best["step_s"]
+    assert best["headroom_bytes"] == found["memory"] - best["peak_bytes"]
 
 
 def test_the_command_ranks_plots_and_opens_a_row(tmp_path):

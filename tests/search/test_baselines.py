@@ -95,6 +95,6 @@ def test_the_search_prices_a_plan_as_the_lowered_program_costs(micro_batches, mo
         return chosen
 
     monkeypatch.setattr(solve._Search, "_lowered", lambda search, picks, *_: noted(search, picks))
-    model = find_model("demo", with_weights=False).model.resized(4, False)
+    model = find_model("demo", with_weights=False).model.with_layers(range(4), False)
     TrainStep(model, 512, 64, micro_batches=micro_batches).plan(parallelism("auto", parse_mesh("x=4")), auto=True)
     assert pairs and all(priced == pytest.approx(objective, rel=1e-3) for priced, objective in pairs)

@@ -9,7 +9,8 @@ import pytest
 import spmd
 from spmd.api.stopwatch import Timing
 from spmd.mesh.cluster import Cluster, Device, Link
-from spmd.mesh.profiles import PRESETS, find_cluster, parse_bytes, write_profile
+from spmd.mesh.presets import PRESETS
+from spmd.mesh.profiles import find_cluster, parse_bytes, write_profile
 from spmd.planner.costs import step_seconds
 from spmd.sim.calibration import Sample, fit
 from spmd.train.hub.sources import find_model
@@ -26,7 +27,7 @@ def test_a_profile_of_version_1_changes_only_what_it_names():
     assert (cluster.ranks_per_node, cluster.memory, cluster.between_nodes) == (4, 94 * 10**9, Link(2e-5, 12.5e9))
     assert (cluster.within_node, cluster.device) == (
         base.within_node,
-        dataclasses.replace(base.device, flops_16bit=6e14),
+        dataclasses.replace(base.device, flops_16bit=6e14, flops_8bit=cluster.device.flops_8bit),
     )
     assert (cluster.slowdown("adam"), cluster.slowdown("attention")) == (1.5, base.slowdown("attention"))
 
@@ -51,7 +52,7 @@ def test_a_written_profile_reads_back_however_it_is_saved(tmp_path, suffix, enco
         ("[slowdowns]\natention = 2", "Did you mean 'attention'"),
         ("[within_node]\nbandwidth = -1", "within_node.bandwidth is -1"),
         ("[within_node]\nlatency = nan", "within_node.latency is nan"),
-        ("version = 2", "reads version 1"),
+        ("version = 3", "reads up to version 2"),
         ('base = "h10"', "Did you mean 'h100'"),
         ("memory = ", "not valid TOML"),
         ("", "describes nothing"),

@@ -138,7 +138,7 @@ def quickest_reshards(kind, mesh, cluster):
 def strategy_seconds(call, strategy, cluster):
     if strategy.staged:
         return total_seconds(lower(stages_of(call, strategy), cluster, owned=False))
-    return op_seconds(call, *work(call, strategy.inputs + strategy.outputs), cluster)
+    return op_seconds(call, *work(call, layouts := strategy.inputs + strategy.outputs), layouts, cluster)
 
 
 def every_plan(problem, cluster):

@@ -8,8 +8,8 @@ import pytest
 from spmd.mesh.cluster import Cluster, Link
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import Factor
+from spmd.mesh.presets import PRESETS
 from spmd.mesh.process_mesh import parse_mesh
-from spmd.mesh.profiles import PRESETS
 from spmd.mesh.reshard import plan_reshard
 from spmd.planner.costs import hop_seconds
 from spmd.planner.search.prices import Reshards

@@ -56,21 +56,35 @@ OTHERS = {
     ),
 }
 NAMES = [*CAUSAL, *OTHERS]
+ROUTED = GROUPED | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8, "moe_intermediate_size": 12}
+LATENT = {"kv_lora_rank": 8, "q_lora_rank": 12, "qk_rope_head_dim": 8, "qk_nope_head_dim": 4, "v_head_dim": 6}
+EXPERTS = {
+    "mixtral": ("mixtral", ROUTED | {"output_router_logits": True, "router_aux_loss_coef": 0.5}),
+    "qwen3_moe": ("qwen3_moe", ROUTED | {"num_local_experts": 6, "num_experts_per_tok": 3, "num_hidden_layers": 3}),
+    "deepseek_v3": (
+        "deepseek_v3",
+        ROUTED | LATENT | {"n_routed_experts": 8, "num_local_experts": 8, "n_group": 4, "topk_group": 2}
+        | {"num_key_value_heads": 4, "first_k_dense_replace": 1},
+    ),
+    "gpt_oss": ("gpt_oss", ROUTED | {"sliding_window": 3, "max_position_embeddings": 131072}),
+}  # fmt: skip
 
 
-def config_of(name):
-    kind, settings, *_ = (CAUSAL | OTHERS)[name]
-    config = hf.AutoConfig.for_model(kind, **settings, use_cache=False)
+def config_of(name, **changes):
+    kind, settings, *_ = (CAUSAL | OTHERS | EXPERTS)[name]
+    config = hf.AutoConfig.for_model(kind, **settings | changes, use_cache=False)
     for key, value in config.to_dict().items():
         if ("drop" in key) and isinstance(value, float):
             setattr(config, key, 0.0)
     return config
 
 
-def built(name):
+def built(name, **changes):
     """The model, in training mode but with no dropout, and its keyword arguments."""
     torch.manual_seed(0)
-    model = (OTHERS[name][2] if name in OTHERS else hf.AutoModelForCausalLM).from_config(config_of(name)).train()
+    model = (
+        (OTHERS[name][2] if name in OTHERS else hf.AutoModelForCausalLM).from_config(config_of(name, **changes)).train()
+    )
     with torch.no_grad():
         # Biases start at zero and scales at one, which would hide a mistake in either.
         for parameter in model.parameters():

@@ -285,6 +285,20 @@ def case_a_model_that_exports_in_the_order_of_a_set():
     architecture("gemma3", "fsdp")
 
 
+def case_experts_with_their_balancing_loss():
+    plain, batch = architectures.built("mixtral")
+    if dist.get_rank() == 0:
+        plain.save_pretrained(Path(FOLDER, "mixtral"))
+    dist.barrier()
+    model = parallelize(
+        copy.deepcopy(plain).to("meta"), batch, mesh=MESH, strategy="ep", weights=Path(FOLDER, "mixtral")
+    )
+    found, wanted = model(**batch).loss, plain(**batch).loss
+    (found + wanted).backward()
+    assert_close([found, *grads(model)], [wanted, *grads(plain)])
+    assert model.model.layers[0].mlp.experts.down_proj.placements == (Shard(0),)
+
+
 def case_a_nan_survives_a_maximum_over_ranks():
     model = parallelize(Largest(), (x := torch.zeros(8, 4),), mesh=MESH, strategy="dp")
     x[-1, 0] = x[0, 1] = torch.nan

@@ -52,6 +52,7 @@ def export(
     stage_layers: options.StageLayers = None,
     recompute: options.Recompute = "none",
     dtype: options.PlanDtype = None,
+    grad_dtype: options.GradDtype = None,
     dropout: options.Dropout = None,
     freeze: options.Freeze = None,
     fuse: options.Fuse = True,
@@ -126,6 +127,6 @@ def _for_trainer(request: Request, name: str, within: str | None) -> dict[str, A
             raise Error(f"{trainer.NAME} cannot take {flag}. {way_out}.")
     step, parallel = request.training(mesh)
     model = architecture_of(step.model, find_model(request.target, with_weights=False).config, step.seq)
-    job = Job(trainer.NAME, model, step.under(parallel), parallel, find_cluster(request.cluster))
+    job = Job(trainer.NAME, model, step.under(parallel), parallel, find_cluster(request.cluster).for_job(mesh.size))
     job.refuse_uneven()
     return job.described(trainer.RELEASE, trainer.exported(job))

@@ -46,6 +46,7 @@ def plan(
     stage_layers: options.StageLayers = None,
     recompute: options.Recompute = "none",
     dtype: options.PlanDtype = None,
+    grad_dtype: options.GradDtype = None,
     dropout: options.Dropout = None,
     freeze: options.Freeze = None,
     fuse: options.Fuse = True,

@@ -16,13 +16,16 @@ def _row(flag: str, help: str) -> Any:
 
 def sweep(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(help="A model: a name, a folder or a config.json.")],
+    model: Annotated[str, typer.Argument(help="A model: a name, a folder or a config.json; or FILE.py:NAME.")],
     gpus: Annotated[int, typer.Option(min=1, max=2**20, metavar="N", help="How many ranks there are.")],
-    batch: options.Batch,
+    batch: Annotated[int | None, typer.Option(min=1, max=2**24, help="A model's sequences per step.")] = None,
     seq: options.Seq = None,
+    arg: options.Args = None,
+    layout: options.Layouts = None,
     cluster: options.Cluster = "h100",
     memory: options.Memory = None,
     dtype: options.PlanDtype = None,
+    grad_dtype: options.GradDtype = None,
     dropout: options.Dropout = None,
     freeze: options.Freeze = None,
     mesh: Annotated[str | None, typer.Option(metavar="AXES", help="Sizes to keep, such as tp=8,pp=16.")] = None,
@@ -37,7 +40,7 @@ def sweep(
     ] = None,
     json: options.Json = False,
 ) -> None:
-    """Rank the ways to train a model on a cluster."""
+    """Rank the ways to run a model, a function or a module on a cluster."""
     values = dict(locals())
     from spmd.cli.sweep_job import Job
 

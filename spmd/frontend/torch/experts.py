@@ -43,6 +43,7 @@ combine.register_fake(lambda routed, chosen, density: routed.new_empty(routed.sh
 grouped_matmul.register_fake(lambda x, weight, transposed: x.new_empty(*x.shape[:2], weight.shape[2 - transposed]))
 
 aten("dispatch")(lambda x, chosen, density: ops.dispatch(x, chosen, density=density))
+aten("scaled_swiglu")(lambda x, scale: ops.scaled_swiglu(x, scale))
 aten("combine")(lambda routed, chosen, density: ops.combine(routed, chosen, density=density))
 aten("grouped_matmul")(
     lambda x, w, transposed, *, out: ops.grouped_matmul(*as_operands(x, w, out.dtype), transposed=transposed)

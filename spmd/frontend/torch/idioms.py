@@ -134,6 +134,10 @@ def _gated(call: Call) -> Call | None:
         match gate:
             case Call("silu", [x]) if isinstance(value, Call) and x.type == value.type:
                 return call.made("swiglu", x, value)
+            case Call("swiglu", [Call("getitem", [both, 0]), Call("getitem", [again, 1])]) if both is again:
+                is_routed = isinstance(value, Call) and value.name == "dispatch" and value.dtype == gate.dtype
+                if is_routed and both.name == "split_with_sizes" and len(both.type) == 2 and value.shape[2] == 1:
+                    return call.made("scaled_swiglu", both.args[0], value) if both.args[2] in (-1, 2) else None
     return None
 
 

@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
+
+# A stack of matrices with more elements is no buffer, and may be more than the host can allocate.
+LARGEST_STACK = 1 << 24
+
+
+class _StacksOnMeta(TorchFunctionMode):  # type: ignore[misc]
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if function in (torch.empty, torch.zeros, torch.randn):
+            x = function(*args, **(kwargs or {}) | {"device": "meta"})
+            if x.ndim == 3 and x.numel() > LARGEST_STACK:
+                return x
+        return function(*args, **(kwargs or {}))
 
 
 def with_meta_parameters(make: Callable[[], Any]) -> Any:
@@ -15,7 +28,8 @@ def with_meta_parameters(make: Callable[[], Any]) -> Any:
     def moved(module: Any, name: str, x: Any) -> Any:
         return None if x.is_meta else torch.nn.Parameter(x.to("meta"), x.requires_grad)
 
-    with register_module_parameter_registration_hook(moved), torch.device("cpu"), torch.random.fork_rng([]):
+    hook = register_module_parameter_registration_hook(moved)
+    with hook, torch.device("cpu"), torch.random.fork_rng([]), _StacksOnMeta():
         return make()
 
 

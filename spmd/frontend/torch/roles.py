@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from spmd.frontend.numpy.experts import AT_EXPERTS, AT_TOKENS
@@ -62,6 +63,12 @@ class Roles:
         weights = {self._products[x].weight for x in own}
         return {x.parameter for x in weights if own.issuperset(self._readers[x])}
 
+    @cached_property
+    def up_projections(self) -> set[Call]:
+        """The products that read a projection to a low rank, as in latent attention."""
+        norms = ((call, _source_of(product.x, "view")) for call, product in self._products.items())
+        return {call for call, x in norms if x.name in NORMS and _source_of(x.args[0]) in self._whole}
+
     def _follow(self, call: Call) -> None:
         known = [x for x in call.operands if x in self._opened]
         opened = frozenset[Call]().union(*map(self._opened.__getitem__, known))
@@ -113,6 +120,8 @@ class Roles:
             match reader:
                 case Call("view") if reader.shape[-1:] == call.shape[-1:]:
                     return self._parts(reader)
+                case Call("scaled_swiglu"):
+                    return 2
                 case Call("split_with_sizes", [_, sizes, dim]) if dim in (-1, len(call.shape) - 1):
                     return len(sizes) if len({*sizes}) == 1 else 1
         pieces = [x.shape[-1] for x in self._readers[call] if x.name == "slice" and x.args[4] == 1]
@@ -132,9 +141,9 @@ def marked_routed(x: Tensor, is_dispatched: bool, place: str) -> Tensor:
     return x
 
 
-def _source_of(x: Call) -> Call:
+def _source_of(x: Call, *more: str) -> Call:
     """What it is a part or a copy of."""
-    return _source_of(x.args[0]) if x.name in ("getitem", "split_with_sizes", "slice", "_to_copy") else x
+    return _source_of(x.args[0], *more) if x.name in ("getitem", "split_with_sizes", "slice", "_to_copy", *more) else x
 
 
 def _product(call: Call) -> _Product | None:

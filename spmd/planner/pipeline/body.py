@@ -14,7 +14,7 @@ from spmd.errors import Error
 from spmd.mesh.reductions import is_float
 from spmd.planner.costs import step_seconds
 from spmd.planner.pipeline.balance import Load
-from spmd.planner.program import Compute, Move, Program, Repeat
+from spmd.planner.program import Compute, Move, Program, Repeat, Slot
 
 # Whether a step is in the backward pass, and its place, which is negated there. Steps run in this order.
 Turn = tuple[bool, int]
@@ -132,16 +132,22 @@ class Body:
         widest = sorted(width for width, _ in self._gaps)[max(chunks - 2, 0)] if self._gaps else 0
         return [place for width, place in self._gaps if width <= widest]
 
+    def totals(self, cuts: Sequence[int]) -> list[list[Slot]]:
+        """The running totals that each block adds to."""
+        found: list[list[Slot]] = [[] for _ in range(len(cuts) + 1)]
+        for slot in (following for _, following in self.loop.carried if following in self.made):
+            found[bisect.bisect_right(cuts, abs(self.made[slot][1]))].append(self.program.slots[slot])
+        return found
+
     def loads(self, cuts: Sequence[int]) -> tuple[list[Load], int]:
         """What each block costs, and the bytes that a stage needs for temporaries."""
-        slots, totals = self.program.slots, {following: start for start, following in self.loop.carried}
-        seconds, held, weights = (np.zeros(len(cuts) + 1) for _ in range(3))
+        slots, held = self.program.slots, np.array([sum(x.nbytes for x in own) for own in self.totals(cuts)], float)
+        seconds, weights = np.zeros((2, len(cuts) + 1))
         saved: dict[int, int] = {}
         readers: dict[int, int] = {}
         for index, (backward, place) in self.turns.items():
             step, block = self.steps[index], bisect.bisect_right(cuts, abs(place))
             seconds[block] += step_seconds(self.program, step)
-            held[block] += sum(slots[slot].nbytes for slot in step.writes if slot in totals)
             readers |= {slot: block for slot in self._parameters(step) if slot not in readers}
             if backward:
                 saved |= {x: block for x in map(self.base, step.reads) if x in self.made and not self.made[x][0]}

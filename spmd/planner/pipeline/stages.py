@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from spmd.errors import Error
 from spmd.mesh.cluster import Cluster
 from spmd.mesh.dist_attr import DistAttr
-from spmd.mesh.hops import Hop, move, send
+from spmd.mesh.hops import Hop, all_reduce, move, reduce_scatter, send
+from spmd.mesh.overlap import missing
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reshard import Hops, scattered
 from spmd.planner.program import Move, Program, Repeat, Step
@@ -79,20 +81,30 @@ def transfer(layout: DistAttr, mesh: ProcessMesh, axis: str, itemsize: float, cl
 
 
 def relocated_plan(program: Program, mesh: ProcessMesh) -> Program:
-    """The same plan on other ranks. It must use one mesh only."""
-
-    def moved(steps: Sequence[Step]) -> tuple[Step, ...]:
-        return tuple(map(moved_step, steps))
-
-    def moved_step(step: Step) -> Step:
-        if isinstance(step, Move):
-            return step._replace(hop=relocated_hop(step.hop, mesh))
-        if isinstance(step, Repeat) and step.schedule:
-            passes = tuple(x._replace(steps=moved(x.steps)) for x in step.schedule.passes)
-            return Repeat.of_passes(step.rounds, step.schedule._replace(meshes=(mesh,), passes=passes))
-        return step._replace(steps=moved(step.steps)) if isinstance(step, Repeat) else step
-
+    """The same plan on other ranks. It must use one mesh only. With axes of other sizes, it can only be priced."""
     if mesh == program.mesh:
         return program
     slots = tuple(slot._replace(layout=relocated(slot.layout, mesh)) for slot in program.slots)
-    return replace(program, mesh=mesh, slots=slots, steps=moved(program.steps))
+    return replace(program, mesh=mesh, slots=slots, steps=relocated_steps(program.steps, mesh))
+
+
+def relocated_steps(steps: Sequence[Any], mesh: ProcessMesh) -> tuple[Any, ...]:
+    def moved(step: Step) -> Step:
+        if isinstance(step, Move):
+            return step._replace(
+                hop=(relocated_hop if step.hop.source.mesh.shape == mesh.shape else _resized)(step.hop, mesh)
+            )
+        if isinstance(step, Repeat) and step.schedule:
+            passes = tuple(x._replace(steps=relocated_steps(x.steps, mesh)) for x in step.schedule.passes)
+            return Repeat.of_passes(step.rounds, step.schedule._replace(meshes=(mesh,), passes=passes))
+        return step._replace(steps=relocated_steps(step.steps, mesh)) if isinstance(step, Repeat) else step
+
+    return tuple(map(moved, steps))
+
+
+@lru_cache(maxsize=1 << 12)
+def _resized(hop: Hop, mesh: ProcessMesh) -> Hop:
+    source, target = relocated(hop.source, mesh), relocated(hop.target, mesh)
+    if hop.kind in ("all_reduce", "reduce_scatter"):
+        return all_reduce(source, hop.axes) if hop.kind == "all_reduce" else reduce_scatter(source, target)
+    return replace(hop, source=source, target=target, received=0 if hop.is_local else missing(source, target))

@@ -18,8 +18,9 @@ from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import DimLayout
 from spmd.mesh.hops import Hop
 from spmd.mesh.notation import parse_layout
+from spmd.mesh.presets import PRESETS
 from spmd.mesh.process_mesh import Axes, ProcessMesh, parse_mesh
-from spmd.mesh.profiles import PRESETS, cluster_from
+from spmd.mesh.profiles import cluster_from
 from spmd.mesh.reshard import plan_reshard
 from spmd.planner.half_precision import with_wide_parts
 from spmd.planner.lower import Builder

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from spmd.errors import Error, Source
 from spmd.frontend.numpy.fallback import GatheredOp
 from spmd.frontend.numpy.function import TracedFunction
+from spmd.mesh.presets import PRESETS
 from spmd.mesh.process_mesh import ProcessMesh
-from spmd.mesh.profiles import PRESETS, as_profile
+from spmd.mesh.profiles import as_profile
 from spmd.planner.program import Compute, Fusion, Move, Program, Repeat, Step
 from spmd.planner.saved.schema import FORMAT, MAX_BYTES, VERSION, Json, check_depth, digest_of
 from spmd.planner.saved.values import dtype_name, encode, is_callable

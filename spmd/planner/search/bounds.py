@@ -41,6 +41,7 @@ class _CollectiveCosts(NamedTuple):
     exchange: _AlphaBeta
     # A reduce-scatter along one axis after another, by the bytes that it leaves on a rank.
     in_stages: _AlphaBeta
+    all_reduce: _AlphaBeta
 
 
 def _long_axes(mesh: ProcessMesh) -> Axes:
@@ -54,7 +55,8 @@ def _mask(mesh: ProcessMesh, axes: Axes) -> int:
 
 @lru_cache(maxsize=8)
 def _collective_costs(mesh: ProcessMesh, cluster: Cluster) -> _CollectiveCosts:
-    names = _long_axes(mesh)
+    # The bounds assume that more peers never make a message faster.
+    names, cluster = _long_axes(mesh), dataclasses.replace(cluster, is_switched=True)
     if cluster.neighbours(mesh, names) < mesh.size:
         # The bounds assume that leaving a node never makes a message faster.
         links = cluster.within_node, cluster.between_nodes
@@ -74,7 +76,8 @@ def _collective_costs(mesh: ProcessMesh, cluster: Cluster) -> _CollectiveCosts:
             )
             for order in itertools.permutations(axes)
         )
-        return cluster.ring_seconds(mesh, axes, size), *(cluster.direct_seconds(size, *x) for x in direct), stages
+        gathering, summing = (cluster.ring_seconds(mesh, axes, size, x) for x in (False, True))
+        return gathering, *(cluster.direct_seconds(size, *x) for x in direct), stages, summing
 
     large = 2.0**60
     latency, per_byte = (np.array([times(axes, size) for axes in groups]).T / max(size, 1) for size in (0, large))
@@ -160,14 +163,13 @@ def hop_bounds(layouts: Sequence[DistAttr], itemsize: float, cluster: Cluster) -
     even = math.prod(layouts[0].shape) * itemsize / costs.counts[split]
     # Only uneven blocks are scattered in stages.
     scattered = np.where(sizes > even, np.minimum(scattered, costs.in_stages.seconds(pending, even)), scattered)
-    starts = cluster.reduction_starts
     hops = (
         ((pending | opened == 0) & ~np.eye(count, dtype=bool), np.where(inside, copied * ~halo, sent)),
         # A reduce-scatter, and an all-reduce.
         (reduces & (pending & split == pending), scattered),
         (
             reduces & inside.T & (split[:, None] == split),
-            starts * costs.ring.seconds(pending, 2 / starts * sizes * others / (others + 1)),
+            costs.all_reduce.seconds(pending, 2 * sizes * others / (others + 1)),
         ),
         # A split along an axis is already a partial along it, once the gaps are filled.
         ((pending == 0) & (opened > 0) & inside.T & (split == split[:, None] & ~opened) & ~halo, copied),

@@ -108,7 +108,8 @@ class Strategies:
 
         def bound(x: Strategy) -> float:
             if not x.staged:
-                return op_seconds(call, x.flops, x.bytes or work(call, x.inputs + x.outputs)[1], cluster)
+                layouts = x.inputs + x.outputs
+                return op_seconds(call, x.flops, x.bytes or work(call, layouts)[1], layouts, cluster)
             touched = max(layout.largest_block * t.itemsize for layout, t in zip(x.outputs, call.results))
             return fastest * cluster.device.seconds(max(touched, inner / x.outputs[0].mesh.size))
 

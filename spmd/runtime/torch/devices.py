@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import re
 import socket
 from dataclasses import replace
 from typing import Any
@@ -13,14 +14,12 @@ import torch.distributed as dist
 
 from spmd.errors import Error
 from spmd.mesh.cluster import ONE_HOST, Cluster, Link
-from spmd.mesh.profiles import PRESETS
+from spmd.mesh.presets import PRESETS, usable
 from spmd.runtime.communicator import Communicator
 
 # As measured between the ops of two busy ranks on one host. gloo has sockets and threads, where MPI has shared memory.
 GLOO = replace(ONE_HOST, name="cpu over gloo", within_node=Link(2e-3, 1.3e9), reduction_starts=1)
 LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
-# Of a GPU's memory, what is left beside its context, NCCL's buffers and the allocator's gaps.
-USABLE = 0.9
 
 
 def own_device(device: Any, rank: int = 0) -> Any:
@@ -45,8 +44,8 @@ def cluster_of(device: Any) -> Cluster:
     if device.type != "cuda":
         return GLOO
     gpu = torch.cuda.get_device_properties(device)
-    preset = next((x for name, x in PRESETS.items() if name in gpu.name.lower()), PRESETS["a100"])
-    return replace(preset, memory=int(USABLE * gpu.total_memory), ranks_per_node=torch.cuda.device_count())
+    preset = next((x for name, x in PRESETS.items() if name in re.split(r"\W", gpu.name.lower())), PRESETS["a100"])
+    return replace(preset, memory=usable(gpu.total_memory), ranks_per_node=torch.cuda.device_count())
 
 
 def join(device: Any, **options: Any) -> None:

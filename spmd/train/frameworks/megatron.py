@@ -186,8 +186,7 @@ def _parallelism(job: Job, notes: list[str]) -> Flags:
 
 
 def _sharding(job: Job) -> Flags:
-    # A plan overlaps these with ops only outside a pipeline.
-    overlaps = job.cluster.overlap and job.count("pp") == 1 and job.count(*BATCH, "cp") > 1
+    overlaps = job.cluster.overlap and job.count(*BATCH, "cp") > 1
     flags: Flags = {
         "use-distributed-optimizer": bool(job.state_axes),
         "num-distributed-optimizer-instances": job.replicas > 1 and job.replicas,
@@ -233,7 +232,10 @@ def _recomputation(job: Job, notes: list[str]) -> Flags:
         notes.append(
             "Recomputation keeps the activations of dense and shared MLPs and of fused norms, unlike the plan."
         )
-        return {"recompute-granularity": "selective", "recompute-modules": ["layernorm", "moe_act"]}
+        return {
+            "recompute-granularity": "selective",
+            "recompute-modules": ["layernorm", "moe_act", *["mla_up_proj"] * bool(job.model.latent)],
+        }
     if kind == "full":
         return {"recompute-granularity": "full", "recompute-method": "uniform", "recompute-num-layers": 1}
     dropped = [sum(layer % 2 == 0 for layer in chunk) for chunk in job.chunks]
@@ -250,5 +252,6 @@ def _precision(job: Job) -> Flags:
     if (dtype := job.step.dtype) == "float64":
         raise job.refusal("train in float64", "Give --dtype float32 or bfloat16")
     flags: Flags = {"bf16": dtype == "bfloat16", "fp16": dtype == "float16"}
-    flags["accumulate-allreduce-grads-in-fp32"] = dtype != "float32"
+    flags["accumulate-allreduce-grads-in-fp32"] = dtype != "float32" and job.step.wide_sums
+    flags["grad-reduce-in-bf16"] = dtype == "bfloat16" and not job.step.wide_sums
     return flags | ({"fp8-format": "hybrid", "fp8-recipe": "tensorwise"} if job.step.fp8 else {})

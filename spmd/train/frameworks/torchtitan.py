@@ -124,6 +124,8 @@ def _refuse_step(job: Job, flavor: Flavor) -> None:
     step = job.step
     if step.seq > flavor.max_seq:
         raise job.refusal(f"give this model more than {flavor.max_seq} positions", "Lower --seq")
+    if not step.wide_sums and step.dtype != "float32":
+        raise job.refusal(f"add up gradients in {step.dtype}", "Leave out --grad-dtype, or give --to megatron")
     if step.fp8:
         raise job.refusal(
             "scale 8-bit operands by the tensor, only as MXFP8", "Give --dtype bfloat16, or --to megatron"

@@ -75,7 +75,8 @@ def renamed(stored: Mapping[str, Stored], names: Mapping[str, str], stacks: Stac
 
 
 def _by_own_names(model: Model, path: Path) -> dict[str, Stored]:
-    return renamed(stored := stored_in(path), *model.names_of(stored))
+    stored = stored_in(path)
+    return renamed(stored, *model.names_of(stored))
 
 
 def _find(stored: Mapping[str, Stored], name: str) -> Stored | None:
@@ -88,7 +89,7 @@ def as_stored(model: Model, path: Path) -> Model:
     stored = _by_own_names(model, path)
     table, head = _find(stored, next(iter(model.weights()))), stored.get(HEAD)
     is_own = model.tied and table and head and not table.equals(head)
-    return model.resized(model.layers, False) if is_own else model
+    return model.with_layers(range(model.layers), False) if is_own else model
 
 
 def file_reader(model: Model, path: Path, dtype: DType) -> Reader:

@@ -65,9 +65,6 @@ class GPT2(BuiltIn):
     def kv_heads(self) -> int:
         return self.heads
 
-    def resized(self, layers: int, tied: bool) -> GPT2:
-        return replace(self, layers=layers, tied=tied)
-
     def with_dropouts(self, rates: tuple[float, ...]) -> GPT2:
         return replace(self, dropouts=rates)
 

@@ -34,7 +34,9 @@ from spmd.train.models import transformers as hf
 NOTES = ("architectures", "dtype", "torch_dtype", "transformers_version", "use_cache", "spmd_byte_level")
 DROPOUT = re.compile(r"(?!.*(classifier|summary)).*(dropout|pdrop)")
 # What `--recompute selective` drops.
-CHEAP = (*NORMS, "swiglu", "gelu")
+CHEAP = (*NORMS, "swiglu", "scaled_swiglu", "gelu", "_to_copy", "cat", "slice_scatter", "copy")
+# A view that was kept would keep what it is of.
+VIEWS = ("view", "permute", "getitem", "split_with_sizes", "slice", "expand", "unsqueeze")
 NO_LIMIT = 1 << 31
 
 
@@ -152,13 +154,12 @@ class Imported:
     def has_equal_layers(self, shape: Shape, dtype: str, dropout: float) -> bool:
         return self._exported(self.inputs(shape, dtype), dtype, dropout)[1].has_equal_layers
 
-    def resized(self, layers: int, tied: bool) -> Imported:
-        """It has the first of its layers."""
-        return replace(self, tied=tied, kept=(*self._numbers[:layers],) if layers < self.layers else self.kept)
+    @property
+    def kinds(self) -> list[int]:
+        return self._anatomy.kinds
 
-    def sample(self, tied: bool) -> tuple[Imported, list[int]]:
-        kinds = [self._anatomy.kinds[number] for number in self._numbers]
-        return replace(self, tied=tied, kept=(kept := (*sorted({*kinds}),))), [*map(kept.index, kinds)]
+    def with_layers(self, numbers: Sequence[int], tied: bool) -> Imported:
+        return replace(self, tied=tied, kept=() if [*numbers] == [*range(len(self.kinds))] else (*numbers,))
 
     def with_dropouts(self, rates: tuple[float, ...]) -> Imported:
         if any(rates) and not self.rates:
@@ -205,7 +206,8 @@ class Imported:
                     values[call.args[0]] = named(values[call.args[0]], f"{HEADS}.{layer}.{number}.queries", weight=True)
                     values[call] = named(own(), f"{HEADS}.{layer}.{number}.mixed")
                 else:
-                    values[call] = (style.cheap(own) if call.name in CHEAP and layer is not None else own)()
+                    is_cheap = call.name in (*CHEAP, *VIEWS) or call in roles.up_projections
+                    values[call] = (style.cheap(own) if is_cheap and layer is not None else own)()
                 if call in roles.routed:
                     values[call] = marked_routed(values[call], roles.routed[call], f"{layer}.{number}")
                 if call in streams and call not in stack.streams and layer is not None:

@@ -106,9 +106,6 @@ class Llama(BuiltIn):
             dropouts=(config.rate("attention_dropout", 0.0),),
         )
 
-    def resized(self, layers: int, tied: bool) -> Llama:
-        return replace(self, layers=layers, tied=tied)
-
     def with_dropouts(self, rates: tuple[float, ...]) -> Llama:
         return replace(self, dropouts=rates)
 

@@ -26,6 +26,7 @@ def train_step(
     dtype: str,
     dropout: float | None = None,
     freeze: Sequence[str] = (),
+    grad_dtype: str | None = None,
     **settings: Any,
 ) -> TrainStep:
     """`dropout` takes the place of all the config's rates."""
@@ -33,6 +34,10 @@ def train_step(
         raise Error(f"Cannot train in {dtype!r}. {suggest(dtype, (*DTYPES, FP8))}")
     if dtype == FP8:
         dtype, settings = "bfloat16", settings | {"fp8": True}
+    if grad_dtype not in (None, dtype, *["float32"] * (dtype != "float64")):
+        raise Error(f"Gradients of {dtype} cannot be added up in {grad_dtype!r}. Give --grad-dtype {dtype}, or none.")
+    if grad_dtype == dtype:
+        settings["wide_sums"] = False
     if freeze:
         settings["optimizer"] = AdamW(lr=1e-4, clip=1.0, groups={glob: {"frozen": True} for glob in freeze})
     if dropout is not None:

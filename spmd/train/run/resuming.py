@@ -52,7 +52,7 @@ def as_trained(source: ModelSource, tokenizer: Tokenizer, checkpoint: Checkpoint
     """The model with the dropout and the head that the checkpoint was trained with. Another one is refused."""
     notes, model = checkpoint.index.notes, source.model
     if source.asks_to_tie:
-        model = model.resized(model.layers, f"params.{HEAD}" not in checkpoint.index.tensors)
+        model = model.with_layers(range(model.layers), f"params.{HEAD}" not in checkpoint.index.tensors)
     if checkpoint.index.version == 1:
         return replace(source, model=model)
     saved, now = notes.get("model"), _described(model)

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from spmd.errors import Error
-from spmd.mesh.reductions import accumulator, dtype_named
+from spmd.mesh.reductions import dtype_named
+from spmd.planner.pipeline.balance import Floats
 from spmd.report.text import size_text
 from spmd.train.model import RECOMPUTATIONS
 from spmd.train.sweep.layouts import Layout, Question, Sizes, all_sizes, orders
-from spmd.train.sweep.pricing import Looped, stage_mesh
+from spmd.train.sweep.pricing import Looped
 from spmd.train.sweep.samples import Costs, Samples, model_flops
 
 INTERLEAVES = (1, 2, 3, 4, 6, 8, 12, 16)
 # Larger micro-batches are tried while they may save at least this share of the time.
 WORTHWHILE = 0.005
+HSDP_NODES = (1, 4)
 
 
 class Row(NamedTuple):
@@ -47,7 +52,8 @@ def ranked(question: Question, top: int, report: Callable[[int, int, Row | None]
             f"No layout fits in {size_text(question.memory or 0)}: a GPU would need {size_text(leanest)} or more. "
             "Use more --gpus or a shorter --seq, or allow more --memory."
         )
-    return Ranking(rows, len(shapes), model_flops(question.model, question.batch, question.seq))
+    step = question.step
+    return Ranking(rows, len(shapes), model_flops(step.model, step.batch, step.seq, step.dtype, samples.rows_for(1)))
 
 
 class _Shape:
@@ -57,26 +63,49 @@ class _Shape:
         self.samples, self.sizes, self.asked, self.seconds = samples, sizes, samples.question, seconds
         self.best: Row | None = None
         self.leanest = math.inf
-        self.orders = [*orders(sizes, self.asked.cluster.ranks_per_node)]
-        self.laps = [n for n in INTERLEAVES if n == 1 or 1 < sizes.pp <= (self.asked.model.layers + 2) / n]
-        dtype = dtype_named(self.asked.dtype)
-        count = sum(math.prod(weight.shape) for weight in self.asked.model.weights().values()) / sizes.tp / sizes.pp
-        wide, sharers = accumulator(dtype).itemsize, sizes.dp * sizes.cp
-        state = count * wide * (2 + (wide > dtype.itemsize)) / sharers
-        # What a rank holds besides activations: with a loop's totals, and under each strategy without them.
-        self.looped = state + count * (dtype.itemsize + wide)
-        self.resident = {"zero": state + count * dtype.itemsize * (1 + 1 / sharers)}
-        if sharers > 1:
-            self.resident["fsdp"] = state + count * dtype.itemsize * 2 / sharers
+        self.orders, step = [*orders(sizes, self.asked.cluster.ranks_per_node)], self.asked.step
+        self.laps = [n for n in INTERLEAVES if n == 1 or 1 < sizes.pp <= (step.model.layers + 2) / n]
+        # The parameters that a rank uses, and the trained ones among them: of the other weights, and of the experts.
+        parts = np.array([sizes.tp, sizes.ep * (1 if "tp" in sizes.borrowed else sizes.tp)]) * sizes.pp
+        (self.used, self.trained), self.sharers = _counts(samples) / parts, self.asked.gpus / parts
+
+    def _sharers(self, layout: Layout) -> Floats:
+        return self.sharers / (layout.mesh["dp"] if layout.sharding == "hsdp" else 1)
+
+    def _resident(self, layout: Layout, is_looped: bool) -> float:
+        """What a rank holds besides activations."""
+        step, itemsize = self.asked.step, dtype_named(self.asked.step.dtype).itemsize
+        wide = step.master_dtype.itemsize
+        sharers = self._sharers(layout)
+        params = self.used * itemsize / (1 if layout.sharding == "zero" else sharers)
+        grads = self.trained * (wide if is_looped and step.wide_sums else itemsize)
+        grads = grads if is_looped and not layout.scatters else grads / sharers
+        return float(np.sum(params + grads + self.trained * wide * (2 + (wide > itemsize)) / sharers))
+
+    def _shardings(self) -> list[Layout]:
+        """From the least sharding on. hsdp shards over a node's ranks, or a few nodes'."""
+        sizes, plain = self.sizes, Layout(self.sizes, self.orders[0], "zero", 1, 1, "none")
+        if sizes.pp > 1 or sizes.dp * sizes.cp == 1:
+            return [plain]
+        outer, inner = sizes.dp // sizes.ep_of_dp, sizes.ep_of_dp * sizes.cp * sizes.tp
+        groups = (nodes * self.asked.cluster.ranks_per_node // inner for nodes in HSDP_NODES)
+        hybrids = [plain._replace(sharding="hsdp", shards=n) for n in groups if 1 < n < outer and not outer % n]
+        return [plain, *hybrids, plain._replace(sharding="fsdp")]
 
     def run(self) -> None:
-        share = -(-self.asked.batch // self.sizes.dp)
+        share = -(-self.asked.step.batch // self.sizes.dp)
         counts = dict.fromkeys(-(-share // 2**power) for power in range(share.bit_length() + 1))
         useful = [count for count in counts if not self._is_outdone(-(-share // count))]
-        if (looped := [count for count in useful if count > 1 or self.sizes.pp > 1]) and self._fits(self.looped):
-            self._with_loops(looped)
-        if self.sizes.pp == 1 and 1 in useful:
-            self._without_loop(share)
+        is_whole, (plain, *sharded) = self.sizes.pp == 1 and self.samples.is_uniform, self._shardings()
+        looped = [count for count in useful if count > 1 or not is_whole]
+        if looped and self._fits(self._resident(plain, True)):
+            self._with_loops(plain, looped)
+        # Sharded weights are gathered for every micro-batch, which pays only if it spares recomputation.
+        if not (self.best and self.best.layout.recompute in RECOMPUTATIONS[:2]):
+            for layout, recompute in itertools.product(sharded, RECOMPUTATIONS):
+                self._sharded(layout._replace(recompute=recompute, scatters=True), looped)
+        if is_whole and 1 in useful:
+            self._without_loop()
 
     def _is_outdone(self, rows: int) -> bool:
         """With fewer ranks along cp and more along dp, a rank would have as many tokens, and gather no keys."""
@@ -93,11 +122,11 @@ class _Shape:
             self.best, self.seconds = Row(layout, costs), costs.step_s
         return fits
 
-    def _with_loops(self, counts: list[int]) -> None:
-        layouts = (Layout(self.sizes, order, "zero", counts[0], 1, "none") for order in self.orders)
+    def _with_loops(self, first: Layout, counts: list[int]) -> None:
+        layouts = (first._replace(order=order, micro_batches=counts[0]) for order in self.orders)
         chain = min((Looped(self.samples, x) for x in layouts), key=lambda chain: min(map(chain.bound, self.laps)))
-        for count in counts:
-            if min(chain.bound(laps, count) for laps in self.laps) >= self.seconds * (1 - WORTHWHILE):
+        for number, count in enumerate(counts):
+            if min(chain.bound(n, x) for n in self.laps for x in counts[number:]) >= self.seconds * (1 - WORTHWHILE):
                 return
             chain = Looped(self.samples, chain.layout._replace(micro_batches=count))
             if not self._with_loop(chain.layout):
@@ -116,20 +145,46 @@ class _Shape:
                 return recompute in RECOMPUTATIONS[:2]
         return False
 
-    def _without_loop(self, rows: int) -> None:
-        for recompute, options in itertools.groupby(self._plausible(rows), lambda option: option[0]):
-            layouts = (Layout(self.sizes, order, x, 1, 1, recompute) for _, x in options for order in self.orders)
-            fitting = [x for x in layouts if self._offer(x, self.samples.without_loop(x, stage_mesh(x.sizes, x.order)))]
-            if fitting:
+    def _sharded(self, layout: Layout, counts: list[int]) -> None:
+        """With the largest micro-batches that fit. As in a plan, gradients stay whole if they fit so."""
+        for count in reversed(counts):
+            if self._gathering(tried := layout._replace(micro_batches=count)) >= self.seconds:
+                return
+            if self._may_fit_and_win(tried, self._resident(tried, True)):
+                whole = tried._replace(scatters=False)
+                options = [whole] * (count > 1 and self._may_fit_and_win(whole, self._resident(whole, True)))
+                if any(self._offer(x, Looped(self.samples, x).costs(1)) for x in (*options, tried)):
+                    return
+
+    def _gathering(self, layout: Layout) -> float:
+        """The seconds that it takes at least to gather the weights, for both passes of each micro-batch."""
+        cluster, sharers = self.asked.cluster, self._sharers(layout)
+        sizes = self.used * dtype_named(self.asked.step.dtype).itemsize * (1 - 1 / sharers) / (1 + self.asked.step.fp8)
+        # Of a node's ranks, only those with the same weights can share what comes in.
+        near = np.clip(cluster.ranks_per_node * self.sharers / self.asked.gpus, 1, sharers)
+        outside = (sharers / near - 1) / np.maximum(sharers - 1, 1) / cluster.between_nodes.bandwidth
+        return float(2 * layout.micro_batches * np.sum(sizes * outside))
+
+    def _may_fit_and_win(self, layout: Layout, resident: float) -> bool:
+        """Judged by a replica with one sequence."""
+        if not self._fits(resident):
+            return False
+        share, rows = -(-self.asked.step.batch // self.sizes.dp), layout.rows(self.asked.step.batch)
+        chain = Looped(self.samples, Layout(self.sizes, self.orders[0], "zero", share, 1, layout.recompute))
+        return share * (chain.working - chain.fixed) < self.seconds and self._fits(resident + rows * chain.saved)
+
+    def _without_loop(self) -> None:
+        for recompute in RECOMPUTATIONS:
+            layouts = (x._replace(recompute=recompute) for x in self._shardings())
+            options = [x for x in layouts if self._may_fit_and_win(x, self._resident(x, False))]
+            layouts = (x._replace(order=order) for x in options for order in self.orders[: 1 if x.shards > 1 else None])
+            if [x for x in layouts if self._offer(x, self.samples.without_loop(x))]:
                 return
 
-    def _plausible(self, rows: int) -> Iterator[tuple[str, str]]:
-        """The recomputations and strategies that may fit and may win, judged by a replica with one sequence."""
-        for recompute, (sharding, resident) in itertools.product(RECOMPUTATIONS, self.resident.items()):
-            if self._fits(resident):
-                share = Layout(self.sizes, self.orders[0], sharding, rows, 1, recompute)
-                chain = Looped(self.samples, share)
-                if rows * (chain.working - chain.fixed) >= self.seconds:
-                    return
-                if self._fits(resident + rows * chain.saved):
-                    yield recompute, sharding
+
+@lru_cache(maxsize=1)
+def _counts(samples: Samples) -> Floats:
+    counts = np.zeros((2, 2))
+    for name, weight in samples.weights.items():
+        counts[: 1 + (name in samples.trained), int(weight.experts > 0)] += math.prod(weight.shape)
+    return counts

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 from spmd.rules.ops import experts as ops
 from spmd.runtime.torch.registry import kernel
@@ -34,3 +35,16 @@ def _grouped_outer(x: Any, y: Any) -> Any:
 @kernel(ops.grouped_grad_add)
 def _grouped_grad_add(total: Any, x: Any, y: Any) -> Any:
     return total + _grouped_outer(x, y)
+
+
+@kernel(ops.scaled_swiglu, widens=True)
+def _scaled_swiglu(x: Any, scale: Any) -> Any:
+    gate, value = x.tensor_split(2, -1)
+    return functional.silu(gate).mul_(value).mul_(scale)
+
+
+@kernel(ops.scaled_swiglu_grad, widens=True)
+def _scaled_swiglu_grad(dy: Any, x: Any, scale: Any) -> Any:
+    gate, value = x.tensor_split(2, -1)
+    opened, d_gate = dy * functional.silu(gate), torch.ops.aten.silu_backward(dy * value, gate)
+    return torch.cat([d_gate, opened], -1).mul_(scale), (opened * value).sum(-1, keepdim=True)
