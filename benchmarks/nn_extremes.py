@@ -345,7 +345,26 @@ def draws():
         yield Case(f"Random {name}", partial(ours, name=name), partial(theirs, name=name), [(3, 37)])
 
 
-FAMILIES = (activations, norms, lookups, losses, attentions, rotations, products, draws)
+def experts():
+    choices = np.array([[0, 2], [1, 2], [2, 0], [2, 1], [0, 1]])
+
+    def mixture(x, gates, w_in, w_out):
+        picks = torch.as_tensor(choices)
+        wide = torch.einsum("th,tkhw->tkw", x, w_in[picks]).relu() * gates[..., None]
+        return torch.einsum("tkw,tkwh->th", wide, w_out[picks])
+
+    def balancing(probabilities):
+        wide = probabilities.to(torch.promote_types(probabilities.dtype, torch.float32))
+        return 3 * (torch.as_tensor(np.bincount(choices.ravel()) / 5).to(wide.dtype) * wide.mean(0)).sum()
+
+    def ours(x, gates, w_in, w_out):
+        return nn.mixture_of_experts(x, choices, gates, w_in, w_out, nn.relu)
+
+    yield Case("mixture_of_experts", ours, mixture, [(5, 4), (5, 2), (3, 4, 3), (3, 3, 4)])
+    yield Case("balancing_loss", lambda x: nn.balancing_loss(x, choices), balancing, [(5, 3)])
+
+
+FAMILIES = (activations, norms, lookups, losses, attentions, rotations, products, draws, experts)
 
 
 def in_torch(function, floats, given, dtype=torch.float64):

@@ -21,7 +21,8 @@ class Hop:
     """One collective, or one local copy.
 
     `received` counts elements for each rank of the target's mesh. Where several ranks hold a box,
-    receivers spread their requests along the `spread` axes.
+    receivers spread their requests along the `spread` axes. Unless it `keeps` them, the elements that a rank already
+    has are left out of its target block.
     """
 
     kind: str
@@ -30,6 +31,7 @@ class Hop:
     axes: Axes = ()
     spread: Axes = ()
     received: Counts = field(default=0, compare=False, repr=False)
+    keeps: bool = True
 
     @property
     def is_local(self) -> bool:

@@ -19,6 +19,10 @@ def dtype_named(name: Any) -> DType:
     return np.dtype(name)
 
 
+def native(dtype: DType) -> DType:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
 def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or (dtype.kind == "V" and dtype.name == "bfloat16")
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from spmd.errors import Error, suggest
+from spmd.errors import Error, ShapeError, suggest
 from spmd.mesh.block import Array, Block
 from spmd.mesh.reductions import REDUCTIONS, DType, accumulator, is_float
 from spmd.rules.draw import Draw, Example
@@ -72,6 +72,8 @@ class Op:
     commutative: its two operands may change places.
     density: the `TensorType.density` of its results. By default they are routed if they keep an operand's routed rows.
     draws: it draws a random number for each global index.
+    checks_integers: it fails for some values of an integer operand after its first, such as an index out of bounds.
+    traceable: its kernel can be traced on whole operands, which gives the gradients that it does not declare.
     saved: how many of the last results exist only to serve the gradient.
     example: draws operands and attributes for the op's tests.
 
@@ -95,6 +97,8 @@ class Op:
     commutative: bool = False
     density: Function | None = None
     draws: bool = False
+    checks_integers: bool = False
+    traceable: bool = False
     saved: int = 0
     gain: Callable[..., Interval] | None = None
     monotone: bool = False
@@ -224,7 +228,7 @@ def _signatures(op: Op, types: tuple[TensorType, ...], attrs: Attrs) -> tuple[Si
         rules = op.rule if isinstance(op.rule, Rule) else call(op.rule, shapes, dict(attrs))
         return tuple(bind(rule, shapes) for rule in ([rules] if isinstance(rules, Rule) else rules))
     except Error as error:
-        raise Error(f"{op}: {error.message}") from None
+        raise ShapeError(f"{op}: {error.message}") from None
 
 
 @lru_cache(maxsize=1 << 14)

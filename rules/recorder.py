@@ -37,7 +37,10 @@ class Recorder(Protocol):
     def rely_on_memory_order(self) -> None:
         """The result would differ if an argument were stored in another order."""
 
-    def call_without_rule(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any: ...
+    def call_without_rule(
+        self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], is_small: bool = False
+    ) -> Any:
+        """If it `is_small`, its operands are summaries that every rank is meant to gather."""
 
 
 RECORDER: ContextVar[Recorder | None] = ContextVar("recorder", default=None)

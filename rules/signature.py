@@ -27,7 +27,7 @@ class Window(NamedTuple):
     """Ties an operand's factor to the result's factor `of`.
 
     Result i reads the operand at `start + step*i`, over `width`. If `lands`, it is the other way round:
-    operand i reaches the result there.
+    operand i reaches the result there. Only the results `within` a range read it, if one is given.
     """
 
     of: str
@@ -35,11 +35,12 @@ class Window(NamedTuple):
     step: int = 1
     width: int = 1
     lands: bool = False
+    within: Span | None = None
 
     def reach(self, span: Span, size: int) -> Span:
         """The range of the operand that a range of the result depends on."""
-        low, high = span
-        if low == high:
+        low, high = (max(span[0], self.within[0]), min(span[1], self.within[1])) if self.within else span
+        if low >= high:
             return 0, 0
         if not self.lands:
             ends = sorted((self.start + self.step * low, self.start + self.step * (high - 1)))

@@ -66,19 +66,22 @@ def _parameter_names(function: Any) -> list[str]:
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
+def fits(handler: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    try:
+        _signature(handler).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
 def call_numpy(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if "out" in (names := _parameter_names(function)):
         # `out` may come by position, and what follows it is then taken by name.
         at = names.index("out")
         args, kwargs = args[:at], {**dict(zip(names[at:], args[at:])), **kwargs}
     result, options = NotImplemented, {name: x for name, x in kwargs.items() if name != "out"}
-    if handler := NUMPY.get(function):
-        try:
-            _signature(handler).bind(*args, **options)
-        except TypeError:
-            pass
-        else:
-            result = _handled(handler, *args, **options)
+    if (handler := NUMPY.get(function)) and fits(handler, args, options):
+        result = _handled(handler, *args, **options)
     if result is NotImplemented:
         result = recorder().call_without_rule(function, args, options)
     return result if kwargs.get("out") is None else write_out(kwargs["out"], result)
@@ -176,6 +179,8 @@ class Value:
     is_scalar = False
     # Whether NumPy would surely store it in C order, which decides if a reshape is a view.
     in_c_order = True
+    # It is `x[mask]`, which answers for itself wherever it is an operand.
+    is_selection = False
     _is_routed = False
 
     def assign(self, new: Tensor) -> None:
@@ -237,10 +242,16 @@ class Value:
         return self.size * self.itemsize
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if any(isinstance(x, Value) and x.is_selection for x in inputs):
+            return NotImplemented
         return _handled(NUMPY[np.ufunc], ufunc, method, *inputs, **options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return call_numpy(function, args, kwargs)
+        return (
+            NotImplemented
+            if any(getattr(x, "is_selection", False) for x in types)
+            else call_numpy(function, args, kwargs)
+        )
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         if copy or self.is_scalar or (dtype is not None and dtype != self.dtype):

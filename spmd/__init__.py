@@ -5,13 +5,15 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from spmd.errors import CheckError, Error, NoRuleWarning, RetraceWarning
+from spmd.errors import CheckError, Error, NoRuleWarning, RetraceWarning, SlowLoopWarning
 from spmd.launch.environment import launched_rank
 
 if TYPE_CHECKING:
     from spmd import nn, optim
     from spmd.api.arrays import from_local, rank
     from spmd.api.custom_ops import op, verify
+    from spmd.api.lazy.array import ShardedArray
+    from spmd.api.lazy.creation import arange, asarray, empty, eye, fromfunction, full, linspace, load_npy, ones, zeros
     from spmd.api.planning import Plan, load_plan, plan
     from spmd.frontend.numpy.function import ArraySpec
     from spmd.frontend.numpy.layers import constrain
@@ -21,19 +23,32 @@ if TYPE_CHECKING:
     from spmd.mesh.dist_attr import DistAttr
     from spmd.mesh.process_mesh import ProcessMesh
     from spmd.planner.pipeline.stages import Pipeline
-    from spmd.runtime.arrays import ShardedArray
     from spmd.train.checkpoints.state import load, save
 
 __all__ = [
     "ArraySpec", "CheckError", "DistAttr", "Error", "NoRuleWarning", "Pipeline", "Plan", "ProcessMesh",
-    "RetraceWarning", "ShardedArray", "constrain", "from_local", "grad", "load", "load_plan", "nn", "op", "optim",
-    "pattern", "plan", "rank", "recompute", "save", "scan", "value_and_grad", "verify",
+    "RetraceWarning", "ShardedArray", "SlowLoopWarning", "arange", "asarray", "constrain", "empty", "eye",
+    "from_local", "fromfunction", "full", "grad", "linspace", "load", "load_npy", "load_plan", "nn", "ones", "op",
+    "optim", "pattern", "plan", "rank", "recompute", "save", "scan", "value_and_grad", "verify", "zeros",
 ]  # fmt: skip
 
 # Imported on first use, so that the command line answers before NumPy has loaded.
 _HOMES = {
     "api.arrays": ("from_local", "rank"),
     "api.custom_ops": ("op", "verify"),
+    "api.lazy.array": ("ShardedArray",),
+    "api.lazy.creation": (
+        "arange",
+        "asarray",
+        "empty",
+        "eye",
+        "fromfunction",
+        "full",
+        "linspace",
+        "load_npy",
+        "ones",
+        "zeros",
+    ),
     "api.planning": ("Plan", "load_plan", "plan"),
     "frontend.numpy.function": ("ArraySpec",),
     "frontend.numpy.layers": ("constrain",),
@@ -43,7 +58,6 @@ _HOMES = {
     "mesh.dist_attr": ("DistAttr",),
     "mesh.process_mesh": ("ProcessMesh",),
     "planner.pipeline.stages": ("Pipeline",),
-    "runtime.arrays": ("ShardedArray",),
     "train.checkpoints.state": ("load", "save"),
 }
 

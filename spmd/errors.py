@@ -46,6 +46,14 @@ class CheckError(Error):
     """A sharded run differs from the single-process run."""
 
 
+class ShapeError(Error):
+    """An op's operands do not fit together."""
+
+
+class SlowLoopWarning(UserWarning):
+    """A loop reads or writes a sharded array element by element, which is right but slow."""
+
+
 class NoRuleWarning(UserWarning):
     """A NumPy function has no sharding rule, so it runs on gathered operands."""
 

@@ -36,7 +36,7 @@ def extreme(d, shape, dtype):
 
 def lanes(x, axis):
     """The groups of elements that a reduction combines, if these are real arrays."""
-    if RECORDER.get():
+    if RECORDER.get() or isinstance(x, spmd.ShardedArray):
         return []
     dims = range(x.ndim) if axis is None else np.atleast_1d(axis).astype(int).tolist()
     moved = np.moveaxis(x, dims, range(len(dims)))
@@ -63,7 +63,7 @@ def comparable(x, axis):
 
 def copysign(x, y):
     """The sign of a NaN that arithmetic makes depends on the order of the operands."""
-    if not RECORDER.get() and np.isnan(y).any():
+    if not RECORDER.get() and not isinstance(y, spmd.ShardedArray) and np.isnan(y).any():
         raise DependsOnOrder
     return np.copysign(x, y)
 
@@ -208,8 +208,11 @@ class Program:
             count += is_kept
             self.steps = self.steps if is_kept else self.steps[:-1]
 
-    def run(self, prepare):
-        """For each call, the results, the arguments and the outside state after it."""
+    def run(self, prepare, between=None):
+        """For each call, the results, the arguments and the outside state after it.
+
+        `between` is given the values after each step, in place of their being constrained.
+        """
         outside, steps, mesh, found = copy.deepcopy(self.start), [*self.steps], self.mesh, []
 
         def function(arrays, h):
@@ -218,7 +221,11 @@ class Program:
                 d = Draw(seed)
                 x = step(d, values[first], *((outside, h) if step in READING else (values[second],)))
                 x = np.atleast_1d(x)
-                values.append(spmd.constrain(x, random_layout(d, mesh, x.shape)) if d.integer(0, 5) == 0 else x)
+                values.append(
+                    spmd.constrain(x, random_layout(d, mesh, x.shape)) if d.integer(0, 5) == 0 and not between else x
+                )
+                if between:
+                    between(values)
             return values
 
         call = prepare(function)
@@ -261,8 +268,39 @@ def check(seed):
             found = program.run(lambda function: spmd.plan(function, arrays, h, mesh=mesh, layouts=layouts))
         except spmd.Error:
             return False
+    compare(found, expected)
+    return True
+
+
+def compare(found, expected):
     for call, sides in enumerate(zip(found, expected)):
         for kind, ours, theirs in zip(("result", "argument", "state"), *sides):
             for number, (x, y) in enumerate(zip(map(np.asarray, ours), map(np.asarray, theirs), strict=True)):
                 assert is_equal(x, y), f"{kind} {number} of call {call}: {x.ravel()[:12]} is not {y.ravel()[:12]}"
+
+
+def check_lazily(seed):
+    """As `check`, on sharded arrays whose ops are run at random points."""
+    with np.errstate(all="ignore"):
+        program, kept = Program(seed), []
+        d, mesh = program.draw, program.mesh
+
+        def lazily(function):
+            def call(arrays, h):
+                arrays[:] = [spmd.asarray(x, mesh, random_layout(d, mesh, x.shape, ())) for x in arrays]
+                kept.append(arrays[0])
+                return function(arrays, h)
+
+            return call
+
+        def perhaps_run(values):
+            if d.integer(0, 3) == 0:
+                kept[-1]._tape.run()
+
+        expected = program.run(lambda function: function, lambda values: None)
+        try:
+            found = program.run(lazily, perhaps_run)
+        except spmd.Error:
+            return False
+    compare(found, expected)
     return True

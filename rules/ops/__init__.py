@@ -17,10 +17,12 @@ from spmd.rules.ops import (
     random,
     reduction,
     shape,
+    stencil,
     window,
 )  # fmt: skip
 
 __all__ = [
     "activation", "attention", "chain", "contraction", "creation", "elementwise", "experts", "gemm", "indexing",
-    "loss", "masked_attention", "normalization", "optimizer", "random", "reduction", "shape", "window",
+    "loss", "masked_attention", "normalization", "optimizer", "random", "reduction", "shape", "stencil",
+    "window",
 ]  # fmt: skip

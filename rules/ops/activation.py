@@ -36,7 +36,7 @@ def _(dy: Tensor, x: Tensor) -> Tensor:
     return gelu_grad(dy, x)
 
 
-@op("..., ... -> ...", linear="dy", precise=True, overwrites=((0, 0),))
+@op("..., ... -> ...", linear="dy", precise=True, overwrites=((0, 0),), traceable=True)
 def gelu_grad(dy: Array, x: Array) -> Array:
     square = np.minimum(x * x, GELU_SATURATED)
     tanh = np.tanh(GELU_SCALE * (x + GELU_CUBIC * square * x))
@@ -70,7 +70,7 @@ def _normal_share(x: Tensor) -> Tensor:
     return 0.5 * (1 + erf(x * math.sqrt(0.5)))
 
 
-@op("..., ... -> ...", linear="dy", precise=True)
+@op("..., ... -> ...", linear="dy", precise=True, traceable=True)
 def exact_gelu_grad(dy: Array, x: Array) -> Array:
     return dy * (_normal_share(x) + x * np.exp(-0.5 * x * x) / math.sqrt(math.tau))
 
@@ -118,9 +118,9 @@ def _(dy: Tensor, gate: Tensor, value: Tensor) -> Tensor:
     return swiglu_grad(dy, gate, value)
 
 
-@op("..., ..., ... -> ..., ...", linear="dy", precise=True)
+@op("..., ..., ... -> ..., ...", linear="dy", precise=True, traceable=True)
 def swiglu_grad(dy: Array, gate: Array, value: Array) -> tuple[Array, Array]:
-    opening = sigmoid.kernel(gate)
+    opening = sigmoid(gate)
     return dy * value * silu_slope(gate, opening), dy * (gate * opening)
 
 

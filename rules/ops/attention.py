@@ -14,9 +14,11 @@ from spmd.mesh.reductions import DType, accumulator
 from spmd.rules.counter import bits, drop_below
 from spmd.rules.draw import Draw, Example, example
 from spmd.rules.op import Site, op
+from spmd.rules.ops.random import dropout
 from spmd.rules.recorder import Tensor
 from spmd.rules.signature import Rule
 from spmd.rules.symbols import same
+from spmd.rules.value import Value
 
 QUERY, KEY, VALUE, OUT, LOG_TOTAL = "b s (h g) d", "b t h d", "b t h e", "b s (h g) e", "b (h g) s"
 
@@ -94,6 +96,8 @@ def _softmax(scores: Array, safe: bool) -> tuple[Array, Array]:
 def _dropped(weights: Array, seed: Array, query: Block, rate: float, key: int) -> Array:
     if not rate:
         return weights
+    if isinstance(weights, Value):
+        return dropout(weights, seed, rate=rate, key=key)
     kept = bits(seed, key, *score_grid(query, weights.shape[-1])) >= drop_below(rate)
     return np.where(kept, weights / (1 - rate), 0)
 
@@ -153,6 +157,7 @@ def _weights_and_score_grad(
 @op(
     lambda *shapes: Rule(f"{_grad_operands(shapes)} -> {QUERY}, {KEY}, {VALUE}", reduced="s g"),
     flops=_flops(over_d=3, over_e=2),
+    traceable=True,
     precise=True,
     example=_grad_example,
 )
@@ -180,6 +185,7 @@ def attention_grad(
 
 @op(
     lambda *shapes: Rule(f"{_grad_operands(shapes)} -> b (h g) s t", whole="t"),
+    traceable=True,
     precise=True,
     example=_grad_example,
 )
@@ -205,7 +211,7 @@ def causal_softmax(scores: Array, *, scale: float, at: Site) -> Array:
     return weights / weights.sum(-1, keepdims=True)
 
 
-@op(Rule("... t, ... t -> ... t", whole="t"), linear="dy", precise=True)
+@op(Rule("... t, ... t -> ... t", whole="t"), linear="dy", precise=True, traceable=True)
 def causal_softmax_grad(dy: Array, weights: Array, *, scale: float = 1.0) -> Array:
     return scale * weights * (dy - (dy * weights).sum(-1, keepdims=True))
 

@@ -47,6 +47,7 @@ def ufunc(
         commutative=commutative,
         gain=gain,
         monotone=monotone,
+        checks_integers=function is np.power,
         example=draw,
     )((lambda x: function(x)) if function.nin == 1 else (lambda x, y: function(x, y)))
     UFUNCS[function].backward = gradient
@@ -260,3 +261,22 @@ def copy(x: Array) -> Array:
 
 
 copy.gradient(lambda dy, x: dy)
+
+
+def _complex_example(d: Draw, with_part: bool = False) -> Example:
+    shape = d.shape()
+    return example(
+        d.floats(shape) + 1j * d.floats(shape), *[d.floats(shape)] * with_part, part=d.choice(("real", "imag"))
+    )
+
+
+@op("... -> ...", linear="z", dtypes=lambda z: np.finfo(z).dtype, view=True, example=_complex_example)
+def complex_part(z: Array, *, part: str) -> Array:
+    """The real or the imaginary one."""
+    return z.real if part == "real" else z.imag
+
+
+@op("..., ... -> ...", example=lambda d: _complex_example(d, with_part=True))
+def set_complex_part(z: Array, new: Array, *, part: str) -> Array:
+    complex_part.kernel(z := np.array(z), part=part)[...] = new
+    return z

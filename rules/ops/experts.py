@@ -133,11 +133,12 @@ def scaled_swiglu(x: Array, scale: Array) -> Array:
     Rule("... n, ... (2 n), ... 1 -> ... (2 n), ... 1", reduced="n"),
     linear="dy",
     precise=True,
+    traceable=True,
     example=lambda d: _gated_example(d, with_dy=True),
 )
 def scaled_swiglu_grad(dy: Array, x: Array, scale: Array) -> tuple[Array, Array]:
     halves = np.split(x, 2, -1)
-    d_scale = (dy * swiglu.kernel(*halves)).sum(-1, keepdims=True)
+    d_scale = (dy * swiglu(*halves)).sum(-1, keepdims=True)
     return np.concatenate(swiglu_grad.kernel(dy * scale, *halves), -1), d_scale
 
 

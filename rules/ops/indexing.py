@@ -52,7 +52,7 @@ def _gather_example(d: Draw) -> Example:
     return example(x, *(d.ints(d.broadcastable(shape), -size, size - 1) for size in sizes), **attrs)
 
 
-@op(_gather_rule, linear="x", example=_gather_example)
+@op(_gather_rule, linear="x", checks_integers=True, example=_gather_example)
 def gather(x: Array, *indices: Array, axis: int = 0, at: Site) -> Array:
     """`x[:, ..., i, j]`, with the index arrays on neighbouring dims from `axis`. An embedding is one."""
     places, held = locate(at.inputs[0], axis, indices)
@@ -89,6 +89,7 @@ def _scatter_sum_example(d: Draw) -> Example:
     _scatter_sum_rule,
     linear="updates",
     precise=True,
+    checks_integers=True,
     example=_scatter_sum_example,
 )
 def scatter_sum(updates: Array, *indices: Array, axis: int = 0, sizes: Shape, at: Site) -> Array:
@@ -121,6 +122,7 @@ def _scatter_add_rule(total: Shape, updates: Shape, *indices: Shape, axis: int) 
     linear="total + updates",
     precise=True,
     overwrites=((0, 0),),
+    checks_integers=True,
     example=_scatter_add_example,
 )
 def scatter_add(total: Array, updates: Array, *indices: Array, axis: int = 0, at: Site) -> Array:
@@ -143,7 +145,7 @@ def _scatter_example(d: Draw) -> Example:
     return example(x, d.floats(gather(x, *indices, **attrs).shape), *indices, **attrs)
 
 
-@op(_scatter_rule, linear=moves("x + updates"), example=_scatter_example)
+@op(_scatter_rule, linear=moves("x + updates"), checks_integers=True, example=_scatter_example)
 def scatter(x: Array, updates: Array, *indices: Array, axis: int = 0, at: Site) -> Array:
     """`x` with the updates written at their indices. The last write to an index wins."""
     places, held = locate(at.outputs[0], axis, indices)
@@ -174,7 +176,7 @@ def _take_along_example(d: Draw) -> Example:
     return example(x, d.ints((*x.shape[:axis], d.size(), *x.shape[axis + 1 :]), 0, x.shape[axis] - 1), **attrs)
 
 
-@op(_take_along_rule, linear="x", example=_take_along_example)
+@op(_take_along_rule, linear="x", checks_integers=True, example=_take_along_example)
 def take_along_axis(x: Array, index: Array, *, axis: int, at: Site) -> Array:
     (place,), held = locate(at.inputs[0], axis, [index])
     if not x.size:
@@ -198,7 +200,7 @@ def _scatter_along_example(d: Draw) -> Example:
     return example(d.floats(index.shape), index, size=x.shape[attrs["axis"]], **attrs)
 
 
-@op(_scatter_along_rule, linear="updates", precise=True, example=_scatter_along_example)
+@op(_scatter_along_rule, linear="updates", precise=True, checks_integers=True, example=_scatter_along_example)
 def scatter_along_axis(updates: Array, index: Array, *, axis: int, size: int, at: Site) -> Array:
     """Zeros, with each update added at its index: the transpose of `take_along_axis`."""
     (place,), held = locate(at.outputs[0], axis, [np.broadcast_to(index, updates.shape)])
@@ -212,13 +214,13 @@ def scatter_along_axis(updates: Array, index: Array, *, axis: int, size: int, at
 scatter_along_axis.gradient(lambda dy, updates, index, *, axis: (take_along_axis(dy, index, axis=axis), None))
 
 
-def _whole_along(x: Shape, *, axis: int) -> Rule:
+def whole_along(x: Shape, *, axis: int) -> Rule:
     dims = names(len(x))
     return Rule(spell([dims], dims), whole=[dims[axis]])
 
 
 @op(
-    _whole_along,
+    whole_along,
     dtypes=lambda x: np.intp,
     example=lambda d: d.along_an_axis(descending=d.choice((False, True))),
 )
@@ -229,7 +231,7 @@ def argsort(x: Array, *, axis: int, descending: bool = False) -> Array:
     return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
 
 
-@op(_whole_along, example=lambda d: d.along_an_axis())
+@op(whole_along, example=lambda d: d.along_an_axis())
 def sort(x: Array, *, axis: int) -> Array:
     return np.sort(x, axis)
 

@@ -80,6 +80,7 @@ def target_logit(logits: Array, labels: Array, *, smoothing: float, ignore_index
 @op(
     Rule("... v, ... -> ..., ..., ...", staged="v"),
     dtypes=lambda logits, labels: accumulator(logits),
+    traceable=True,
     saved=2,
     example=_labelled,
 )
@@ -117,6 +118,7 @@ def _grad_example(d: Draw) -> Example:
     dtypes=lambda dy, logits, labels, top, total: logits,
     precise=True,
     overwrites=((0, 1),),
+    traceable=True,
     example=_grad_example,
 )
 def cross_entropy_grad(

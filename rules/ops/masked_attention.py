@@ -27,7 +27,7 @@ def _example(d: Draw) -> Example:
 
 def _like(skipping: Op) -> dict[str, Any]:
     assert callable(skipping.flops)
-    shared = {name: getattr(skipping, name) for name in ("rule", "dtypes", "precise", "saved")}
+    shared = {name: getattr(skipping, name) for name in ("rule", "dtypes", "precise", "saved", "traceable")}
     return shared | {"flops": partial(skipping.flops, causal=True)}
 
 

@@ -44,6 +44,7 @@ def normalized(x: Tensor, axes: tuple[int, ...], eps: float) -> tuple[Tensor, Te
     Rule("... n, n, n -> ... n, ..., ...", staged="n"),
     dtypes=lambda x, scale, bias: (x, accumulator(x), accumulator(x)),
     precise=True,
+    traceable=True,
     saved=2,
 )
 def layer_norm(x: Array, scale: Array, bias: Array, *, eps: float = 1e-5) -> tuple[Array, Array, Array]:
@@ -61,6 +62,7 @@ def _(dy: Tensor, x: Tensor, scale: Tensor, bias: Tensor, *, out: Tensor) -> Ten
     Rule("... n, ... n, n, ..., ... -> ... n, n, n", reduced="...", staged="n"),
     linear="dy",
     precise=True,
+    traceable=True,
 )
 def layer_norm_grad(dy: Array, x: Array, scale: Array, mean: Array, rstd: Array) -> tuple[Array, Array, Array]:
     rows = tuple(range(x.ndim - 1))
@@ -73,6 +75,7 @@ def layer_norm_grad(dy: Array, x: Array, scale: Array, mean: Array, rstd: Array)
     Rule("... n, n -> ... n, ...", staged="n"),
     dtypes=lambda x, scale: (x, accumulator(x)),
     precise=True,
+    traceable=True,
     saved=1,
 )
 def rms_norm(x: Array, scale: Array, *, eps: float = 1e-6) -> tuple[Array, Array]:
@@ -89,6 +92,7 @@ def _(dy: Tensor, x: Tensor, scale: Tensor, *, out: Tensor) -> Tensor:
     Rule("... n, ... n, n, ... -> ... n, n", reduced="...", staged="n"),
     linear="dy",
     precise=True,
+    traceable=True,
 )
 def rms_norm_grad(dy: Array, x: Array, scale: Array, rstd: Array) -> tuple[Array, Array]:
     normal, scaled = x * rstd[..., None], dy * scale

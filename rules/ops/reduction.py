@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from spmd.errors import Error
 from spmd.mesh.block import Array, Block, Shape
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.reductions import REDUCTIONS, accumulator, identity, neutral
 from spmd.rules.draw import Draw, Example, example
 from spmd.rules.op import Op, Site, op
 from spmd.rules.ops.creation import positions
+from spmd.rules.ops.indexing import scatter_along_axis, whole_along
 from spmd.rules.recorder import Tensor
 from spmd.rules.signature import Rule, names, replaced, spell
 from spmd.rules.strategies import run_edges
@@ -180,3 +182,51 @@ def segment_cumsum(x: Array, totals: Array, *, axis: int, edges: tuple[int, ...]
             out[index][first] += running.take([previous], axis)
         out[index] = _running_sum(out[index], axis, reverse)
     return out
+
+
+@op(whole_along, example=lambda d: d.along_an_axis(kind=d.choice(("prod", "max", "min"))))
+def accumulate(x: Array, *, axis: int, kind: str) -> Array:
+    """A running product, maximum or minimum."""
+    return REDUCTIONS[kind].accumulate(x, axis, x.dtype)
+
+
+@accumulate.gradient
+def _(dy: Tensor, x: Tensor, *, out: Tensor, axis: int, kind: str) -> Tensor:
+    if kind != "prod":
+        latest = accumulate(np.where((x == out) | (x != x), positions(x.shape, axis), 0), axis=axis, kind="max")
+        return scatter_along_axis(dy, latest, axis=axis, size=x.shape[axis])
+    # The first zero has the product of the others for its slope, and what follows it has none.
+    zeros = cumsum((x == 0).astype(np.int64), axis=axis)
+    is_first = (x == 0) & (zeros == 1)
+    others = accumulate(np.where(is_first, 1, x), axis=axis, kind=kind)
+    before = cumsum(dy * out, axis=axis, reverse=True) / np.where(x == 0, 1, x)
+    return np.where(zeros == 0, before, np.where(is_first, cumsum(dy * others, axis=axis, reverse=True), 0))
+
+
+def _histogram_rule(x: Shape, edges: Shape, *weights: Shape) -> Rule:
+    dims = names(len(x))
+    text = spell([dims, ["e"], *[dims] * len(weights)], ["b"])
+    return Rule(text, reduced=dims, whole="b", sizes={"b": edges[0] - 1})
+
+
+def _histogram_example(d: Draw) -> Example:
+    x, edges = d.floats(d.shape()), np.linspace(-1, 1, d.integer(2, 5))
+    return example(x, edges, *[d.floats(x.shape)] * d.integer(0, 1), is_even=d.choice((False, True)))
+
+
+@op(_histogram_rule, dtypes=lambda x, edges, *weights: weights[0] if weights else np.intp, example=_histogram_example)
+def histogram(x: Array, edges: Array, *weights: Array, is_even: bool, limits: Any = None) -> Array:
+    """Even bins are found by arithmetic, from the `limits` that were given or else from the edges."""
+    bins = (len(edges) - 1, limits or (edges[0], edges[-1])) if is_even else (edges, None)
+    return np.histogram(x, *bins, weights=weights[0] if weights else None)[0]
+
+
+@op("..., () -> ...", example=lambda d: example(d.floats(d.shape()), np.array(True)))
+def unless_empty(x: Array, has_elements: Array) -> Array:
+    """A copy of an extreme of the elements that a mask selects, which fails if there are none."""
+    if not has_elements:
+        raise Error("The mask selects no element, so there is no maximum or minimum. Pass initial.")
+    return x.copy()
+
+
+unless_empty.gradient(lambda dy, x, has_elements: (dy, None))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from spmd.mesh.block import Array, Block, Shape
+from spmd.mesh.reductions import neutral
 from spmd.rules.draw import Draw, Example, example
 from spmd.rules.op import Site, moves, op
 from spmd.rules.recorder import Tensor
@@ -260,3 +261,62 @@ def fold(x: Array, *, sliding: Sliding, size: int, at: Site) -> Array:
 
 
 fold.gradient(lambda dy, x, *, sliding: unfold(dy, sliding=sliding))
+
+
+def _moving_rule(x: Shape, *new: Shape, region: Region, axes: tuple[int, ...]) -> Rule:
+    dims = names(len(x))
+    inner = [f"m{dim}" if dim in axes else name for dim, name in enumerate(dims)]
+    sizes = {inner[dim]: region[dim].length for dim in axes}
+    if new:
+        return Rule(spell([dims, inner], dims), sizes=sizes)
+    return Rule(spell([dims], inner), reduced=[dims[dim] for dim in axes], whole=[*sizes], sizes=sizes)
+
+
+def _moving_example(d: Draw, with_new: bool = False) -> Example:
+    (x, new), attrs = _set_slice_example(d)
+    axes = tuple(dim for dim, steps in enumerate(attrs["region"]) if not steps.covers(x.shape[dim]))
+    return example(x, *[new] * with_new, axes=axes, **attrs)
+
+
+def _overlap(region: Region, axes: tuple[int, ...], block: Block) -> tuple[Any, Any]:
+    """The indices, in the block and in the region, of the elements that both have."""
+    if any(len(block.dims[dim]) > 1 for dim in axes):
+        pairs = []
+        for dim, (start, length, step) in enumerate(region):
+            places, held = block.locate(dim, start + step * np.arange(length))
+            pairs.append((places[held], np.flatnonzero(held)) if dim in axes else (np.arange(block.shape[dim]),) * 2)
+        return np.ix_(*(x for x, _ in pairs)), np.ix_(*(x for _, x in pairs))
+    outer, inner = [slice(None)] * len(region), [slice(None)] * len(region)
+    for dim in axes:
+        (start, length, step), ((_, low, high),) = region[dim], block.dims[dim]
+        near, far = (low, high) if step > 0 else (high - 1, low - 1)
+        first, stop = (min(max(-((start - edge) // step), 0), length) for edge in (near, far))
+        begin, end = start + step * first - low, start + step * stop - low
+        outer[dim], inner[dim] = (
+            slice(begin, end if end >= 0 else None, step) if stop > first else slice(0),
+            slice(first, stop),
+        )
+    return (*outer, ...), (*inner, ...)
+
+
+@op(_moving_rule, linear="x", view=True, example=_moving_example)
+def dynamic_slice(x: Array, *, region: Region, axes: tuple[int, ...], at: Site) -> Array:
+    """A slice along `axes` whose layouts do not depend on its bounds. A rank answers -0 for what it does not hold."""
+    outer, inner = _overlap(region, axes, at.inputs[0])
+    if (own := x[outer]).shape == at.outputs[0].shape:
+        return own
+    out = np.full(at.outputs[0].shape, neutral("sum", x.dtype))
+    out[inner] = own
+    return out
+
+
+def update_held(x: Array, new: Array, region: Region, axes: tuple[int, ...], block: Block) -> Array:
+    outer, inner = _overlap(region, axes, block)
+    x[outer] = new[inner]
+    return x
+
+
+@op(_moving_rule, overwrites=((0, 0),), example=lambda d: _moving_example(d, with_new=True))
+def dynamic_set_slice(x: Array, new: Array, *, region: Region, axes: tuple[int, ...], at: Site) -> Array:
+    """The write to such a slice. Each rank takes from `new` what it holds."""
+    return update_held(x.copy(), new, region, axes, at.inputs[0])

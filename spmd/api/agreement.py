@@ -21,7 +21,7 @@ from spmd.mesh.process_mesh import ProcessMesh
 from spmd.planner.program import Program
 from spmd.rules.op import Op
 from spmd.rules.ops.creation import Literal
-from spmd.runtime.arrays import SAME_ARRAYS, Borrowed, ShardedArray, copy_axes, own_blocks
+from spmd.runtime.arrays import SAME_ARRAYS, Shards, copy_axes, own_blocks
 from spmd.runtime.communicator import Communicator, shared_rows
 from spmd.runtime.cpu.checksum import checksum
 
@@ -67,7 +67,9 @@ class Agreement:
         self, arguments: Mapping[str, Any], names: Iterable[str], sampled: Set[str], borrowed: dict[str, Any]
     ) -> list[int]:
         return [
-            x._serial if type(x := arguments[name]) is ShardedArray else self._mark(name, x, sampled, borrowed)
+            x._serial
+            if isinstance(x := arguments[name], Shards) and not x._is_borrowed
+            else self._mark(name, x, sampled, borrowed)
             for name in names
         ]
 
@@ -75,7 +77,7 @@ class Agreement:
         if (dtype := self._dtypes.get(name)) is None:
             return zlib.crc32(_digest(x, {}))
         if not isinstance(x, np.ndarray):
-            if isinstance(x, Borrowed):
+            if isinstance(x, Shards):
                 borrowed[name] = x
                 return x._serial
             if not hasattr(x, "__array__") and not isinstance(x, int | float | complex):
@@ -91,13 +93,17 @@ class Agreement:
         rows, first = shared_rows({own: marks}, mesh, self.communicator, "a comparison of arguments"), mesh.ranks[0]
         for column, name in enumerate(names):
             for rank in (rank for rank in mesh.ranks if rows[rank][column] != rows[first][column]):
-                advice = SAME_ARRAYS if isinstance(arguments[name], ShardedArray) else SAME_DATA
+                advice = SAME_ARRAYS if isinstance(arguments[name], Shards) else SAME_DATA
                 raise Error(f"{name} differs between ranks {first} and {rank}, which should hold the same. {advice}")
         raise Error(f"An argument differs between the ranks. {SAME_DATA}")
 
 
 def _is_whole(layout: DistAttr) -> bool:
     return all(layout.mesh[axis] == 1 for axis in layout.split_axes)
+
+
+def sampled_checksum(x: Array) -> int:
+    return checksum(_sample(x) if x.nbytes > LARGE_BYTES else x)
 
 
 def _sample(x: Array) -> Array:
@@ -164,13 +170,13 @@ def refuse_unequal_copies(
         return
 
     def own_checksum(x: Any, rank: int) -> int:
-        block = own_blocks(x).get(rank) if isinstance(x, ShardedArray) else np.asarray(x)
+        block = own_blocks(x).get(rank) if isinstance(x, Shards) else np.asarray(x)
         return 0 if block is None else checksum(block)
 
     own = {rank: [own_checksum(arrays[name], rank) for name in groups] for rank in communicator.ranks}
     rows = shared_rows(own, mesh, communicator, "a comparison of copies")
     for column, (name, axes) in enumerate(groups.items()):
-        holders = x.layout.mesh if isinstance(x := arrays[name], ShardedArray) else mesh
+        holders = x.layout.mesh if isinstance(x := arrays[name], Shards) else mesh
         firsts = holders.grid[tuple(slice(1) if axis in axes else slice(None) for axis in holders.names)]
         for rank, first in zip(holders.ranks, np.broadcast_to(firsts, holders.shape).ravel().tolist()):
             if rows[rank][column] != rows[first][column]:
@@ -178,4 +184,4 @@ def refuse_unequal_copies(
 
 
 def _copy_axes(x: Any, mesh: ProcessMesh) -> list[str]:
-    return copy_axes(x.layout) if isinstance(x, ShardedArray) else [axis for axis in mesh.names if mesh[axis] > 1]
+    return copy_axes(x.layout) if isinstance(x, Shards) else [axis for axis in mesh.names if mesh[axis] > 1]

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from spmd.api.lazy.array import ShardedArray
 from spmd.errors import Error, suggest
 from spmd.frontend.numpy.function import TracedFunction, type_of
 from spmd.graph.ir import Graph
 from spmd.mesh.dist_attr import DistAttr
 from spmd.rules.symbols import Symbolic, is_symbolic
-from spmd.runtime.arrays import Borrowed, ShardedArray, blocks_of, moved
+from spmd.runtime.arrays import blocks_of, moved
 from spmd.runtime.binding import SMALL
 from spmd.runtime.collectives import Blocks
 from spmd.runtime.communicator import Communicator
@@ -66,7 +67,7 @@ def blocks_for(name: str, value: Any, layout: DistAttr, dtype: Any, communicator
             raise Error(f"{name} lives on other ranks than this plan. Gather it with np.asarray first.")
         blocks = value.blocks if value.layout == layout else moved(value, layout)
         if owned:
-            is_own = not isinstance(value, Borrowed)
+            is_own = not value._is_borrowed
             return {rank: x if is_own and x.flags.carray else x.copy() for rank, x in blocks.items()}
         return blocks
     if not hasattr(value, "__array__") and not isinstance(value, int | float):
@@ -85,8 +86,13 @@ def refuse_aliases(given: Mapping[str, Any], changed: Collection[str], others: I
     for name in changed if len({*map(id, given.values())}) < len(given) else ():
         if isinstance(given[name], ShardedArray):
             _refuse(name, [other for other, x in given.items() if x is given[name] and other != name])
+    for name in (name for name in others if isinstance(given[name], ShardedArray) and given[name]._base is not None):
+        related = [
+            x for x in given if x != name and isinstance(given[x], ShardedArray) and (name in changed or x in changed)
+        ]
+        _refuse(name, [x for x in related if np.may_share_memory(given[name], given[x])])
     # A plan's results share no memory with each other, so only the user's own arrays can.
-    own = {name: _arrays(given[name]) for name in others if type(given[name]) is not ShardedArray}
+    own = {name: _arrays(given[name]) for name in others if getattr(given[name], "_is_borrowed", True)}
     for name, arrays in own.items():
         if name in changed and isinstance(given[name], np.ndarray):
             overlapping: Collection[str] = given

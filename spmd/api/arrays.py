@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,14 +10,18 @@ from typing import Any
 import numpy as np
 
 from spmd.api.agreement import refuse_unequal_copies
+from spmd.api.lazy.array import ShardedArray
 from spmd.errors import Error
 from spmd.frontend.numpy.tracer import check_dtype
 from spmd.launch.environment import launch, launched_rank, lone_task, parents_rank
 from spmd.launch.world import communicator_for
 from spmd.mesh.block import Array, Shape
+from spmd.mesh.cluster import ONE_HOST
+from spmd.mesh.dist_attr import DistAttr
+from spmd.mesh.hops import Hop
 from spmd.mesh.notation import LayoutSpec, parse_layout, split_axes
 from spmd.mesh.process_mesh import ProcessMesh, parse_mesh
-from spmd.runtime.arrays import Borrowed, ShardedArray
+from spmd.runtime.collectives import Leg
 from spmd.runtime.communicator import Communicator, Turn, require_same, shared_rows
 from spmd.sim.virtual import VirtualCommunicator
 
@@ -53,7 +58,8 @@ def from_local(
     """An array of which each rank already has its block. Every rank must call this.
 
     `local` is this rank's block. A list with every rank's block, or a function from a rank to its block,
-    works on virtual ranks too. The global `shape` is found from the blocks unless it is given.
+    works on virtual ranks too. The global `shape` is found from the blocks unless it is given. Blocks of other
+    sizes than the layout has are shared out anew.
     """
     mesh = as_mesh(mesh)
     communicator = pick_communicator(mesh, comm)
@@ -81,17 +87,36 @@ def _from_blocks(
     shapes = _all_shapes(blocks, mesh, communicator)
     whole = _global_shape(shapes, mesh, layout) if shape is None else tuple(shape)
     parsed = parse_layout(layout, mesh, whole, "the array")
-    for rank, found in shapes.items():
-        if found != (expected := parsed.block(rank).shape):
-            raise Error(
-                f"Rank {rank} has a block of shape {found}, but of {whole} as {str(parsed)!r} it holds "
-                f"{expected}. A dim is cut into chunks of ceil(size / ranks), so only the last ranks hold less."
-            )
-    array = Borrowed(parsed, dtype, blocks, communicator, mesh)
+    is_even = all(found == parsed.block(rank).shape for rank, found in shapes.items())
+    given = parsed if is_even else _with_sizes(parsed, shapes)
+    array = ShardedArray(given, dtype, blocks, communicator, mesh)
+    array._is_borrowed = True
     advice = f"Give them equal blocks, or a layout in place of {str(parsed)!r} that splits the array between them."
     require_same(communicator, f"from_local of {dtype}{list(whole)} as '{parsed}' on {mesh!r}")
     refuse_unequal_copies({"The block": array}, mesh, communicator, advice)
-    return array
+    if is_even:
+        return array
+    even = {rank: np.empty(parsed.block(rank).shape, dtype) for rank in blocks}
+    communicator.carry_out([Leg(Hop("exchange", given, parsed, parsed.split_axes), blocks, even)], ONE_HOST)
+    return ShardedArray(parsed, dtype, even, communicator, mesh)
+
+
+def _with_sizes(layout: DistAttr, shapes: dict[int, Shape]) -> DistAttr:
+    """The layout in which the ranks' blocks have these shapes, and follow each other along the dims that it splits."""
+    mesh, dims = layout.mesh, [*layout.dims]
+    for index, (factor, *others) in enumerate(layout.dims):
+        sizes = {mesh.position(mesh.coords(rank), factor.axes): shape[index] for rank, shape in shapes.items()}
+        if not others and factor.axes and sum(sizes.values()) == factor.size:
+            edges = itertools.accumulate((sizes[position] for position in sorted(sizes)), initial=0)
+            dims[index] = (factor._replace(spans=tuple(itertools.pairwise(edges))),)
+    found = DistAttr(mesh, tuple(dims), layout.partial, layout.reduction)
+    for rank, shape in shapes.items():
+        if shape != (expected := found.block(rank).shape):
+            raise Error(
+                f"Rank {rank} has a block of shape {shape}, but of {layout.shape} as {str(layout)!r} it holds "
+                f"{expected}. The blocks must fit together, and add up to that shape."
+            )
+    return found
 
 
 def _all_shapes(blocks: dict[int, Array], mesh: ProcessMesh, communicator: Communicator) -> dict[int, Shape]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from spmd.api.lazy.array import ShardedArray
 from spmd.api.rounding import distance, rounding_bounds
 from spmd.errors import CheckError
 from spmd.graph.ir import Graph, Var, evaluate
@@ -20,7 +21,7 @@ from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reductions import DType, accumulator, is_float
 from spmd.planner.program import Compute, Move, Repeat
-from spmd.runtime.arrays import ShardedArray, gathered_on, scattered_from
+from spmd.runtime.arrays import gathered_on, scattered_from
 from spmd.runtime.collectives import Blocks
 from spmd.runtime.executor import Executor
 from spmd.sim.compare import mismatch, relative_error, tolerance

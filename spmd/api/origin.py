@@ -13,6 +13,7 @@ import numpy as np
 from spmd.api.arguments import refuse_other_fixed, refuse_other_names, sizes_of
 from spmd.api.arrays import pick_communicator
 from spmd.api.choosing import Goal, choose_whole, no_collection
+from spmd.api.lazy.array import ShardedArray
 from spmd.api.lowered import Lowered
 from spmd.api.nans import is_debugging_nans
 from spmd.api.nesting import TreeShape
@@ -32,7 +33,6 @@ from spmd.planner.layers import unrolled
 from spmd.planner.pipeline.stages import Pipeline
 from spmd.planner.program import Program
 from spmd.rules.symbols import Symbolic, bound
-from spmd.runtime.arrays import ShardedArray
 from spmd.runtime.communicator import Communicator
 from spmd.runtime.cpu.backend import CPU
 
@@ -258,7 +258,7 @@ class FromFunction(Origin):
 
     def _trace_again(self, sizes: Mapping[str, int]) -> TracedFunction:
         graph = self.traced.graph
-        specs = {name: ArraySpec(*bound(graph.types[var], sizes)) for name, var in graph.inputs.items()}
+        specs = {name: ArraySpec(*bound(graph.types[var], sizes)[:2]) for name, var in graph.inputs.items()}
         arguments = map_leaves(lambda _, name: (specs | self._numbers)[name], self._structure)
         return trace(self.function, arguments, self._options.strict, self._options.patterns)
 

@@ -13,6 +13,8 @@ from spmd.api.arguments import refuse_aliases, sizes_of
 from spmd.api.arrays import as_mesh
 from spmd.api.checking import Referee
 from spmd.api.choosing import goal_of, no_collection
+from spmd.api.lazy.array import ShardedArray
+from spmd.api.lazy.tape import WAITING, run_waiting
 from spmd.api.lowered import Lowered
 from spmd.api.nans import is_debugging_nans, run_refusing_nans
 from spmd.api.nesting import TreeShape
@@ -38,7 +40,7 @@ from spmd.report.summary import summary
 from spmd.report.text import joined
 from spmd.report.trace import write_trace
 from spmd.report.view import View
-from spmd.runtime.arrays import ShardedArray, give_up, overwrite, own_blocks
+from spmd.runtime.arrays import give_up, overwrite, own_blocks
 from spmd.runtime.binding import Watch
 from spmd.runtime.collectives import Blocks
 from spmd.runtime.communicator import Communicator, Turn
@@ -202,10 +204,10 @@ class Plan:
                 results = self._run(version, given, consume=True)
                 for name in version.written:
                     target, new = given[name], results[WRITTEN + name]
-                    if isinstance(target, ShardedArray):
+                    if isinstance(target, ShardedArray) and target.base is None:
                         overwrite(target, new)
                     else:
-                        target[...] = np.asarray(new)
+                        target[...] = new
                 if edits:
                     edits.apply(dict(zip(self._origin.names, args)), results)
                 if effects and effects.changes:
@@ -246,6 +248,8 @@ class Plan:
         return self._origin.communicator
 
     def _leaves(self, args: tuple[Any, ...]) -> dict[str, Any]:
+        if WAITING:
+            run_waiting(self._communicator)
         if len(args) != len(names := self._origin.names):
             raise Error(f"The plan takes {len(names)} arguments ({', '.join(names)}), not {len(args)}.")
         if self._last_shape and (found := self._last_shape.leaves(args)) is not None:
@@ -267,13 +271,12 @@ class Plan:
         sizes_of(lowered.graph, given, others)
         program = lowered.program
         sharded = [name for name in others if isinstance(given[name], ShardedArray)]
-        for name in sharded:
-            own_blocks(given[name])
+        arguments, given = given, {**given, **{name: given[name]._stored() for name in sharded}} if sharded else given
         unready = [name for name in sharded if name in program.donated]
         spent = spent + unready if consume else []
         # No view of a ready argument is in the user's hands, so it can share memory only with itself.
-        if version.written or unready or len({*map(id, given.values())}) < len(given):
-            refuse_aliases(given, spent + version.written, others)
+        if version.written or unready or (spent and sharded) or len({*map(id, given.values())}) < len(given):
+            refuse_aliases(arguments, spent + version.written, others)
         try:
             lowered.agreement.require(given)
         except Error as error:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from spmd.api.arguments import blocks_for
+from spmd.api.lazy.array import ShardedArray
 from spmd.planner.program import Program
-from spmd.runtime.arrays import ShardedArray, is_lent, moved, new_serials, own_blocks
+from spmd.runtime.arrays import is_lent, moved, new_serials, own_blocks
 from spmd.runtime.collectives import Blocks
 from spmd.runtime.communicator import Communicator
 
@@ -35,6 +36,7 @@ class Ports:
         for name, layout, dtype, is_donated in self._inputs:
             x: Any = given[name]
             is_placed = type(x) is ShardedArray and x._communicator is communicator and x._layout is layout
+            is_placed = is_placed and not x._is_borrowed
             if not is_placed or (x._dtype is not dtype and x._dtype != dtype) or (blocks := x._held) is None:
                 others.append(name)
             elif not is_donated:
@@ -66,7 +68,7 @@ class Ports:
                 found[name] = blocks
             elif isinstance(x, ShardedArray) and x._communicator.ranks == communicator.ranks:
                 held = moved(x, slot.layout)
-                is_shared = owned and held is own_blocks(x) and (type(x) is not ShardedArray or is_lent(x))
+                is_shared = owned and held is own_blocks(x) and (x._is_borrowed or is_lent(x))
                 found[name] = (
                     {r: y.copy() if is_shared or not y.flags.carray else y for r, y in held.items()} if owned else held
                 )

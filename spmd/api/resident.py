@@ -7,10 +7,12 @@ from operator import attrgetter, is_, is_not
 from typing import Any
 
 from spmd.api.arguments import sizes_of
+from spmd.api.lazy.array import ShardedArray
+from spmd.api.lazy.tape import WAITING, run_waiting
 from spmd.api.nesting import Nesting
 from spmd.api.planning import Plan
 from spmd.graph.tree import leaves
-from spmd.runtime.arrays import ShardedArray, give_up, is_lent, own_blocks
+from spmd.runtime.arrays import give_up, is_lent, own_blocks
 from spmd.runtime.communicator import Turn
 
 _HELD, _LOANS = attrgetter("_held"), attrgetter("_loans")
@@ -42,6 +44,8 @@ class Resident:
             return self._run(batch)
 
     def _run(self, batch: Any) -> dict[str, Any]:
+        if WAITING:
+            run_waiting(self.plan._communicator)
         plan, lowered, blocks = self.plan, self.plan._lowered, self._blocks
         given = {f"{self._batch_name}.{key}": x for key, x in batch.items()}
         is_untouched = all(map(is_, map(_HELD, self._arrays.values()), blocks.values()))

@@ -12,9 +12,10 @@ from spmd.graph.builder import Builder
 from spmd.graph.ir import Node, Var
 from spmd.graph.recomputation import ForwardValues
 from spmd.graph.scans import record_scan
-from spmd.mesh.reductions import is_fp8
-from spmd.rules.op import call
-from spmd.rules.ops.elementwise import cast
+from spmd.mesh.block import Block
+from spmd.mesh.reductions import accumulator, is_fp8
+from spmd.rules.op import Site, call
+from spmd.rules.ops.elementwise import cast, identity
 from spmd.rules.ops.shape import broadcast_to
 from spmd.rules.recorder import Tensor
 from spmd.rules.symbols import same, same_shape
@@ -63,7 +64,30 @@ class _Backward:
         builder.differentiating = node
         operands = [builder.value(self.forward.operand(var)) for var in node.inputs]
         results = tuple(builder.value(self.forward.read(var)) for var in node.outputs)
-        for var, dx in zip(node.inputs, _through(node, incoming, operands, results)):
+        declared = len(incoming) - node.op.saved if node.op.backward else 0
+        if node.op.traceable and any(dy is not None for dy in incoming[declared:]):
+            self._add(node, self._through_kernel(node, [None] * declared + incoming[declared:], operands))
+            incoming[declared:] = [None] * (len(incoming) - declared)
+        if any(dy is not None for dy in incoming):
+            self._add(node, _through(node, incoming, operands, results))
+
+    def _through_kernel(self, node: Node, incoming: list[Tensor], operands: list[Tensor]) -> list[Tensor]:
+        builder, kinds = self.builder, [[self.builder.types[var] for var in x] for x in (node.inputs, node.outputs)]
+        blocks, dtypes = (
+            [tuple(map(f, side)) for side in kinds] for f in (lambda x: Block.whole(x.shape), lambda x: x.dtype)
+        )
+        own = [identity(cast(x, accumulator(x.dtype)) if node.op.precise else x) for x in operands]
+        first = len(builder.nodes)
+        made = call(node.op.kernel, own, {"at": Site(*blocks, *dtypes), **dict(node.attrs)})  # type: ignore[call-arg, arg-type]
+        pairs = zip(made if isinstance(made, tuple) else (made,), incoming)
+        seeds = {identity(x).variable: cast(dy, x.dtype) for x, dy in pairs if dy is not None}
+        sources = {x.variable for x, var in zip(own, node.inputs) if var in self.active}
+        found = backpropagate(builder, seeds, builder.nodes[first:], sources)
+        return [found.get(x.variable) for x in own]
+
+    def _add(self, node: Node, gradients: Sequence[Tensor]) -> None:
+        builder, totals = self.builder, self.totals
+        for var, dx in zip(node.inputs, gradients):
             if dx is None or var not in self.active:
                 continue
             if callable(dx):

@@ -78,7 +78,7 @@ def direct(
     for hop, sources, targets in legs:
         for a, b, piece in _routes(hop, tuple(ranks), cluster):
             if a == b:
-                kept.append((view(sources[a], piece.source), view(targets[a], piece.target)))
+                kept += [(view(sources[a], piece.source), view(targets[a], piece.target))] * hop.keeps
                 continue
             if a in sources:
                 sends.append(Message(a, b, view(sources[a], piece.source)))

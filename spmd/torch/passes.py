@@ -27,6 +27,7 @@ from spmd.planner.program import Program
 from spmd.rules.ops.optimizer import AdamScalars, adam
 from spmd.runtime.cpu.fusion import fuse_locally
 from spmd.runtime.executor import Executor
+from spmd.runtime.routed import Rows
 from spmd.runtime.torch.arrays import DeviceArray
 from spmd.runtime.torch.backend import TorchBackend, running
 from spmd.runtime.torch.communicator import of_default_group
@@ -34,6 +35,9 @@ from spmd.torch.ranks import Ranks, objection, placements
 
 WHOLE = "..."
 MOMENTS = ("first", "second")
+
+# Before the name of a routed value that is saved, for its mask.
+CHOSEN = "chosen:"
 
 
 class Setting(NamedTuple):
@@ -127,7 +131,8 @@ class _Halves:
         def block(name: str) -> Any:
             slot = program.slots[program.inputs[name]]
             if name in saved:
-                return DeviceArray(saved.pop(name), slot.dtype)
+                values = DeviceArray(saved.pop(name), slot.dtype)
+                return Rows(saved.pop(CHOSEN + name).numpy(), values) if CHOSEN + name in saved else values
             if isinstance(x := tensors[name], DTensor):
                 if self.passes.holds(x, name, slot.layout):
                     return DeviceArray(x.to_local().detach().to(device), slot.dtype)
@@ -136,7 +141,12 @@ class _Halves:
 
         with executor.communicator.lock, running(device):
             results: Any = executor.run({name: {rank: block(name)} for name in program.inputs})
-        return {name: blocks[rank].tensor for name, blocks in results.items()}
+        found = {}
+        for name, x in ((name, blocks[rank]) for name, blocks in results.items()):
+            if isinstance(x, Rows):
+                found[CHOSEN + name], x = torch.from_numpy(x.chosen), x.values
+            found[name] = x.tensor
+        return found
 
 
 class Passes:

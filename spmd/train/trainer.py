@@ -9,20 +9,20 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from spmd.api.lazy.array import ShardedArray
 from spmd.api.nans import NanFinder
 from spmd.api.resident import Resident
+from spmd.api.team import Team
 from spmd.errors import Error
 from spmd.frontend.numpy.function import ArraySpec
 from spmd.graph.tree import leaves, map_leaves
 from spmd.mesh.block import Array, Block
 from spmd.mesh.pieces import chunks
-from spmd.runtime.arrays import ShardedArray
 from spmd.sim.compare import mismatch
 from spmd.train.hub.weights import Reader
 from spmd.train.optimizer import State, global_norm
 from spmd.train.step import TrainStep, unscaled
 from spmd.train.strategies import Parallelism
-from spmd.train.team import Team
 
 # Some true gradients are zero, so each is judged against at least this fraction of the global norm.
 GRADIENT_FLOOR = 1e-3

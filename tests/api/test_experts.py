@@ -9,7 +9,6 @@ import spmd
 from spmd import nn
 from spmd.rules.ops.experts import combine, dispatch
 from spmd.runtime.routed import RoutedSteps
-from spmd.sim.virtual import VirtualCommunicator
 
 TOKENS, EXPERTS, HIDDEN = 14, 5, 6
 
@@ -90,8 +89,9 @@ def test_the_all_to_all_sends_what_the_routing_asks_for():
             summed=False,
         )
 
-    x, communicator = np.ones((64, 100)), VirtualCommunicator(range(2))
-    plan = spmd.plan(sent, x, x[:, :4] > 0, mesh="ep=2", layouts={"*": "ep,_"}, out_layouts="_,ep,_", comm=communicator)
+    x = np.ones((64, 100))
+    plan = spmd.plan(sent, x, x[:, :4] > 0, mesh="ep=2", layouts={"*": "ep,_"}, out_layouts="_,ep,_")
+    communicator = plan._communicator
     (exchange,) = (c for c in plan.collectives if len(c.shape) == 3)
     assert (exchange.kind, exchange.bytes) == ("all_to_all", 16 * 800)
     for experts, rows in ((np.arange(64) % 4, 16), (np.zeros(64, int), 32), (np.arange(64) // 16, 0)):

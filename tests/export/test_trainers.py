@@ -8,6 +8,8 @@ import subprocess
 import pytest
 from commands import facts, printed, refusal
 
+from spmd.train.defaults import PRESETS
+
 LLAMA = "llama3-8b --cluster h100 --batch 64 --seq 4096"
 
 
@@ -68,7 +70,8 @@ def test_torchtitan_gets_a_recipe_with_the_flavor_and_the_degrees(tmp_path):
 
 
 def test_what_will_differ_from_the_plan_is_said(tmp_path):
-    assert "rope_theta=1000000.0" in printed("export qwen3-30b-a3b --to torchtitan --mesh fsdp=4 --dtype bfloat16")
+    other = config(tmp_path, **PRESETS["llama3-8b"] | {"rope_theta": 1e4})
+    assert "rope_theta=500000" in printed(f"export {other} --to torchtitan --mesh fsdp=4 --dtype bfloat16")
     assert "padded from 50257 to 50260" in printed(
         f"export {config(tmp_path, model_type='gpt2')} --to megatron --mesh tp=4"
     )

@@ -82,7 +82,7 @@ def test_open_a_layer_pick_a_collective_and_read_its_reason(visit, gpt2):
     expect(page.locator("#details h2")).to_have_text(f"Collective {number}: {scatter}")
     expect(page.locator("#reason")).to_have_text(collectives[number]["why"])
     expect(page.locator("#details")).to_contain_text("transformer.h.3.attn.c_proj.weight, given as [tp,_]")
-    expect(page.locator("#details pre")).to_contain_text("x @ params[")
+    expect(page.locator("#details pre")).to_contain_text("matmul(style.operand(x")
 
 
 def test_a_scan_over_layers_is_shown_once(visit, tmp_path):

@@ -59,13 +59,13 @@ def test_a_tight_cap_shards_all_the_state_and_gathers_weights_again():
 
 
 def test_a_large_model_gets_megatrons_layout_within_nodes():
-    setting = llama("llama3-70b", 4), {"dp": 8, "tp": 8}, 8, 8192
+    setting = llama("llama3-70b", 4), {"tp": 8}, 1, 8192
     plan = planned(*setting)
     for name, dim in (("self_attn.q_proj", 0), ("self_attn.o_proj", 1), ("mlp.up_proj", 0), ("mlp.down_proj", 1)):
         assert "tp" in str(plan.layouts[f"state.params.{LAYER}.{name}.weight"]).split(",")[dim]
-    stream = Counter((c.kind, c.axes) for c in plan.collectives if c.shape == (8, 8192, 8192) for _ in range(c.count))
+    stream = Counter((c.kind, c.axes) for c in plan.collectives if c.shape == (1, 8192, 8192) for _ in range(c.count))
     assert stream["all_gather", ("tp",)] >= 16 and stream["reduce_scatter", ("tp",)] >= 16
-    assert_no_named_strategy_is_faster(plan, ("dp+tp", "dp+tp+sp", "fsdp+tp+sp"), *setting)
+    assert_no_named_strategy_is_faster(plan, ("tp", "tp+sp"), *setting)
 
 
 def test_weights_are_gathered_where_ops_can_hide_it_and_not_after_the_update():

@@ -10,6 +10,7 @@ from tiny_models import LLAMA, write_json
 import spmd
 from spmd.mesh.presets import PRESETS
 from spmd.mesh.profiles import above_peak, find_cluster, write_profile
+from spmd.train.data.tokens import DEMO_TEXT
 
 SMALL = "llama3-8b --cluster h100 --seq 4096"
 
@@ -75,7 +76,9 @@ def test_scattered_gradients_pass_the_check(tmp_path):
     line = f"{config} --mesh dp=2,fsdp=2,tp=2 --strategy hsdp+tp+sp --batch 8 --seq 8 --accumulate 2"
     cap = facts(f"plan {line}")["peak_bytes"] - 1000
     assert facts(f"plan {line} --memory {cap}")["fits"]
-    assert facts(f"train {line} --memory {cap} --virtual --check --steps 2 --sample-tokens 0")["check"]["ok"]
+    assert facts(f"train {line} --memory {cap} --data {DEMO_TEXT} --virtual --check --steps 2 --sample-tokens 0")[
+        "check"
+    ]["ok"]
 
 
 def test_hsdp_gathers_within_its_shards():

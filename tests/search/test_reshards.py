@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from spmd.api.lazy.array import ShardedArray
 from spmd.mesh.cluster import Cluster, Link
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.factors import Factor
@@ -13,7 +14,6 @@ from spmd.mesh.process_mesh import parse_mesh
 from spmd.mesh.reshard import plan_reshard
 from spmd.planner.costs import hop_seconds
 from spmd.planner.search.prices import Reshards
-from spmd.runtime.arrays import ShardedArray
 from spmd.runtime.collectives import Leg
 from spmd.sim.virtual import VirtualCommunicator
 

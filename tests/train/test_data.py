@@ -7,6 +7,7 @@ from safetensors.numpy import save_file
 
 import spmd
 from spmd import files
+from spmd.api.team import Team
 from spmd.mesh.block import Block
 from spmd.sim.virtual import VirtualCommunicator
 from spmd.train.data import tokenizer
@@ -15,7 +16,6 @@ from spmd.train.data.tokenizer import Tokenizer
 from spmd.train.data.tokens import DEMO_TEXT, Batches, Tokens, in_order, shuffled
 from spmd.train.hub.sources import find_model
 from spmd.train.hub.weights import file_reader
-from spmd.train.team import Team
 
 RECORDS = '{"text": "caf\u00e9"}\n\n{"id": 2, "text": "a\u2028b"}'
 

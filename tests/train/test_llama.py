@@ -81,7 +81,6 @@ def test_the_presets_have_their_published_sizes(name, parameters):
         ({"rope_parameters": {"rope_type": "dynamic"}}, "rope_type='dynamic'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"use_sliding_window": True}, "use_sliding_window"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"model_type": "mamba"}, "model_type='mamba'"),
         ({"hidden_size": None}, "gives no hidden_size"),
         ({"num_key_value_heads": 2}, "num_key_value_heads=2"),

@@ -18,13 +18,14 @@ from typing import Any
 
 import numpy as np
 
-from spmd.errors import is_user_file
+from spmd.errors import Error, is_user_file
+from spmd.frontend.numpy.api.creation import as_dtype, common_dtype
 from spmd.frontend.numpy.introspection import names_in
 from spmd.frontend.numpy.observer import LIBRARY, OBSERVER, USERS
 from spmd.frontend.numpy.places import MISSING, StandIn
 from spmd.graph.tree import children
 from spmd.mesh.reductions import is_float
-from spmd.rules.recorder import RECORDER
+from spmd.rules.recorder import RECORDER, lift, recorder
 from spmd.rules.value import Value, call_numpy
 
 _LIKES = (np.zeros_like, np.ones_like, np.empty_like, np.full_like)
@@ -42,6 +43,13 @@ _MAKERS: tuple[Any, ...] = (
     *_LIKES,
 )
 _CONVERTERS = (np.asarray, np.asanyarray, np.ascontiguousarray)
+# NumPy hands these over for a traced array, but not for a list of them.
+_OF_LISTS = tuple(
+    getattr(np, name)
+    for name in "sum prod mean average var std max min amax amin any all argmax argmin cumsum cumprod median sort".split()
+)
+_SCALAR_TYPES = tuple({np.dtype(code).type for code in "?bhilBHILefdFD"})
+_BEFORE_CALLS = ("PUSH_NULL", "KW_NAMES")
 _LOADS = {dis.opmap[name] for name in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM") if name in dis.opmap}
 
 
@@ -67,8 +75,10 @@ class _Constructor(StandIn):
             return original(*args, **kwargs)
         kwargs.pop("like", None)
         if current.holds_traced((args, kwargs)):
-            return call_numpy(original, args, kwargs)
-        if original in _CONVERTERS or kwargs.get("copy", True) is not True or kwargs.get("out") is not None:
+            if original not in _OF_LISTS:
+                return call_numpy(original, args, kwargs)
+            args = (lift(args[0]), *args[1:]) if args and isinstance(args[0], list | tuple) else args
+        if original in _CONVERTERS + _OF_LISTS or kwargs.get("copy", True) is not True or kwargs.get("out") is not None:
             return original(*args, **kwargs)
         if original in (np.array, np.take, *_LIKES):
             made = original(*args, **kwargs)
@@ -121,6 +131,40 @@ def _has_argument(values: Any, depth: int = 2) -> bool:
     )
 
 
+def _converter(kind: Any) -> Callable[..., Any]:
+    """What `np.float32` and its kin do when they are called."""
+
+    def convert(*args: Any) -> Any:
+        if not recorder().holds_traced(args):
+            return kind(*args)
+        result = lift(*args).astype(kind)
+        result.is_scalar = not result.ndim
+        return result
+
+    return convert
+
+
+class _Joiner(StandIn):
+    """`np.r_` or `np.c_`."""
+
+    def __init__(self, original: Any) -> None:
+        self.original = original
+
+    def __getitem__(self, key: Any) -> Any:
+        items = key if isinstance(key, tuple) else (key,)
+        if not RECORDER.get() or not recorder().holds_traced(items):
+            return self.original[key]
+        if isinstance(items[0], str):
+            raise Error("A string in np.r_ or np.c_ cannot be traced. Use np.concatenate or np.stack.")
+        parts = [np.r_[x] if isinstance(x, slice) else x if np.isscalar(x) else lift(x) for x in items]
+        arrays = [np.atleast_1d(as_dtype(x, common_dtype(*parts))) for x in parts]
+        return (
+            np.concatenate(arrays)
+            if self.original is vars(np)["r_"]
+            else np.concatenate([x if x.ndim > 1 else x[:, None] for x in arrays], -1)
+        )
+
+
 class _Type(StandIn):
     """`type`, for which a traced value has the class of what it stands for."""
 
@@ -146,8 +190,20 @@ class _Type(StandIn):
         return hash(type)
 
 
-_STAND_INS: dict[int, StandIn] = {id(x): _Constructor(x) for x in _MAKERS + _CONVERTERS}
+_STAND_INS: dict[int, StandIn] = {id(x): _Constructor(x) for x in _MAKERS + _CONVERTERS + _OF_LISTS}
+_STAND_INS |= {id(x): _Joiner(x) for x in (np.r_, np.c_)}
 _TYPE = _Type()
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def _is_called(code: CodeType, offset: int) -> bool:
+    """Whether what this instruction loads is the function of a call: that begins where it does, and nothing else."""
+    own, *later = (x for x in dis.get_instructions(code) if x.offset >= offset)
+
+    def start(x: dis.Instruction) -> Any:
+        return x.positions and (x.positions.lineno, x.positions.col_offset)
+
+    return next(("CALL" in x.opname for x in later if start(x) == start(own) and x.opname not in _BEFORE_CALLS), False)
 
 
 def _attribute(name: str) -> property:
@@ -159,13 +215,17 @@ def _attribute(name: str) -> property:
         is_observed = observer and observer.kind_of(frame.f_globals) in (LIBRARY, USERS)
         is_named = (is_observed or is_user_file(code.co_filename)) and name in code.co_names
         is_named = is_named and code.co_name != "<module>"
+        if isinstance(found, type):
+            # Anywhere but in a call it must stay the class that it is.
+            return _converter(found) if is_named and _is_called(code, frame.f_lasti) else found
         return _STAND_INS.get(id(found), found) if is_named else found
 
     return property(get, lambda module, value: vars(module).__setitem__(name, value))
 
 
 # A module's class may be changed, and its properties come before its globals.
-_Numpy = type("module", (ModuleType,), {x.__name__: _attribute(x.__name__) for x in _MAKERS + _CONVERTERS})
+_NAMES = [name for name, x in vars(np).items() if id(x) in _STAND_INS or any(x is kind for kind in _SCALAR_TYPES)]
+_Numpy = type("module", (ModuleType,), {name: _attribute(name) for name in _NAMES})
 _lock, _tracers = threading.Lock(), 0
 _replaced: list[tuple[dict[str, Any], str, Any]] = []
 

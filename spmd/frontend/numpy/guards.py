@@ -26,7 +26,7 @@ def kind_of(node: Any) -> Any:
 def aliases_in(given: Mapping[str, Any]) -> dict[str, str]:
     """For each array that is passed more than once, from its later paths to its first."""
     first: dict[int, str] = {}
-    arrays = ((path, x) for path, x in given.items() if isinstance(x, np.ndarray) or hasattr(x, "layout"))
+    arrays = ((path, x) for path, x in given.items() if isinstance(x, np.ndarray) or hasattr(type(x), "layout"))
     return {path: first[id(x)] for path, x in arrays if first.setdefault(id(x), path) != path}
 
 

@@ -134,8 +134,10 @@ class Tracer(Handles):
         number.weak = True
         return number
 
-    def call_without_rule(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        return call_without_rule(function, args, kwargs, self.strict, self.callbacks)
+    def call_without_rule(
+        self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], is_small: bool = False
+    ) -> Any:
+        return call_without_rule(function, args, kwargs, self.strict, self.callbacks, is_small)
 
 
 def current_tracer() -> Tracer | None:

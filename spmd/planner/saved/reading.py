@@ -241,7 +241,7 @@ class _Reader:
             if name not in callable_functions():
                 raise Error(f"{name} is none of the pure NumPy functions that a saved plan may call. Plan again.")
             call = NumpyCall(callable_functions()[name], decode(entry["call"]))
-            return gathered_op(call, [len(kind.shape) for kind in taken], list(made))
+            return gathered_op(call, [kind.shape for kind in taken], list(made))
         if entry.get("declared") and name not in self.declared:
             raise Error(f"{name} was declared with spmd.op, and code is not saved. Load it with ops=[{name}].")
         if not entry.get("declared") and name not in OPS:

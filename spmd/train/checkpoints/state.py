@@ -15,6 +15,8 @@ import numpy as np
 
 from spmd.api.agreement import refuse_unequal_copies
 from spmd.api.arrays import as_mesh, pick_communicator
+from spmd.api.lazy.array import ShardedArray
+from spmd.api.team import Team
 from spmd.errors import Error, suggest
 from spmd.files import require_within, write_durably
 from spmd.frontend.numpy.function import type_of
@@ -26,13 +28,12 @@ from spmd.mesh.process_mesh import ProcessMesh
 from spmd.mesh.reductions import dtype_named
 from spmd.planner.given import flattened, matched
 from spmd.rules.value import TensorType
-from spmd.runtime.arrays import ShardedArray, moved
+from spmd.runtime.arrays import moved
 from spmd.train.checkpoints import folder as folders
 from spmd.train.checkpoints.index import INDEX, Index, TooNew, read_index
 from spmd.train.checkpoints.lock import kept
 from spmd.train.checkpoints.tensor_files import CODES, Stored, contents, file_crc, write_tensors
 from spmd.train.defaults import hub_library
-from spmd.train.team import Team
 
 Folder = str | os.PathLike[str]
 
@@ -146,6 +147,7 @@ def write(folder: Path, state: Any, step: int, team: Team, notes: Mapping[str, A
 
 
 def _sharded(path: str, x: Any, team: Team) -> ShardedArray:
+    x = x._stored() if isinstance(x, ShardedArray) else x
     if not isinstance(x, ShardedArray):
         whole = _plain(x)
         blocks = dict.fromkeys(team.communicator.ranks, whole)

@@ -14,12 +14,12 @@ from pathlib import Path
 
 import numpy as np
 
+from spmd.api.team import Team
 from spmd.errors import Error
 from spmd.frontend.numpy.layers import IGNORED
 from spmd.mesh.block import Array
 from spmd.train.data.texts import is_jsonl, text_groups
 from spmd.train.data.tokenizer import Piece, Tokenizer
-from spmd.train.team import Team
 
 
 class Tokens:

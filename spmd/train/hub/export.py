@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from spmd.api.team import Team
 from spmd.errors import Error
 from spmd.files import sync_folder, write_durably
 from spmd.mesh.block import Array
@@ -16,7 +17,6 @@ from spmd.runtime.arrays import gathered_on
 from spmd.train.checkpoints.tensor_files import write_tensors
 from spmd.train.hub.sources import BYTE_LEVEL, CONFIG, MODEL_FILES, WEIGHTS, ModelSource
 from spmd.train.optimizer import State
-from spmd.train.team import Team
 
 UNFINISHED = ".unfinished-export"
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from spmd.api.checking import failed, passed
+from spmd.api.team import Team
 from spmd.errors import CheckError, Error
 from spmd.files import append_line
 from spmd.launch.host import stop_requests
@@ -23,7 +24,6 @@ from spmd.train.inference import Evaluator
 from spmd.train.run.job import Job
 from spmd.train.run.profiler import Profiler
 from spmd.train.run.recipe import Recipe
-from spmd.train.team import Team
 from spmd.train.trainer import Divergence, Trainer
 
 CHECKED = "loss, gradients and updates"

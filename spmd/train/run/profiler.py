@@ -11,10 +11,10 @@ import numpy as np
 
 from spmd.api.planning import Plan
 from spmd.api.stopwatch import Stopwatch
+from spmd.api.team import Team
 from spmd.report.spans import predicted_events
 from spmd.report.trace import measured_events, profile_content, profile_lines, write_trace
 from spmd.train.run.job import Reporter
-from spmd.train.team import Team
 
 # These steps compile kernels, touch new memory and bind the state.
 WARM_UP_STEPS = 2

@@ -16,6 +16,7 @@ from typing import Any
 from spmd.api.agreement import refuse_unequal_copies
 from spmd.api.arrays import pick_communicator
 from spmd.api.host_memory import require_room
+from spmd.api.team import Team
 from spmd.errors import Error
 from spmd.graph.tree import leaves
 from spmd.launch.environment import launched_rank, ranks_text
@@ -38,7 +39,6 @@ from spmd.train.run.profiler import Profiler
 from spmd.train.run.recipe import Recipe, resumed
 from spmd.train.run.resuming import FirstVersionTokenizer, are_equal, as_trained, first_version_end, notes_of
 from spmd.train.step import TrainStep
-from spmd.train.team import Team
 from spmd.train.trainer import Divergence, Trainer
 
 PROMPT_TOKENS = 8

@@ -13,9 +13,10 @@ from numpy.lib.array_utils import normalize_axis_index
 from spmd.errors import Error
 from spmd.frontend.numpy.api.creation import as_dtype, common_dtype
 from spmd.frontend.numpy.api.shapes import broadcast, broadcast_shapes, reshaped
+from spmd.frontend.numpy.selections import Selection
 from spmd.mesh.block import Shape
 from spmd.rules.ops import indexing as ops
-from spmd.rules.ops.creation import positions
+from spmd.rules.ops.creation import arange, positions
 from spmd.rules.ops.window import Region, Steps, set_slice, take_slice
 from spmd.rules.recorder import Tensor, implements, lift, recorder
 from spmd.rules.symbols import Symbolic, as_size, same_shape
@@ -138,8 +139,19 @@ def _index_arrays(entry: Tensor, sizes: Shape) -> list[Tensor]:
     return [lift(index) for index in np.nonzero(np.asarray(entry))]
 
 
+def _selects(x: Tensor, index: Any) -> bool:
+    """Whether the index is one mask, whose values are not known."""
+    if not _is_mask(index) or index.is_constant:
+        return False
+    if not same_shape(index.shape, x.shape[: index.ndim]):
+        raise IndexError(f"boolean index of shape {index.shape} did not match indexed array")
+    return True
+
+
 @implements(np.ndarray.__getitem__)
 def _getitem(x: Tensor, index: Any) -> Tensor:
+    if _selects(x, index) and index.ndim:
+        return Selection(x.copy(), lift(index).copy())
     parsed, entries = _parse(x.shape, index), index if isinstance(index, tuple) else (index,)
     is_element = not parsed.picked_shape and all(entry is not ... for entry in entries)
     if is_element or any(not pick.is_scalar for pick in parsed.arrays.values()):
@@ -160,9 +172,9 @@ def _fitted(new: Any, shape: Shape, dtype: Any) -> Tensor:
 
 @implements(np.ndarray.__setitem__)
 def _setitem(x: Tensor, index: Any, new: Any) -> None:
-    if _is_mask(index) and not index.is_constant and lift(new).ndim <= x.ndim - index.ndim:
-        if not same_shape(index.shape, x.shape[: index.ndim]):
-            raise IndexError(f"boolean index of shape {index.shape} did not match indexed array")
+    if _selects(x, index) and isinstance(new, Selection) and new.values.ndim == x.ndim:
+        return x.assign(np.where(new.where, _fitted(new.under(index), x.shape, x.dtype), x))
+    if _selects(x, index) and lift(new).ndim <= x.ndim - index.ndim:
         mask = reshaped(index, index.shape + (1,) * (x.ndim - index.ndim))
         return x.assign(np.where(mask, _fitted(new, x.shape[index.ndim :], x.dtype), x))
     parsed = _parse(x.shape, index)
@@ -224,6 +236,23 @@ def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
     axis = normalize_axis_index(axis, arr.ndim)
     grids = [positions(arr.shape, dim) for dim in range(arr.ndim)]
     arr[(*grids[:axis], indices, *grids[axis + 1 :])] = values
+
+
+@implements(np.fill_diagonal)
+def _fill_diagonal(a: Any, val: Any) -> Any:
+    if a.ndim < 2 or (a.ndim > 2 and not all(size == a.shape[0] for size in a.shape)):
+        raise ValueError("array must be at least 2-d, and all dimensions of input must be of equal length")
+    if not isinstance(a, Value):
+        write_out(a, None)
+    count, val = min(a.shape), as_dtype(val, a.dtype)
+    a[(arange(count=count),) * a.ndim] = val.ravel()[arange(count=count) % val.size] if val.ndim else val
+
+
+@implements(np.putmask)
+def _putmask(a: Any, mask: Any, values: Any) -> Any:
+    if not isinstance(a, Value) or np.shape(mask) != a.shape or np.shape(values) not in ((), a.shape):
+        return NotImplemented
+    return a.assign(np.where(mask, as_dtype(values, a.dtype), a))
 
 
 @implements(np.bincount)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -9,13 +10,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from spmd.frontend.numpy.api.creation import as_dtype
+from spmd.frontend.numpy.api.creation import as_dtype, as_float
 from spmd.frontend.numpy.api.shapes import as_shape, broadcast, reshaped
 from spmd.rules.ops.shape import split
 from spmd.rules.ops.window import Steps, along, concatenate, set_slice, take_slice
 from spmd.rules.recorder import Tensor, implements, lift
 from spmd.rules.symbols import same
 from spmd.rules.value import Value
+
+# A convolution with more weights than this is left to NumPy.
+MOST_TAPS = 64
 
 
 def _cut(x: Tensor, axis: int, *bounds: Any) -> Tensor:
@@ -46,6 +50,7 @@ implements(np.hstack)(lambda tup: _concatenate([np.atleast_1d(lift(x)) for x in 
 implements(np.column_stack)(
     lambda tup: _concatenate([x if x.ndim > 1 else x.reshape(-1, 1) for x in map(lift, tup)], 1)
 )
+implements(np.dstack)(lambda tup: _concatenate([np.atleast_3d(lift(x)) for x in tup], 2))
 implements(np.append)(lambda arr, values, axis=None: _concatenate([arr, values], axis))
 
 
@@ -175,3 +180,43 @@ def _diff(a: Tensor, n: int = 1, axis: int = -1) -> Tensor:
     for _ in range(n):
         a = (np.not_equal if a.dtype == bool else np.subtract)(_cut(a, axis, 1, None), _cut(a, axis, -1))
     return a
+
+
+@implements(np.gradient)
+def _gradient(f: Tensor, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
+    axes = normalize_axis_tuple(range(f.ndim) if axis is None else axis, f.ndim)
+    if edge_order != 1 or any(map(np.ndim, varargs)) or len(varargs) not in (0, 1, len(axes)) or f.dtype == bool:
+        return NotImplemented
+    if any(f.shape[dim] < 2 for dim in axes):
+        raise ValueError("Shape of array too small to calculate a numerical gradient")
+    x, found = as_float(f), []
+    for dim, step in zip(axes, (varargs or (1.0,)) * len(axes)):
+        ends = [_diff(_cut(x, dim, *bounds), 1, dim) / step for bounds in ((2,), (-2, None))]
+        inside = (_cut(x, dim, 2, None) - _cut(x, dim, -2)) / (2.0 * step)
+        found.append(_concatenate([ends[0], inside, ends[1]], dim, dtype=x.dtype))
+    return tuple(found) if found[1:] else found[0]
+
+
+@implements(np.convolve)
+def _convolve(a: Any, v: Any, mode: str = "full") -> Tensor:
+    long, short = sorted((lift(a), lift(v)), key=lambda x: -x.size)
+    if (
+        not long.ndim == short.ndim == 1
+        or not 0 < (taps := len(short)) <= MOST_TAPS
+        or mode not in ("full", "same", "valid")
+    ):
+        return NotImplemented
+    widths = {"full": (taps - 1, taps - 1), "same": (taps // 2, (taps - 1) // 2), "valid": (0, 0)}[mode]
+    padded, inside = np.pad(long, widths), np.pad(np.ones_like(long, bool), widths)
+    count = len(padded) - taps + 1
+    # Past the ends there is no product, which an infinite weight would show.
+    terms = (np.where(inside[k : k + count], padded[k : k + count] * short[taps - 1 - k], False) for k in range(taps))
+    return functools.reduce(np.add, terms)
+
+
+@implements(np.trapezoid)
+def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
+    dim = normalize_axis_index(axis, (y := lift(y)).ndim)
+    if x is not None:
+        dx = _diff(lift(x)).reshape(-1, *[1] * (y.ndim - 1 - dim)) if np.ndim(x) == 1 else _diff(lift(x), 1, axis)
+    return (dx * (_cut(y, dim, 1, None) + _cut(y, dim, -1)) / 2.0).sum(axis)

@@ -32,7 +32,7 @@ def _reduce(kind: str, a: Tensor, axis: Any, keepdims: bool, initial: Any, where
     return result if initial is None else REDUCTIONS[kind](result, as_dtype(initial, a.dtype))
 
 
-def _widened(a: Any, dtype: Any) -> Tensor:
+def summed_as(a: Any, dtype: Any) -> Tensor:
     """Small integers and booleans are summed as 64-bit integers."""
     a = lift(a)
     return cast(a, np.zeros(0, a.dtype).sum().dtype if dtype is None else dtype)
@@ -48,7 +48,7 @@ def _arithmetic(kind: str) -> Any:
         initial: Any = None,
         where: Any = True,
     ) -> Tensor:
-        return _reduce(kind, _widened(a, dtype), axis, keepdims, initial, where)
+        return _reduce(kind, summed_as(a, dtype), axis, keepdims, initial, where)
 
     return reduce
 
@@ -80,7 +80,6 @@ implements(np.ptp)(
 )
 implements(np.count_nonzero)(lambda a, axis=None, *, keepdims=False: _sum(cast(a, bool), axis, keepdims=keepdims))
 implements(np.trace)(lambda a, offset=0, axis1=0, axis2=1: np.diagonal(a, offset, axis1, axis2).sum(-1))
-implements(np.nansum)(lambda a, axis=None, *, keepdims=False: _sum(a, axis, keepdims=keepdims, where=a == a))
 
 
 def _average(a: Tensor, axis: Any, keepdims: bool, where: Any, ddof: float = 0) -> Tensor:
@@ -97,9 +96,6 @@ def _average(a: Tensor, axis: Any, keepdims: bool, where: Any, ddof: float = 0) 
 @implements(np.mean)
 def _mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Tensor:
     return _average(as_float(a, dtype), axis, keepdims, where)
-
-
-implements(np.nanmean)(lambda a, axis=None, *, keepdims=False: _mean(a, axis, keepdims=keepdims, where=a == a))
 
 
 @implements(np.var)
@@ -187,7 +183,7 @@ def logsumexp(x: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
     return result if keepdims else np.squeeze(result, _axes(x, axis))[()]
 
 
-def _along(a: Tensor, axis: int | None) -> tuple[Tensor, int]:
+def along(a: Tensor, axis: int | None) -> tuple[Tensor, int]:
     """NumPy flattens when no axis is given."""
     a = a.ravel() if axis is None or a.ndim == 0 else a
     return a, normalize_axis_index(axis or 0, a.ndim)
@@ -195,7 +191,7 @@ def _along(a: Tensor, axis: int | None) -> tuple[Tensor, int]:
 
 def _arg_extreme(op: Any) -> Any:
     def find(a: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-        x, dim = _along(a, axis)
+        x, dim = along(a, axis)
         if x.shape[dim] == 0:
             raise ValueError(f"attempt to get {op} of an empty sequence")
         found = op(x, axis=dim)
@@ -210,13 +206,13 @@ implements(np.argmin)(_arg_extreme(reduction.argmin))
 
 @implements(np.cumsum)
 def _cumsum(a: Tensor, axis: int | None = None, dtype: Any = None) -> Tensor:
-    x, dim = _along(_widened(a, dtype), axis)
+    x, dim = along(summed_as(a, dtype), axis)
     return reduction.cumsum(x, axis=dim)
 
 
 def _sorting(op: Any) -> Any:
     def sort(a: Tensor, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Tensor:
-        x, dim = _along(a, axis)
+        x, dim = along(a, axis)
         return op(x, axis=dim)
 
     return sort

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,9 @@ _REDUCES: dict[Any, Any] = {
     (np.logical_and, "reduce"): np.all,
     (np.logical_or, "reduce"): np.any,
     (np.add, "accumulate"): np.cumsum,
+    (np.multiply, "accumulate"): np.cumprod,
+    (np.maximum, "accumulate"): lambda x, **options: NUMPY[np.maximum.accumulate](x, **options),
+    (np.minimum, "accumulate"): lambda x, **options: NUMPY[np.minimum.accumulate](x, **options),
     (np.logaddexp, "reduce"): lambda x, **options: NUMPY[np.logaddexp.reduce](x, **options),
 }
 
@@ -119,13 +123,29 @@ def _nan_to_num(x: Tensor, *, nan: float = 0.0, posinf: Any = None, neginf: Any 
 implements(np.allclose)(lambda a, b, rtol=1e-5, atol=1e-8: np.all(_isclose(a, b, rtol, atol)))
 implements(np.isposinf)(lambda x: x == np.inf)
 implements(np.isneginf)(lambda x: x == -np.inf)
-implements(np.real)(lambda val: NotImplemented if val.dtype.kind == "c" else val)
+implements(np.array_equal)(lambda a1, a2: np.shape(a1) == np.shape(a2) and np.all(np.equal(a1, a2)))
+implements(np.real)(lambda val: _complex_part(val, "real") if val.dtype.kind == "c" else val)
+
+
+@implements(np.select)
+def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Tensor:
+    if any(lift(x).dtype != bool for x in condlist) or not 0 < len(condlist) == len(choicelist):
+        return NotImplemented
+    found = as_dtype(default, common_dtype(*choicelist, default))
+    for condition, choice in zip(condlist[::-1], choicelist[::-1]):
+        found = _where(condition, as_dtype(choice, found.dtype), found)
+    return found
+
+
+def _complex_part(z: Tensor, part: str) -> Tensor:
+    read = partial(elementwise.complex_part, part=part)
+    return read(z) if z.is_scalar else z.viewed(read, partial(elementwise.set_complex_part, part=part))
 
 
 @implements(np.imag)
 def _imag(val: Tensor) -> Tensor:
     if val.dtype.kind == "c":
-        return NotImplemented
+        return _complex_part(val, "imag")
     return np.zeros_like(val)[()] if val.is_scalar else np.zeros_like(val).viewed(lambda x: x, READ_ONLY)
 
 

@@ -13,4 +13,5 @@ from spmd.runtime.cpu.kernels import (  # noqa: F401
     products,
     random,
     reduction,
+    stencil,
 )

@@ -12,7 +12,7 @@ import numpy as np
 from spmd.mesh.block import Array, Shape
 from spmd.mesh.reductions import REDUCTIONS, DType, identity
 from spmd.rules.op import Site, call
-from spmd.rules.ops.chain import Chain, fused
+from spmd.rules.ops.chain import Chain, Link, fused
 from spmd.rules.ops.elementwise import UFUNCS
 from spmd.runtime.commands import CommandBuffer, Writer
 from spmd.runtime.cpu.elements import element
@@ -76,6 +76,14 @@ def one_loop(site: Site, *, chain: Chain) -> Writer:
             commands.copy(wide, out)
 
     return write
+
+
+def elementwise_loop(commands: CommandBuffer, links: Sequence[Link], operands: Sequence[Array], out: Array) -> None:
+    """Writes the last link's result. Arrays with equally many dims share a kernel, whatever their sizes."""
+    chain = Chain(tuple(links), (len(operands) + len(links) - 1,))
+    program, arrays = _program(tuple(x.dtype for x in operands), chain, 0), _merged([*operands, out], out.shape)
+    loops = [list(find_loop(*_ufunc_call(program, value)) or ()) for value in program.ufuncs()]
+    _kernel(program)(commands, [x[(None,) * (out.ndim - x.ndim)] for x in arrays], loops)
 
 
 def _program(operands: tuple[DType, ...], chain: Chain, first: int) -> _Program:

@@ -11,7 +11,15 @@ from spmd.mesh.block import Array
 from spmd.rules.op import Site
 from spmd.rules.ops.activation import relu
 from spmd.rules.ops.elementwise import UFUNCS, astype, copy
-from spmd.rules.ops.window import Region, concatenate, local_index, set_slice, take_slice
+from spmd.rules.ops.window import (
+    Region,
+    concatenate,
+    dynamic_set_slice,
+    local_index,
+    set_slice,
+    take_slice,
+    update_held,
+)
 from spmd.runtime.commands import CommandBuffer, Writer
 from spmd.runtime.cpu.registry import kernel_for
 
@@ -65,5 +73,14 @@ def _set_slice_into(site: Site, *, region: Region) -> Writer:
     def write(commands: CommandBuffer, x: Array, new: Array, out: Array) -> None:
         copy_around(commands, x, out, index)
         commands.copy(new, out[index])
+
+    return write
+
+
+@kernel_for(dynamic_set_slice)
+def _update_into(site: Site, *, region: Region, axes: tuple[int, ...]) -> Writer:
+    def write(commands: CommandBuffer, x: Array, new: Array, out: Array) -> None:
+        commands.copy(x, out)
+        commands.call(update_held, out, new, region, axes, site.inputs[0])
 
     return write

@@ -1,0 +1,1 @@
+"""Sharded arrays with NumPy's interface. Their ops are recorded, and planned and run in pieces."""
