@@ -19,7 +19,7 @@ from spmd.launch.consistency import ConsistencyChecks
 from spmd.launch.window import Window, wait
 from spmd.mesh.block import Array
 from spmd.mesh.pieces import chunks
-from spmd.runtime.collectives import Blocks, Message, in_chunks
+from spmd.runtime.collectives import CHUNK_BYTES, Blocks, Message, in_chunks
 from spmd.runtime.commands import IMMEDIATE, CommandBuffer
 from spmd.runtime.communicator import Communicator
 
@@ -152,7 +152,9 @@ class MpiCommunicator(Communicator):
         part, total = commands.flat(parts[self.rank]), totals[self.rank].reshape(-1)
         # MPI's max and min may lose a NaN, and it has no half precision or saturating booleans.
         is_plain_sum = reduction == "sum" and total.dtype.kind in "iuf" and total.itemsize in (4, 8)
-        if is_plain_sum and (total.nbytes <= SMALL_MESSAGE or len({self.hosts[rank] for rank in group}) > 1):
+        # Calls that are made only once are not worth working out our own messages for.
+        is_small = total.nbytes <= (CHUNK_BYTES if commands is IMMEDIATE else SMALL_MESSAGE)
+        if is_plain_sum and (is_small or len({self.hosts[rank] for rank in group}) > 1):
             limit, part = (64 << 20) // total.itemsize, part if part.flags.c_contiguous else commands.copied(part)
             for source, target in zip(chunks(part, limit), chunks(total, limit)):
                 commands.call(self._sum, group, source, target)

@@ -206,3 +206,17 @@ def bound(thing: Any, sizes: Mapping[str, int]) -> Any:
         items = [bound(item, sizes) for item in thing]
         return type(thing)(*items) if hasattr(thing, "_fields") else tuple(items)
     return thing
+
+
+def binder(thing: Any) -> Callable[[Mapping[str, int]], Any]:
+    """`bound`, for many sets of sizes."""
+    if isinstance(thing, Symbolic):
+        return operator.itemgetter(name) if (name := repr(thing)).isidentifier() else thing.value
+    if not isinstance(thing, tuple) or not has_symbol(thing):
+        return lambda sizes: thing
+    items, make = [*map(binder, thing)], getattr(thing, "_make", tuple)
+    return lambda sizes: make([item(sizes) for item in items])
+
+
+def has_symbol(nested: tuple[Any, ...]) -> bool:
+    return is_symbolic(nested) or any(isinstance(item, tuple) and has_symbol(item) for item in nested)

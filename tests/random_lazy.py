@@ -3,7 +3,7 @@
 One has views, writes and extreme values, and its ops are run at random points. The other is a loop of stencils whose
 bounds stay or move.
 
-python tests/random_lazy.py FIRST_SEED COUNT
+python tests/random_lazy.py FIRST_SEED COUNT [STENCILS_EVERY]
 """
 
 import sys
@@ -59,15 +59,16 @@ def check_stencils(seed):
 
 
 if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:])
+    first, count, every, *_ = *map(int, sys.argv[1:]), 1
     failures = refused = 0
     warnings.simplefilter("ignore")
     for seed in range(first, first + count):
         try:
             refused += not random_effects.check_lazily(seed)
-            check_stencils(seed)
+            if not seed % every:
+                check_stencils(seed)
         except Exception as error:
             failures += 1
             print(f"seed {seed}: {type(error).__name__}: {str(error)[:300]}", flush=True)
-    print(f"{count} programs of each kind, {failures} differences, {refused} refused")
+    print(f"{count} programs and {count // every} loops, {failures} differences, {refused} refused")
     sys.exit(failures > 0 or refused > count / 50)

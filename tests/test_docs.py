@@ -22,7 +22,7 @@ from spmd.cli.parsing import COMMANDS, group_of, parse
 from support import ROOT, run_cli, run_ranks
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RUN = ("README", "tutorial", "viewing", "cli", "adding-ops", "saving", "pipeline", "scan", "architecture")
+RUN = ("README", "tutorial", "viewing", "cli", "adding-ops", "saving", "pipeline", "scan", "architecture", "arrays")
 # These set up the checkout, reach the network or train for long, and other tests do the same.
 NOT_RUN = re.compile(r"(make|source|pip) |spmd train (\S+/|demo --mesh [pc]p)")
 

@@ -13,7 +13,7 @@ from spmd.graph.patterns import Pattern
 from spmd.rules.op import Op, freeze
 from spmd.rules.ops.elementwise import identity
 from spmd.rules.recorder import RECORDER, Tensor
-from spmd.rules.symbols import GUARDS, Guard, is_symbolic
+from spmd.rules.symbols import GUARDS, Guard, has_symbol
 from spmd.rules.value import TensorType
 
 MAX_NODES = 1_000_000
@@ -78,7 +78,7 @@ class Builder(ABC):
         self.nodes.append(
             Node(op, inputs, outputs, frozen, source, bool(forward), loops, rewrite, place, self.dropping)
         )
-        if self.constants.issuperset(inputs) and not _has_symbol(frozen):
+        if self.constants.issuperset(inputs) and not has_symbol(frozen):
             self.constants.update(outputs)
         return results
 
@@ -128,7 +128,3 @@ class Builder(ABC):
         scans = (*self.scans, *(Scan(x.rounds, layers=x) for x in dict.fromkeys(self.layered.values())))
         parts = tuple(self.nodes), scans, self.labels, tuple(self.guards), self.likes, self.layered
         return Graph(tuple(self.types), self.inputs, outputs, *parts)
-
-
-def _has_symbol(attrs: tuple[Any, ...]) -> bool:
-    return is_symbolic(attrs) or any(isinstance(item, tuple) and _has_symbol(item) for item in attrs)

@@ -138,7 +138,7 @@ def _with_positions(index: tuple[Any, ...], shape: Shape) -> tuple[Any, ...]:
 
 
 class ShardedArray(Lazy):
-    """Its ops are recorded, and run when a value is needed. Every rank must do the same ops, and ask at the same point."""
+    """Its ops are recorded, and run when a value is needed. Every rank must do the same ops, in one order."""
 
     __hash__ = None  # type: ignore[assignment]
     device = "cpu"
@@ -415,8 +415,9 @@ class ShardedArray(Lazy):
     del _
 
 
-_METHODS = """all any argmax argmin argpartition astype byteswap clip conj conjugate cumprod cumsum diagonal fill flatten
-    max mean min partition prod put repeat round searchsorted squeeze std sum swapaxes take trace transpose var view"""
+_METHODS = """all any argmax argmin argpartition astype byteswap clip conj conjugate cumprod cumsum diagonal fill
+    flatten max mean min partition prod put repeat round searchsorted squeeze std sum swapaxes take trace transpose var
+    view"""
 for _name in _METHODS.split():
     setattr(ShardedArray, _name, _method(_name))
 

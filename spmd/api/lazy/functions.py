@@ -156,3 +156,9 @@ def _shares_memory(a: Any, b: Any, max_work: Any = None) -> bool:
 @at_once(np.save)
 def _save(file: Any, arr: Any, allow_pickle: bool = True) -> None:
     save_npy(file, arr)
+
+
+if __name__ == "__main__":
+    from spmd.report.numpy_page import page
+
+    print(page(AT_ONCE), end="")

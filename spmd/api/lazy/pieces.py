@@ -27,7 +27,7 @@ from spmd.rules.symbols import symbol
 from spmd.runtime.communicator import Communicator
 from spmd.runtime.cpu.backend import CPU, CpuBackend
 from spmd.runtime.cpu.stencils import with_halos_apart, with_stencils
-from spmd.runtime.one_off import ByAddress, Resizable, Run
+from spmd.runtime.one_off import ByAddress, Resizable, Resized, Run
 
 MOST_STRUCTURES, MOST_PLANS_OF_ONE, MOST_SHORTCUTS, MOST_LOSSES = 256, 64, 1 << 10, 1 << 12
 # The pieces share this much memory for their temporaries. One that needs more has its own, only while it runs.
@@ -42,7 +42,7 @@ class Piece(NamedTuple):
 
     chosen: Chosen
     number: int
-    layouts: Sequence[DistAttr]
+    layouts: Sequence[DistAttr] | Resized
     start: Callable[[Mapping[str, Any]], Run]
 
 
@@ -143,19 +143,17 @@ class Pieces:
         if (found := structure.resizable[named]) is None or not all(x.holds(values) for x in found[2].guards):
             return None
         chosen, number, _, runner = found
-        layouts, program, loss = runner.layouts(values), chosen.program, 0.0
+        resized, program, loss = runner.resized(values), chosen.program, 0.0
         for step, _ in walk(program.steps):
             if not step.is_view and (isinstance(step, Move) or step.op.elementwise):
-                size = math.prod(layouts[step.writes[0]].shape) * program.slots[step.writes[0]].itemsize
+                size = math.prod(resized.shape(step.writes[0])) * program.slots[step.writes[0]].itemsize
                 loss += size / (SENDING if isinstance(step, Move) else STORING * self.mesh.size)
         if len(structure.losses) >= MOST_LOSSES:
             structure.losses.clear()
         structure.losses[starts, sizes] += loss + STEPPING * len(program.steps)
         if structure.losses[starts, sizes] > PLANNING * len(program.steps):
             return None
-        return Piece(
-            chosen, hash((number, starts, sizes)), layouts, partial(runner.start, sizes=values, layouts=layouts)
-        )
+        return Piece(chosen, hash((number, starts, sizes)), resized, partial(runner.start, resized))
 
     def _resizable(
         self, recorded: Recorded, named: Any, values: dict[str, int]
@@ -171,7 +169,7 @@ class Pieces:
         chosen = self._planned(recorded, graph.with_sizes(values), unfused)
         if not Resizable.serves(chosen.program, graph, values):
             return None
-        return chosen, self._number(chosen.program), graph, Resizable(chosen.program, graph, CPU, self.communicator)
+        return chosen, self._number(chosen.program), graph, Resizable(chosen.program, graph, self.communicator)
 
     def _planned(self, recorded: Recorded, graph: Graph, finish: Finish) -> Chosen:
         layouts = {str(number): layout for number, _, layout, _ in recorded.inputs if layout}

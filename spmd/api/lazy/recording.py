@@ -316,7 +316,7 @@ def _recorded(tape: Tape, function: Any, template: Any, operands: list[Any], out
             step = Viewed(call_of(function, template).results, number)
             values[number] = view_of(base, viewed(base._form, step, result.shape, result.dtype, result.is_read_only))
         else:
-            is_ordered = result.in_c_order or shares is False and is_view
+            is_ordered = result.in_c_order or (is_view and shares is False)
             made[number] = form_of(result.shape, result.dtype, is_ordered)
             doubtful |= {number: base} if shares is None else {}
     if made or outcome.written:

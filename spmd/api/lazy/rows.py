@@ -52,7 +52,7 @@ def _shared(tape: Tape, own: Mapping[int, Sequence[int]]) -> Array:
 
 
 def _exchanged(tape: Tape, parts: Blocks, counts: Array) -> dict[int, Array]:
-    """The rank in place a gives the next `counts[a, b]` of its rows to the one in place b, which joins them in order."""
+    """The rank in place a gives the next `counts[a, b]` of its rows to that in place b, which joins them in order."""
     ranks, sends, receives = tape.mesh.ranks, list[Message](), list[Message]()
     found = {rank: np.empty((counts[:, ranks.index(rank)].sum(), *x.shape[1:]), x.dtype) for rank, x in parts.items()}
     for rank, part in parts.items():

@@ -44,10 +44,10 @@ _MAKERS: tuple[Any, ...] = (
 )
 _CONVERTERS = (np.asarray, np.asanyarray, np.ascontiguousarray)
 # NumPy hands these over for a traced array, but not for a list of them.
-_OF_LISTS = tuple(
-    getattr(np, name)
-    for name in "sum prod mean average var std max min amax amin any all argmax argmin cumsum cumprod median sort".split()
-)
+_OF_LISTS: tuple[Any, ...] = (
+    np.sum, np.prod, np.mean, np.average, np.var, np.std, np.max, np.min, np.amax, np.amin, np.any, np.all, np.argmax,
+    np.argmin, np.cumsum, np.cumprod, np.median, np.sort,
+)  # fmt: skip
 _SCALAR_TYPES = tuple({np.dtype(code).type for code in "?bhilBHILefdFD"})
 _BEFORE_CALLS = ("PUSH_NULL", "KW_NAMES")
 _LOADS = {dis.opmap[name] for name in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM") if name in dis.opmap}

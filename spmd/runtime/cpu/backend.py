@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import itertools
 from collections.abc import Iterator
+from functools import cache
 
 from spmd.graph.ir import Graph
 from spmd.planner.program import Compute, Program, Step
@@ -15,6 +16,12 @@ from spmd.runtime.cpu.chains import as_own_loop
 from spmd.runtime.cpu.commands import LONGEST_BATCH, CpuCommands, batch, is_brief
 from spmd.runtime.cpu.fusion import fuse_locally
 from spmd.runtime.cpu.registry import tuned_writer
+
+
+@cache
+def _load_kernels() -> None:
+    """Late, so that planning does not wait for them."""
+    importlib.import_module("spmd.runtime.cpu.kernels")
 
 
 class CpuBackend(Backend):
@@ -29,8 +36,7 @@ class CpuBackend(Backend):
         return fuse_locally(program, graph)
 
     def tuned(self, op: Op, attrs: Attrs, site: Site) -> Writer | None:
-        # Late, so that planning does not wait for the kernels.
-        importlib.import_module("spmd.runtime.cpu.kernels")
+        _load_kernels()
         return tuned_writer(op, attrs, site)
 
     def is_batched(self, call: Action) -> bool:

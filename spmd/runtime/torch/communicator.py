@@ -83,13 +83,27 @@ class TorchCommunicator(Communicator):
     def _all_reduce(self, legs: Sequence[Leg], group: tuple[int, ...], is_native: bool) -> Action:
         sources, targets = ([x.tensor for x in side] for side in self._own(legs))
         total = targets[0].copy_(sources[0]).view(-1) if len(legs) == 1 else torch.cat([x.flatten() for x in sources])
-        if is_native:
+        if is_native and len(group) == 2 and not self.gathers_and_scatters:
+            wait = self._swapped(total, sum(group) - self.rank)
+        elif is_native:
             wait = dist.all_reduce(total, group=self._groups[group], async_op=True).wait
         else:
             shares, reduction = dict(zip(group, total.tensor_split(len(group)))), legs[0].hop.source.reduction
             self._scattered({rank: [x] for rank, x in shares.items()}, [own := shares.pop(self.rank)], reduction)()
             wait = self._posted([(rank, own) for rank in shares], [*shares.items()])
         return _then(wait, [*zip(total.split([x.numel() for x in targets]), targets)] * (len(legs) > 1))
+
+    def _swapped(self, total: Any, peer: int) -> Action:
+        """Swapping whole parts moves the bytes of gloo's ring, in one round where that takes several."""
+        other = memory.empty(total.shape, total.dtype, self.device)
+        works = dist.batch_isend_irecv([dist.P2POp(dist.irecv, other, peer), dist.P2POp(dist.isend, total, peer)])
+
+        def finish() -> None:
+            for work in works:
+                work.wait()
+            total.add_(other)
+
+        return finish
 
     def _all_gather(self, legs: Sequence[Leg], group: tuple[int, ...]) -> Action:
         sources, targets = self._own(legs)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache, reduce
+from operator import add
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from spmd.mesh.block import Array, Shape
 from spmd.rules.op import Site
 from spmd.rules.ops.contraction import einsum, matmul, matmul_terms, terms_of
 from spmd.runtime.commands import CommandBuffer, Writer
-from spmd.runtime.cpu.llvm.flow import Lanes, Variable, count, ragged_lanes, when
+from spmd.runtime.cpu.llvm.flow import Lanes, Variable, count, lanes, ragged_lanes, when
 from spmd.runtime.cpu.llvm.grids import Grid
 from spmd.runtime.cpu.llvm.kernel import Kernel, lanes_of
 from spmd.runtime.cpu.llvm.numbers import Number, number, smaller
@@ -22,6 +24,8 @@ from spmd.runtime.cpu.registry import kernel_for
 ROWS, TALL = 4, 6
 # Multiply-adds of one product. Below the least, the call is all that costs.
 LEAST_WORK, MOST_WORK = 1 << 14, 1 << 22
+# A vector times a matrix of this many bytes waits for memory. One core gets more of it by reading many rows at once.
+LEAST_STREAMED, STREAMS = 1 << 21, 16
 
 
 def times_panel(
@@ -72,11 +76,32 @@ def _product(xs: Grid, ys: Grid, outs: Grid, panel: Grid, tall_rows: Number) -> 
             columns(xs.at(matrix), ys.at(matrix), outs.at(matrix), at)
 
 
+@Kernel
+def _add_rows(weights: Grid, rows: Grid, out: Grid) -> None:
+    for top in count(rows.shape[0], step=STREAMS):
+        factors = [weights[top + offset] for offset in range(STREAMS)]
+        for at in lanes(out.shape[0]):
+            out[at] = reduce(add, (factor * rows[top + offset, at] for offset, factor in enumerate(factors)), out[at])
+
+
+@cache
+def _has_one_thread() -> bool:
+    from threadpoolctl import threadpool_info
+
+    return all(pool["num_threads"] == 1 for pool in threadpool_info() if pool["user_api"] == "blas")
+
+
 def multiply(commands: CommandBuffer, x: Array, y: Array, out: Array) -> None:
     """`np.matmul` for matrices, or stacks of equally many, of float32 or float64."""
-    (depth, width), lanes = y.shape[-2:], lanes_of(out.dtype)
-    is_small = LEAST_WORK <= x.shape[-2] * depth * width <= MOST_WORK and min(x.shape[-2], width) >= lanes
-    if not is_small or x.ndim > 3 or not x.dtype == y.dtype == out.dtype in (np.float32, np.float64):
+    (depth, width), length = y.shape[-2:], lanes_of(out.dtype)
+    is_plain = x.dtype == y.dtype == out.dtype in (np.float32, np.float64)
+    is_long = y.nbytes >= LEAST_STREAMED and y.strides[-1] == y.itemsize and min(depth, width) >= 4 * STREAMS
+    if is_plain and x.shape[:-1] == (1,) and is_long and _has_one_thread():
+        commands.call(np.matmul, x[:, : (rest := depth % STREAMS)], y[:rest], out)
+        _add_rows(commands, x[0, rest:], y[rest:], out[0])
+        return
+    is_small = LEAST_WORK <= x.shape[-2] * depth * width <= MOST_WORK and min(x.shape[-2], width) >= length
+    if not is_small or x.ndim > 3 or not is_plain:
         commands.call(np.matmul, x, y, out)
         return
     with commands.scope():
@@ -84,7 +109,7 @@ def multiply(commands: CommandBuffer, x: Array, y: Array, out: Array) -> None:
         tall_rows = height - height % TALL
         # An even number of rows can be covered with none to spare.
         tall_rows -= TALL * (height % TALL == 2)
-        _product(commands, *stacks, commands.scratch((depth, lanes), out.dtype), tall_rows)
+        _product(commands, *stacks, commands.scratch((depth, length), out.dtype), tall_rows)
 
 
 def contraction(terms: Sequence[str], site: Site, shapes: Sequence[Shape] = ()) -> Writer | None:
