@@ -11,9 +11,9 @@ from spmd.launch.environment import launched_rank
 if TYPE_CHECKING:
     from spmd import nn, optim
     from spmd.api.arrays import from_local, rank
+    from spmd.api.creation import arange, asarray, empty, eye, fromfunction, full, linspace, load_npy, ones, zeros
     from spmd.api.custom_ops import op, verify
     from spmd.api.lazy.array import ShardedArray
-    from spmd.api.lazy.creation import arange, asarray, empty, eye, fromfunction, full, linspace, load_npy, ones, zeros
     from spmd.api.planning import Plan, load_plan, plan
     from spmd.frontend.numpy.function import ArraySpec
     from spmd.frontend.numpy.layers import constrain
@@ -37,7 +37,7 @@ _HOMES = {
     "api.arrays": ("from_local", "rank"),
     "api.custom_ops": ("op", "verify"),
     "api.lazy.array": ("ShardedArray",),
-    "api.lazy.creation": (
+    "api.creation": (
         "arange",
         "asarray",
         "empty",

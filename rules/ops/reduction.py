@@ -217,8 +217,8 @@ def _histogram_example(d: Draw) -> Example:
 @op(_histogram_rule, dtypes=lambda x, edges, *weights: weights[0] if weights else np.intp, example=_histogram_example)
 def histogram(x: Array, edges: Array, *weights: Array, is_even: bool, limits: Any = None) -> Array:
     """Even bins are found by arithmetic, from the `limits` that were given or else from the edges."""
-    bins = (len(edges) - 1, limits or (edges[0], edges[-1])) if is_even else (edges, None)
-    return np.histogram(x, *bins, weights=weights[0] if weights else None)[0]
+    bins, ends = (len(edges) - 1, limits or (edges[0], edges[-1])) if is_even else (edges, None)
+    return np.histogram(x, bins, ends, weights=weights[0] if weights else None)[0]
 
 
 @op("..., () -> ...", example=lambda d: example(d.floats(d.shape()), np.array(True)))

@@ -78,7 +78,7 @@ class _Backward:
         )
         own = [identity(cast(x, accumulator(x.dtype)) if node.op.precise else x) for x in operands]
         first = len(builder.nodes)
-        made = call(node.op.kernel, own, {"at": Site(*blocks, *dtypes), **dict(node.attrs)})  # type: ignore[call-arg, arg-type]
+        made = call(node.op.kernel, own, {"at": Site(*blocks, *dtypes), **dict(node.attrs)})  # type: ignore[arg-type]
         pairs = zip(made if isinstance(made, tuple) else (made,), incoming)
         seeds = {identity(x).variable: cast(dy, x.dtype) for x, dy in pairs if dy is not None}
         sources = {x.variable for x, var in zip(own, node.inputs) if var in self.active}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache, partial
 from operator import itemgetter
 from typing import Any
@@ -26,7 +26,7 @@ from spmd.runtime.cpu.backend import CPU
 from spmd.runtime.executor import Executor
 
 # The steps of a run, each with its call. The results are there once all have been made.
-Run = tuple[Iterator[tuple[Step, Action]] | Sequence[tuple[Step, Action]], dict[str, dict[int, Array]]]
+Run = tuple[Iterable[tuple[Step | None, Action]], dict[str, dict[int, Array]]]
 Sizes = Mapping[str, int]
 MOST_RECORDINGS, MOST_SCRATCH = 32, 1 << 20
 _PLACE = itemgetter("data", "strides")
@@ -72,7 +72,7 @@ class ByAddress(Executor):
             for arrays, slot in recording.forgotten:
                 arrays[slot] = None
 
-        return [*recording.calls, (self.program.steps[:1], finish)], results
+        return [*recording.calls, (None, finish)], results
 
 
 class Resized:
@@ -223,7 +223,10 @@ class Resizable:
                     made = made if isinstance(made, tuple) else [made]
                 # What is no view must own its memory, since a later step may write there.
                 found.append(
-                    [np.asarray(x) if op.view else np.require(x, dtype, "CWOE") for x, dtype in zip(made, dtypes[1])]
+                    [
+                        np.asarray(x) if op.view else np.require(x, dtype, ("C", "W", "O"))
+                        for x, dtype in zip(made, dtypes[1])
+                    ]
                     if not is_in_place
                     else made
                 )

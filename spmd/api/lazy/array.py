@@ -124,15 +124,18 @@ def _is_mask(x: Any) -> bool:
 
 def _with_positions(index: tuple[Any, ...], shape: Shape) -> tuple[Any, ...]:
     """With arrays in place of lists, and the positions where a mask is true in place of that mask."""
-    entries = [np.array(x, None if len(x) else np.intp) if isinstance(x, list | tuple | range) else x for x in index]
+    entries: list[Any] = [
+        np.array(x, None if len(x) else np.intp) if isinstance(x, list | tuple | range) else x for x in index
+    ]
     spans = [x.ndim if _is_mask(x) else int(x is not None and x is not ...) for x in entries]
-    found, dim = [], 0
+    found, dim = list[Any](), 0
     for x, span in zip(entries, spans):
         if _is_mask(x) and x.shape != shape[dim : dim + span]:
             raise IndexError(f"boolean index of shape {x.shape} did not match indexed array of shape {shape}")
         if isinstance(x, slice):
-            x = slice(*(end if end is None else operator.index(end) for end in (x.start, x.stop, x.step)))
-        found += np.nonzero(x) if _is_mask(x) else [x]
+            found.append(slice(*(end if end is None else operator.index(end) for end in (x.start, x.stop, x.step))))
+        else:
+            found += np.nonzero(x) if _is_mask(x) else [x]
         dim += len(shape) - sum(spans) if x is ... else span
     return tuple(found)
 
@@ -270,7 +273,7 @@ class ShardedArray(Lazy):
         if isinstance(out, np.ndarray) or (method == "at" and isinstance(inputs[0], np.ndarray)):
             if len(options) > 1 or method != "__call__" or any(x is out for x in inputs):
                 return recording.on_gathered(root_of(self)._tape, function, inputs, options, is_expected=True)
-            np.copyto(out, np.asarray(_ufunc(self, ufunc, inputs, sys._getframe(1))))  # type: ignore[arg-type]
+            np.copyto(out, np.asarray(_ufunc(self, ufunc, inputs, sys._getframe(1))))
             return out
         if method == "at":
             index = inputs[1] if type(inputs[1]) is tuple else (inputs[1],)
@@ -385,7 +388,7 @@ class ShardedArray(Lazy):
         return _call(self, np.compress, condition, self, *args, **kwargs)
 
     def dot(self, b: Any, out: Any = None) -> Any:
-        return np.dot(self, b, out)  # type: ignore[call-overload]
+        return np.dot(self, b, out)
 
     def resize(self, *args: Any, **kwargs: Any) -> None:
         raise Error("A sharded array cannot be resized in place. Write x = np.resize(x, shape).")

@@ -117,12 +117,12 @@ def _median(a: Any, axis: int | None = None) -> Any:
 
 def _quantiles(function: Any, whole_range: float) -> None:
     def quantile(a: Any, q: Any, axis: int | None = None) -> Any:
-        if not isinstance(a, Lazy) or not a.size or not (axis is None or (a.ndim == 1 and axis in (0, -1))):
+        if not hasattr(a, "_tape") or not a.size or not (axis is None or (a.ndim == 1 and axis in (0, -1))):
             return NotImplemented
         ordered, like = (
             np.sort(a, None),
             function(np.zeros(1, a.dtype), q := np.asarray(q) if isinstance(q, Lazy) else q),
-        )  # type: ignore[call-overload]
+        )
         below, shares = np.divmod(np.true_divide(q, whole_range, dtype=float) * (a.size - 1), 1)
         pairs = ([ordered[int(n)], ordered[min(int(n) + 1, a.size - 1)]] for n in np.ravel(below))
         found = np.reshape([np.quantile(pair, share) for pair, share in zip(pairs, np.ravel(shares))], like.shape)

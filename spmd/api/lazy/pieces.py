@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -64,7 +64,7 @@ class _Structure:
         self.first, self.varying = (starts, sizes), (set[int](), set[int]())
         self.fixed: dict[object, Piece] = {}
         self.resizable: dict[object, tuple[Chosen, int, Graph, Resizable] | None] = {}
-        self.losses: Counter[object] = Counter()
+        self.losses: defaultdict[object, float] = defaultdict(float)
 
     def named(self, starts: tuple[int, ...], sizes: tuple[int, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """With a name for each that varies. Equal sizes get one name, since an op may need them to be equal."""

@@ -220,12 +220,12 @@ def apply_ufunc(tape: Tape, ufunc: np.ufunc, operands: Sequence[Any], frame: Fra
 
 
 def _applied(ufunc: np.ufunc, operands: Sequence[Any]) -> tuple[Call, list[Form], tuple[tuple[int, Any], ...]] | None:
-    kinds, shapes, is_ordered = [], [], True
+    kinds, shapes, is_ordered = list[Any](), list[Any](), True
     for x in operands:
         if type(x) in _NUMBERS or type(x) is bool:
             kinds.append(np.dtype(bool) if type(x) is bool else type(x))
         elif (isinstance(x, Lazy | np.generic) or type(x) in (np.ndarray, np.memmap)) and is_numeric(x.dtype):
-            kinds.append(x.dtype)  # type: ignore[arg-type]
+            kinds.append(x.dtype)
             is_ordered = is_ordered and (x._form.is_ordered if isinstance(x, Lazy) else not x.flags.fnc)
         else:
             return None
@@ -235,7 +235,7 @@ def _applied(ufunc: np.ufunc, operands: Sequence[Any]) -> tuple[Call, list[Form]
             raise ValueError(f"matmul: shapes {shapes[0]} and {shapes[1]} are not aligned")
         shape, is_ordered = shapes[0][:-1] + shapes[1][1:], True
     elif ufunc in UFUNCS and ufunc.nout == 1:
-        shape = (*filter(None, shapes),)[0] if len({*shapes} - {()}) == 1 else np.broadcast_shapes(*shapes)
+        shape = max(shapes) if len({*shapes} - {()}) == 1 else np.broadcast_shapes(*shapes)
     else:
         return None
     loop = _loop(ufunc, *kinds)

@@ -132,7 +132,7 @@ def sample_sort(x: Lazy, gives_order: bool) -> Any:
         lengths = {}
         for rank, own in values.items():
             # Values that equal a bound are told apart by where they lie, so that many equal ones are shared out too.
-            left, right = (np.searchsorted(own, samples[picks], side) for side in ("left", "right"))  # type: ignore[call-overload]
+            left, right = (np.searchsorted(own, samples[picks], side) for side in ("left", "right"))
             side = np.sign(holders[picks] - ranks.index(rank))
             lengths[rank] = np.diff([0, *np.choose(side + 1, [left, positions[picks], right]), len(own)]).tolist()
         values = _exchanged(tape, values, counts := _shared(tape, lengths))

@@ -85,7 +85,7 @@ def located(error: BaseException, source: Source | None = None) -> BaseException
         np.exceptions.AxisError,
         *(x for x in type(error).__mro__ if x.__module__ == "builtins"),
     )
-    kind = next(x for x in kinds if isinstance(error, x) and not issubclass(x, UnicodeError))
+    kind: Any = next(x for x in kinds if isinstance(error, x) and not issubclass(x, UnicodeError))
     return _both(kind)(str(error), source)
 
 
@@ -118,7 +118,7 @@ class Tape:
         self._is_due = False
 
     def new(self, form: Form, base: Lazy | None = None) -> Any:
-        x = self.kind.__new__(self.kind)
+        x = object.__new__(self.kind)
         x._form, x._base, x._tape, x._dtype = form, base, self, form.dtype
         x._mesh, x._communicator = self.mesh, self.communicator
         return x
@@ -140,7 +140,8 @@ class Tape:
                 self.run()
             for place in written:
                 refuse_write(operands[place])
-            record, WAITING[self] = [call, self._site, 0], None
+            record: list[Any] = [call, self._site, 0]
+            WAITING[self] = None
             for x in operands:
                 if isinstance(x, Lazy):
                     root = x if x._base is None else x._base
@@ -153,7 +154,7 @@ class Tape:
                     self._numbers.append(x)
                     record += NUMBER, type(x)
             for place in written:
-                self._written[record[3 + 2 * place]] = None  # type: ignore[index]
+                self._written[record[3 + 2 * place]] = None
                 (operands[place] if operands[place]._base is None else operands[place]._base)._held = None
             record[2], results = len(self._arrays), [self.new(form) for form in forms]
             for x in results:
@@ -214,7 +215,7 @@ class Tape:
     def _take_plain(self, x: Any) -> int:
         number, is_large = len(self._arrays), x.nbytes > MOST_COPIED
         dtype = native(x.dtype)
-        x = np.require(x, dtype, "AE") if is_large else np.array(x, dtype, order="C")
+        x = np.require(np.asarray(x), dtype, "A") if is_large else np.array(x, dtype, order="C")
         self._values[str(number)], self._is_due = x, self._is_due or is_large
         self._arrays.append(type(None))
         self._inputs.append((number, form_of(x.shape, dtype, True), None, False))

@@ -18,7 +18,7 @@ _MASKED = (np.sum, np.prod, np.mean, np.var, np.std, np.any, np.all)
 _EXTREMES = {np.max: "max", np.amax: "max", np.min: "min", np.amin: "min"}
 
 
-def _refuse(*_: Any) -> NoReturn:
+def _refuse(*_: Any, **__: Any) -> NoReturn:
     raise Error(
         "The shape of x[mask] depends on the mask's values, so a plan can only reduce it, or assign it under the same "
         "mask. Keep the shape with np.where(mask, x, 0), or use spmd.asarray in place of a plan."
@@ -29,7 +29,7 @@ class Selection(Value):
     """The `values` where the `mask`, which covers their first dims, is true."""
 
     is_selection = True
-    shape = property(_refuse)  # type: ignore[assignment]
+    shape = property(_refuse)
     concrete = shown = viewed = _refuse
     is_constant = False
 

@@ -16,7 +16,8 @@ import numpy as np
 import spmd.frontend.numpy.api  # noqa: F401  (registers NumPy's functions)
 from spmd.errors import Error, suggest
 from spmd.frontend.numpy.api.indexing import at_on_a_copy
-from spmd.frontend.numpy.fallback import Operand, numpy_name
+from spmd.frontend.numpy.fallback import numpy_name
+from spmd.frontend.numpy.loops import Operand
 from spmd.mesh.block import Array
 from spmd.mesh.reductions import DType, dtype_named
 from spmd.rules import ops

@@ -13,6 +13,7 @@ from spmd.rules.symbols import is_symbolic
 
 # A tall matrix is cut into the most of these blocks that leaves each some times as tall as it is wide.
 BLOCKS, TALL = (64, 32, 16, 8, 4, 2), 2
+_qr_of: Any = np.linalg.qr
 
 
 def _blocks(rows: int, columns: int) -> int:
@@ -30,7 +31,7 @@ def _qr(a: Tensor, mode: str = "reduced") -> Any:
     (rows, width), a = a.shape, as_float(a)
     height = -(-(rows - width) // count)
     blocks = np.pad(a[width:], ((0, count * height - rows + width), (0, 0))).reshape(count, height, width)
-    inner, triangles = (None, np.linalg.qr(blocks, "r")) if mode == "r" else np.linalg.qr(blocks)
+    inner, triangles = (None, _qr_of(blocks, "r")) if mode == "r" else _qr_of(blocks)
     # The first rows go in as they are. They are Householder's pivots, so the signs come out as in one QR of it all.
     found = _small(np.linalg.qr, np.concatenate([a[:width], triangles.reshape(-1, width)]), mode)
     if inner is None:
@@ -52,7 +53,7 @@ def is_tall(a: Any, b: Any) -> bool:
 
 def reduced_system(a: Any, b: Any, rcond: float | None) -> tuple[Tensor, Tensor, float]:
     """A small system with the solution, the residuals and the singular values of a tall one."""
-    width, r = a.shape[1], np.linalg.qr(np.column_stack([a, b]), "r")
+    width, r = a.shape[1], _qr_of(np.column_stack([a, b]), "r")
     # As in NumPy, whose LAPACK always works in double precision.
     cutoff = np.finfo(np.float64).eps * max(a.shape) if rcond is None else rcond
     return r[:, :width], r[:, width:] if np.ndim(b) > 1 else r[:, width], cutoff

@@ -84,7 +84,7 @@ def load_npy(path: FilePath, mesh: Mesh, layout: LayoutSpec | None = None, *, co
         if Path(path).exists() and not Path(path).is_file():
             raise Error(f"{path} is no regular file. Give the path of a .npy file.")
         try:
-            opened.append(np.lib.format.open_memmap(path, "r"))  # type: ignore[no-untyped-call]
+            opened.append(np.lib.format.open_memmap(path, "r"))
         except (ValueError, EOFError, OverflowError, TypeError, SyntaxError) as error:
             raise Error(f"{path} is no whole .npy file of numbers ({error}). Write it with np.save.") from None
         return zlib.crc32(f"{opened[0].dtype}{opened[0].shape}".encode())
@@ -108,7 +108,7 @@ def _made(
     with tape.lock:
         require_same(communicator, f"a new {dtype}{list(shape)} as '{target}' on {tape.mesh!r}", repr(facts))
         own = (rank for rank in communicator.ranks if rank in target.mesh)
-        blocks = {rank: np.require(make(target.block(rank)), dtype, "CWE") for rank in own}
+        blocks = {rank: np.require(make(target.block(rank)), dtype, ("C", "W")) for rank in own}
         return ShardedArray(
             target, dtype, reshard_blocks(blocks, target.reduced, target, dtype, communicator), communicator, tape.mesh
         )
