@@ -97,6 +97,11 @@ def unrepeated(d, x):
     return tuple(e.ravel()[:1] if isinstance(e, np.ndarray) else e for e in index(d, x))
 
 
+def as_array(x):
+    """Of a sharded array, `np.asarray` is the way to ask for a plain copy."""
+    return x if isinstance(x, spmd.ShardedArray) else np.asarray(x)
+
+
 def view(d, x, y):
     match d.integer(0, 11):
         case 0 | 1 | 2:
@@ -106,7 +111,7 @@ def view(d, x, y):
         case 4:
             return regrouped(d, x)
         case 5:
-            return d.choice([np.atleast_2d, np.atleast_3d, np.squeeze, np.real, np.asarray, np.ravel])(x)
+            return d.choice([np.atleast_2d, np.atleast_3d, np.squeeze, np.real, as_array, np.ravel])(x)
         case 6:
             return np.flip(x, axes(d, x))
         case 7:
