@@ -1,7 +1,9 @@
-"""Fine-tunes distilgpt2 with `spmd train` on 2 ranks, and with transformers on PyTorch with 2 threads.
+"""Fine-tunes a model with `spmd train` on 2 ranks, and with transformers on PyTorch with 2 threads.
 
-    python benchmarks/fine_tuning.py TEXT [--rounds N]
+    python benchmarks/fine_tuning.py TEXT [--model NAME] [--imported] [--rounds N] [--layout OPTIONS]
 
+The floor is the step's matrix products alone, half of the rows in each of two processes. With --imported, spmd
+takes the model from transformers, as it does those that are not built in.
 Both take 4 sequences of 256 tokens in float32, with no dropout, a clip at 1.0 and AdamW (PyTorch's fused one).
 A round is the median of six steps after the first. Memory is the sum of the high-water marks of resident memory
 of all the command's processes, launchers included.
@@ -16,21 +18,23 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
+from functools import partial
 from pathlib import Path
 
-from contest import best_rounds, in_peer
+from contest import best_rounds, on_two_ranks
 
-MODEL, BATCH, SEQ, STEPS = "distilbert/distilgpt2", 4, 256, 7
+BATCH, SEQ, STEPS = 4, 256, 7
 
 
-def in_transformers(text):
+def in_transformers(name, text):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     torch.set_num_threads(2)
     # Evaluation mode only turns dropout off.
-    model = AutoModelForCausalLM.from_pretrained(MODEL).eval()
-    tokens = AutoTokenizer.from_pretrained(MODEL)(text.read_text(), return_tensors="pt").input_ids[0]
+    model = AutoModelForCausalLM.from_pretrained(name).eval()
+    tokens = AutoTokenizer.from_pretrained(name)(text.read_text(), return_tensors="pt").input_ids[0]
     optimizer, times = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True), []
     for _ in range(STEPS):
         ids = torch.stack([tokens[start : start + SEQ + 1] for start in torch.randint(len(tokens) - SEQ, (BATCH,))])
@@ -44,6 +48,44 @@ def in_transformers(text):
         optimizer.step()
         times.append(time.perf_counter() - start)
     print(json.dumps({"step_ms": 1e3 * statistics.median(times[1:])}))
+
+
+def train_words(layout, name, text):
+    sizes = f"--batch {BATCH} --seq {SEQ} --steps {STEPS} --dropout 0 --sample-tokens 0 --json"
+    return ["train", name, "--data", str(text), *layout.split(), *sizes.split()]
+
+
+def imported(layout, name, text):
+    from spmd.cli.main import run
+    from spmd.train.hub.sources import ARCHITECTURES
+
+    ARCHITECTURES.clear()
+    ARCHITECTURES["none"] = None
+    run(train_words(layout, name, text))
+
+
+def floor(name, text):
+    """Attention counts in full, although a causal kernel needs half of it."""
+    import numpy as np
+
+    import spmd
+    from spmd.train.hub.sources import find_model
+
+    model, rows, rng = find_model(name, False).model, BATCH * SEQ // 2, np.random.default_rng(0)
+    shapes = Counter((rows, *x.shape[:: 1 if x.outputs else -1]) for x in model.weights().values() if x.is_linear)
+    maps, dim = model.layers * model.heads * BATCH // 2, model.hidden // model.heads
+    shapes.update({(rows, model.hidden, model.vocab): 1, (SEQ, dim, SEQ): maps, (SEQ, SEQ, dim): maps})
+    products, times = [], []
+    for (m, k, n), count in shapes.items():
+        x, w, y = (rng.standard_normal(shape, np.float32) for shape in ((m, k), (k, n), (m, n)))
+        products += [(x, w, np.empty_like(y)), (y, w.T, np.empty_like(x)), (x.T, y, np.empty_like(w))] * count
+    for _ in range(STEPS):
+        start = time.perf_counter()
+        for a, b, out in products:
+            np.matmul(a, b, out=out)
+        times.append(time.perf_counter() - start)
+    if spmd.rank() == 0:
+        print(json.dumps({"step_ms": 1e3 * statistics.median(times[1:])}))
 
 
 def note_peaks(pid, peaks):
@@ -72,16 +114,26 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--peer", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--imported", action="store_true")
+    parser.add_argument("--layout", default="--mesh x=2 --auto")
+    parser.add_argument("--part", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.peer:
-        return in_transformers(args.text)
-    ours = [sys.executable, "-m", "spmd", "train", MODEL, "--data", str(args.text), "--mesh", "x=2", "--auto", "--json"]
-    ours += f"--batch {BATCH} --seq {SEQ} --steps {STEPS} --sample-tokens 0".split()
-    contestants = {"spmd": (ours, None), "transformers": in_peer("torch", __file__, args.text, "--peer")}
+    if args.part:
+        parts = {"transformers": in_transformers, "floor": floor, "imported": partial(imported, args.layout)}
+        return parts[args.part](args.model, args.text)
+    shared = [__file__, str(args.text), "--model", args.model, f"--layout={args.layout}", "--part"]
+    ours = [sys.executable, "-m", "spmd", *train_words(args.layout, args.model, args.text)], None
+    contestants = {
+        "spmd": on_two_ranks(*shared, "imported") if args.imported else ours,
+        "floor": on_two_ranks(*shared, "floor"),
+        "transformers": ([sys.executable, *shared, "transformers"], None),
+    }
     best = best_rounds(contestants, args.rounds, with_memory)
     ratios = {key: best["transformers"][key] / best["spmd"][key] for key in ("step_ms", "memory_mib")}
-    print(json.dumps(best | {"speedup": ratios["step_ms"], "memory_share": 1 / ratios["memory_mib"]}))
+    over_floor = best["spmd"]["step_ms"] / best["floor"]["step_ms"]
+    summary = {"speedup": ratios["step_ms"], "memory_share": 1 / ratios["memory_mib"], "over_floor": over_floor}
+    print(json.dumps(best | summary))
 
 
 if __name__ == "__main__":

@@ -162,7 +162,10 @@ class MpiCommunicator(Communicator):
         super().combine(group, {self.rank: part}, totals, reduction, commands)
 
     def _sum(self, group: tuple[int, ...], part: Array, total: Array) -> None:
-        if (is_light := total.nbytes <= SMALL_MESSAGE) or self._is_crowded:
+        if not (is_light := total.nbytes <= SMALL_MESSAGE):
+            # No rank may nap once the data moves, so each waits for the latest here.
+            wait([self._communicator(group).Ibarrier()], self._is_crowded)
+        if is_light or self._is_crowded:
             wait([self._communicator(group).Iallreduce(part, total)], self._is_crowded, may_nap=is_light)
         else:
             self._communicator(group).Allreduce(part, total)

@@ -49,7 +49,8 @@ class Device:
 
     @property
     def favours_half(self) -> bool:
-        return self.flops_16bit > self.flops_32bit
+        """Whether it is a GPU. Some CPUs multiply half precision faster too, but none this fast."""
+        return self.flops_16bit > max(self.flops_32bit, 5e12)
 
     def rate(self, itemsize: int) -> float:
         if itemsize == 1 and self.flops_8bit:

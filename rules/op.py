@@ -202,10 +202,10 @@ class Op:
             )
         return tuple(results)
 
-    def overwritten(self, results: int) -> list[tuple[int, int]]:
-        """`overwrites`, for a call with this many results."""
+    def overwritten(self, results: int, operands: int) -> list[tuple[int, int]]:
+        """`overwrites`, for a call with this many results and operands."""
         taken, given = self.merges or (0, results)
-        pairs = [(result, operand) for result, operand in self.overwrites if result < given]
+        pairs = [(result, operand) for result, operand in self.overwrites if result < given and operand < operands]
         return [(result + given * n, operand + taken * n) for n in range(results // given) for result, operand in pairs]
 
 

@@ -34,7 +34,9 @@ class Sample(NamedTuple):
 
 
 def fit(samples: Sequence[Sample], base: Cluster) -> Cluster:
-    """The samples are of float32 plans. What none of them shows stays as it is in `base`."""
+    """Half precision only gives its rate of products. What no sample shows stays as it is in `base`."""
+    halves = [x for x in samples if _is_half(x.program) and isinstance(x.step, Compute) and x.step.op.flops]
+    samples = [x for x in samples if not _is_half(x.program)]
     samples = [x for x in samples if not x.step.is_view and not (isinstance(x.step, Move) and x.step.bucketed)]
     ops = [sample for sample in samples if isinstance(sample.step, Compute)]
     links = {
@@ -42,7 +44,10 @@ def fit(samples: Sequence[Sample], base: Cluster) -> Cluster:
         for lane, link in ((WITHIN_NODE, base.within_node), (BETWEEN_NODES, base.between_nodes))
     }
     cluster = dataclasses.replace(
-        base, device=_device(ops, base.device), within_node=links[WITHIN_NODE], between_nodes=links[BETWEEN_NODES]
+        base,
+        device=_device(ops, halves, base.device),
+        within_node=links[WITHIN_NODE],
+        between_nodes=links[BETWEEN_NODES],
     )
     totals: dict[str, np.ndarray] = {}
     for program, step, seconds in ops:
@@ -86,14 +91,23 @@ def _rate(amounts: np.ndarray, seconds: np.ndarray, explained: np.ndarray) -> fl
     return float(amounts.sum() / max((seconds - explained).sum(), LEAST_SHARE * seconds.sum()))
 
 
-def _device(ops: Sequence[Sample], base: Device) -> Device:
-    flops, touched = np.array([step_work(x.program, x.step) for x in ops if isinstance(x.step, Compute)], float).T
-    seconds, heavy = np.array([sample.seconds for sample in ops]), flops > 0
+def _is_half(program: Program) -> bool:
+    return program.slots[next(iter(program.inputs.values()))].itemsize == 2
+
+
+def _device(ops: Sequence[Sample], halves: Sequence[Sample], base: Device) -> Device:
+    def columns(samples: Sequence[Sample]) -> np.ndarray:
+        return np.array([(*step_work(x.program, x.step), x.seconds) for x in samples if isinstance(x.step, Compute)]).T
+
+    def of_products(samples: Sequence[Sample]) -> float:
+        flops, touched, seconds = (found := columns(samples))[:, found[0] > 0]
+        return _rate(flops, seconds, latency + touched / bandwidth)
+
+    flops, touched, seconds = columns(ops)
     latency = float(np.median(seconds[touched < TINY]))
-    bandwidth = _rate(touched[~heavy], seconds[~heavy], np.array(latency))
-    single = _rate(flops[heavy], seconds[heavy], latency + touched[heavy] / bandwidth)
-    # A CPU computes half precision in float32.
-    return Device(latency, bandwidth, single, single, single * base.flops_64bit / base.flops_32bit)
+    bandwidth = _rate(touched[flops == 0], seconds[flops == 0], np.array(latency))
+    single = of_products(ops)
+    return Device(latency, bandwidth, of_products(halves or ops), single, single * base.flops_64bit / base.flops_32bit)
 
 
 def _link(moves: Sequence[Sample], base: Cluster, fallback: Link) -> Link:

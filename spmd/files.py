@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import codecs
 import errno
+import io
 import json
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from spmd.errors import Error
 
 MAX_JSON_BYTES = 16 << 20
 MAX_JSON_DEPTH = 100
 CHUNK = 1 << 18
+MARKS = {codecs.BOM_UTF8: "UTF-8-sig", codecs.BOM_UTF32_LE: "UTF-32", codecs.BOM_UTF32_BE: "UTF-32"}
+MARKS |= {codecs.BOM_UTF16_LE: "UTF-16", codecs.BOM_UTF16_BE: "UTF-16"}
 LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
@@ -25,8 +28,8 @@ def read_text(path: Path, limit: int | None = None) -> str:
     return "".join(text_chunks(path, limit))
 
 
-def text_chunks(path: Path, limit: int | None = None) -> Iterator[str]:
-    """UTF-8, or UTF-16 with a byte-order mark. Line ends become `\\n`."""
+@contextmanager
+def opened(path: Path, limit: int | None = None) -> Iterator[BinaryIO]:
     try:
         # A pipe or a device might never end.
         if not stat.S_ISREG((facts := path.stat()).st_mode):
@@ -34,18 +37,38 @@ def text_chunks(path: Path, limit: int | None = None) -> Iterator[str]:
         if limit and facts.st_size > limit:
             raise Error(f"{path} is larger than the limit of {limit >> 20} MiB. Check that it is the right file.")
         refuse_lfs_pointer(path)
-        with path.open("rb") as raw:
-            is_utf16 = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with path.open(encoding="utf-16" if is_utf16 else "utf-8-sig") as file:
-            while chunk := file.read(CHUNK):
-                if "\0" in chunk:
-                    raise Error(f"{path} has NUL bytes, so it is binary or UTF-16 without a mark. Save it as UTF-8.")
-                yield chunk
+        with path.open("rb") as file:
+            yield file
     except OSError as error:
-        raise Error(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError as error:
-        near = error.object[max(error.start - 20, 0) : error.end + 10]
-        raise Error(f"{path} is not UTF-8 text, near {near!r}. Save it as UTF-8.") from None
+        advice = "Check the path." if error.strerror else "It is damaged, or not what its name says."
+        raise Error(f"Cannot read {path}: {error.strerror or error}. {advice}") from None
+
+
+def text_chunks(
+    path: Path,
+    limit: int | None = None,
+    encoding: str | None = None,
+    unpacked: Callable[[BinaryIO], Any] = lambda file: file,
+    advice: str = "Save it as UTF-8.",
+) -> Iterator[str]:
+    """By default UTF-8. A byte-order mark overrules the `encoding`. Line ends become `\\n`."""
+    with opened(path, limit) as file:
+        raw = io.BufferedReader(unpacked(file))
+        encoding = next((name for mark, name in MARKS.items() if raw.peek(4).startswith(mark)), encoding or "UTF-8")
+        try:
+            with io.TextIOWrapper(raw, encoding) as text:
+                while chunk := text.read(CHUNK):
+                    if "\0" in chunk:
+                        raise Error(f"{path} has NUL bytes, so it is binary or UTF-16 without a mark. {advice}")
+                    yield chunk
+        except UnicodeError as error:
+            start, end = getattr(error, "start", 0), getattr(error, "end", 0)
+            near = getattr(error, "object", b"")[max(start - 20, 0) : end + 10]
+            raise Error(f"{path} is not {encoding.removesuffix('-sig')} text, near {near!r}. {advice}") from None
+        except LookupError:
+            raise Error(
+                f"There is no text encoding {encoding!r}. Give one such as utf-8, cp1252 or shift_jis."
+            ) from None
 
 
 def refuse_lfs_pointer(path: Path) -> None:

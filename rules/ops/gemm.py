@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from spmd.mesh.block import Array, Shape
+from spmd.mesh.reductions import accumulator
 from spmd.rules.draw import Draw, Example, example
 from spmd.rules.op import op
 from spmd.rules.ops.activation import gelu, relu
+from spmd.rules.ops.loss import cross_entropy, cross_entropy_grad
 from spmd.rules.signature import Rule
 
 # The ops that may follow a product.
@@ -88,3 +90,61 @@ def linear_grad_add(total: Array, x: Array, dy: Array, *bias_total: Array, trans
     rows = tuple(range(x.ndim - 1))
     grad = np.tensordot(x, dy, (rows, rows))
     return total + (grad.T if transposed else grad), *(bias + dy.sum(rows) for bias in bias_total)
+
+
+# Each part of the logits reads the weight anew, which pays only for this many rows.
+LEAST_LOSS_ROWS = 256
+
+
+def loss_rows(rows: int, width: int) -> int:
+    """How many rows of logits are held at once."""
+    return -(-rows // max(rows // max(LEAST_LOSS_ROWS, width // 4), 1))
+
+
+def _loss_rule(*shapes: Shape, inputs_first: bool, grad: str) -> Rule:
+    operands = f"... k, {'k v' if inputs_first else 'v k'}, ..., ...{f', {grad}' * (len(shapes) > 4)}"
+    return Rule(f"{operands} -> ..., ... k{f', {grad}' * bool(grad)}", whole="... k v")
+
+
+def _loss_example(d: Draw) -> Example:
+    rows, (k, v), inputs_first, grad = (
+        d.shape(1, 2),
+        d.shape(2, 2),
+        d.choice((False, True)),
+        d.choice(("", "v k", "k v")),
+    )
+    operands = (
+        d.floats((*rows, k)),
+        d.floats((k, v) if inputs_first else (v, k)),
+        d.ints(rows, -1, v - 1),
+        d.floats(rows),
+    )
+    total = [d.floats((v, k) if grad == "v k" else (k, v))] * (bool(grad) and d.choice((False, True)))
+    return example(
+        *operands, *total, inputs_first=inputs_first, grad=grad, smoothing=d.choice((0.0, 0.1)), ignore_index=-1
+    )
+
+
+@op(
+    _loss_rule,
+    dtypes=lambda x, weight, labels, dy, *total, grad: (accumulator(x), x, *(total or [weight] * bool(grad))),
+    flops=lambda *, grad: 6 if grad else 4,
+    precise=True,
+    overwrites=((2, 4),),
+    example=_loss_example,
+)
+def projected_loss(
+    x: Array, weight: Array, labels: Array, dy: Array, *total: Array,
+    inputs_first: bool, grad: str, smoothing: float, ignore_index: int,
+) -> tuple[Array, ...]:  # fmt: skip
+    """The cross-entropy of `x` times `weight`, and its gradients. A tuned kernel never holds all the logits.
+
+    `grad` has the dims of the weight's gradient, if that is wanted. It is added to the `total`.
+    """
+    table, attrs = weight.T if inputs_first else weight, {"smoothing": smoothing, "ignore_index": ignore_index}
+    loss, *statistics = cross_entropy(logits := x @ table.T, labels, **attrs)
+    d_logits, rows = cross_entropy_grad(dy, logits, labels, *statistics, **attrs), tuple(range(x.ndim - 1))
+    if not grad:
+        return loss, d_logits @ table
+    d_table = np.tensordot(d_logits, x, (rows, rows))
+    return loss, d_logits @ table, sum(total, d_table if grad == "v k" else d_table.T)

@@ -31,6 +31,17 @@ GradDtype = Annotated[
     str | None, typer.Option(metavar="NAME", help="What micro-batches' gradients are added up in. By default float32.")
 ]
 Freeze = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Parameters to leave as they are.")]
+Lora = Annotated[
+    int,
+    typer.Option(min=0, max=4096, metavar="RANK", show_default=False, help="Train only adapters of this rank (LoRA)."),
+]
+LoraAlpha = Annotated[
+    float | None, typer.Option(help="An adapter's result is scaled by this over its rank. By default, twice the rank.")
+]
+LoraTargets = Annotated[
+    list[str] | None,
+    typer.Option(metavar="GLOB", help="The modules that get adapters, such as q_proj. By default all linear layers."),
+]
 Args = Annotated[
     list[str] | None,
     typer.Option("--arg", metavar="NAME=SHAPE[:DTYPE]", help="A function's argument, such as x=batch,16:float64."),

@@ -28,7 +28,7 @@ from spmd.train.strategies import AUTO, Parallelism, parallelism
 FOR_MODELS = {
     ("batch", "seq", "dtype", "grad_dtype"): "give shapes and dtypes, as in --arg x=8,16:float64",
     ("dropout",): "use spmd.nn.Random",
-    ("freeze",): "leave those arguments out of the gradient",
+    ("freeze", "lora", "lora_alpha", "lora_targets"): "leave those arguments out of the gradient",
     ("accumulate", "interleave", "stage_layers", "recompute"): (
         "use spmd.optim.accumulate, spmd.Pipeline and spmd.recompute"
     ),
@@ -56,6 +56,9 @@ class Request:
     grad_dtype: str | None = None
     dropout: float | None = None
     freeze: list[str] | None = None
+    lora: int = 0
+    lora_alpha: float | None = None
+    lora_targets: list[str] | None = None
     fuse: bool = True
     auto: bool = False
     memory: str | None = None
@@ -131,7 +134,8 @@ class Request:
         model = find_model(self.target, with_weights=False).for_length(self.seq).model
         dtype = self.dtype or ("bfloat16" if find_cluster(self.cluster).device.favours_half else "float32")
         settings: dict[str, Any] = {"micro_batches": self.accumulate, "recompute": self.recompute}
-        settings["grad_dtype"] = self.grad_dtype
+        settings |= {"grad_dtype": self.grad_dtype, "lora": self.lora, "lora_alpha": self.lora_alpha}
+        settings["lora_targets"] = self.lora_targets or ()
         return train_step(model, self.batch, self.seq, dtype, self.dropout, self.freeze or (), **settings), parallel
 
 

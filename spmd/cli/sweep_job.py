@@ -30,7 +30,18 @@ from spmd.train.sweep.ranking import Row, ranked
 from spmd.train.sweep.samples import Costs
 
 MORE = "More: --open ROW, --export ROW -- --to torch, --mesh tp=8, --html FILE"
-PASSED_ON = ("arg", "layout", "cluster", "memory", "dtype", "grad_dtype", "dropout", "freeze")
+PASSED_ON = (
+    "arg",
+    "layout",
+    "cluster",
+    "memory",
+    "dtype",
+    "grad_dtype",
+    "dropout",
+    "freeze",
+    "lora_alpha",
+    "lora_targets",
+)
 Report = Callable[[int, int, Row | None], None]
 
 
@@ -51,6 +62,9 @@ class Job:
     grad_dtype: str | None
     dropout: float | None
     freeze: list[str] | None
+    lora: int
+    lora_alpha: float | None
+    lora_targets: list[str] | None
     mesh: str | None
     top: int
     html: Path | None
@@ -88,6 +102,8 @@ class Job:
     def _refuse_mistakes(self) -> None:
         if self.opened and self.exported:
             raise Error("--open and --export each take the options after --. Give one of them.")
+        if self.exported and self.lora:
+            raise Error("An export has the layouts of a model's own parameters, and no adapters. Leave --lora out.")
         if self.more and not (self.opened or self.exported):
             raise Error(f"{self.more[0]!r} is one argument too many. What follows -- is for --open or --export.")
         if self.exported and not any(word.partition("=")[0] in ("--to", "--for") for word in self.more or ()):
@@ -128,7 +144,7 @@ class Job:
 
     def _command(self, **flags: Any) -> str:
         """The `spmd plan` that makes a row's plan."""
-        flags |= {name: getattr(self, name) for name in PASSED_ON}
+        flags |= {name: getattr(self, name) for name in PASSED_ON} | {"lora": self.lora or None}
         words = ["spmd", "plan", self.model]
         for name, value in ((name, x) for name, x in flags.items() if x is not None and x is not False):
             for each in value if isinstance(value, list | tuple) else [value]:

@@ -78,7 +78,7 @@ class _Liveness:
         if not isinstance(step, Compute) or not step.op.overwrites:
             return []
         readers, pairs = Counter(self.base[slot] for slot in step.reads), []
-        for result, operand in step.op.overwritten(len(step.writes)):
+        for result, operand in step.op.overwritten(len(step.writes), len(step.reads)):
             new, old = step.writes[result], self.renamed.get(step.reads[operand], step.reads[operand])
             alike = (slots[new].type, slots[new].layout.dims) == (slots[old].type, slots[old].layout.dims)
             # Only an elementwise op may read twice what it overwrites.

@@ -33,6 +33,10 @@ class Settings:
     freeze: list[str] = field(default_factory=list)
     no_decay: list[str] = field(default_factory=list)
     text_key: str = "text"
+    encoding: str = ""
+    lora: int = 0
+    lora_alpha: float = 0.0
+    lora_targets: list[str] = field(default_factory=list)
 
 
 def _llama3(layers: int, hidden: int, inner: int, heads: int) -> dict[str, Any]:
@@ -95,6 +99,8 @@ PRESETS: dict[str, dict[str, Any]] = {
 PURPOSES = {
     "filelock": "Saving or exporting",
     "huggingface_hub": "Fetching a model",
+    "jinja2": "A chat template",
+    "pyarrow": "A Parquet or compressed file",
     "safetensors": "A checkpoint or a file of weights",
     "tokenizers": "A model's tokenizer",
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,16 @@ from spmd.frontend.numpy import layers as nn
 from spmd.frontend.numpy.function import ArraySpec, pure
 from spmd.mesh.block import Array
 from spmd.rules.recorder import Tensor
-from spmd.train.data.tokens import Tokens, in_order
-from spmd.train.model import Model
+from spmd.train.data.tokens import Stored
+from spmd.train.model import Model, Style
 from spmd.train.step import Batch, InUse
 from spmd.train.strategies import Parallelism
 
 Params = Mapping[str, Tensor]
 
 
-def logits(model: Model, params: Params, ids: Tensor) -> Tensor:
-    return model.logits(InUse(params), ids, nn.Random(0), 0.0)
+def logits(model: Model, params: Params, ids: Tensor, positions: Tensor | None = None) -> Tensor:
+    return model.logits(InUse(params), ids, nn.Random(0), 0.0, Style(positions=positions))
 
 
 def _planned(
@@ -42,21 +42,25 @@ class Evaluator:
         model: Model,
         parallel: Parallelism,
         params: Params,
-        tokens: Tokens | Array,
+        tokens: Stored[Any],
         shape: Sequence[int],
         fuse: bool,
         device: str | None = None,
     ) -> None:
         def total_loss(params: Params, batch: Batch) -> Tensor:
-            return nn.cross_entropy(logits(model, params, batch["ids"]), batch["labels"], reduction="sum")
+            return nn.cross_entropy(
+                logits(model, params, batch["ids"], batch.get("positions")), batch["labels"], reduction="sum"
+            )
 
-        batch = dict.fromkeys(("ids", "labels"), ArraySpec(shape, np.int32))
+        batch = dict.fromkeys(("ids", "labels", "positions")[: 2 + tokens.packs], ArraySpec(shape, np.int32))
         self.tokens, self.shape = tokens, shape
         self.plan = _planned(total_loss, model, parallel, params, batch, fuse=fuse, device=device)
 
     def __call__(self, params: Params) -> float:
-        totals = (float(self.plan(params, batch)) for batch in in_order(self.tokens, *self.shape))
-        return sum(totals) / (len(self.tokens) - 1)
+        total = count = 0.0
+        for batch in self.tokens.in_order(*self.shape):
+            total, count = total + float(self.plan(params, batch)), count + int((batch["labels"] != nn.IGNORED).sum())
+        return total / count
 
 
 def generate(
@@ -67,8 +71,9 @@ def generate(
     count: int,
     fuse: bool,
     device: str | None = None,
+    ends: Collection[int] = (),
 ) -> list[int]:
-    """The `count` tokens that follow the prompt, each the likeliest. It keeps no cache, so it is for short samples."""
+    """The likeliest `count` tokens after the prompt, up to one of the `ends`. It keeps no cache, so it is slow."""
 
     def likeliest(params: Params, batch: Batch, position: Tensor) -> Tensor:
         return np.take(logits(model, params, batch["ids"]).argmax(-1), position, 1)
@@ -80,4 +85,6 @@ def generate(
         seen = tokens[-ids.size :]
         ids[0, : len(seen)] = seen
         tokens.append(int(step(params, {"ids": ids}, np.int64(len(seen) - 1))))
+        if tokens[-1] in ends:
+            break
     return tokens[len(prompt) :]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -20,6 +21,7 @@ from spmd.mesh.reductions import is_fp8
 from spmd.rules.op import Function
 from spmd.rules.ops.attention import causal_softmax
 from spmd.rules.ops.contraction import einsum, quantize
+from spmd.rules.ops.creation import arange
 from spmd.rules.recorder import Tensor
 
 RECOMPUTATIONS = ("none", "selective", "alternate", "full")
@@ -29,10 +31,16 @@ HEADS = "heads"
 
 @dataclass(frozen=True)
 class Style:
-    """Without `flash`, attention writes out its scores and dropout keeps a mask of bytes, as GPUs did until 2022."""
+    """Without `flash`, attention writes out its scores and dropout keeps a mask of bytes, as GPUs did until 2022.
+
+    `positions` start anew at each record of a packed row. `adapted(y, x, name)` adds to the product `y` of `x` and a
+    weight what its adapter gives.
+    """
 
     recompute: str = "none"
     flash: bool = True
+    positions: Tensor | None = None
+    adapted: Callable[[Tensor, Tensor, str], Tensor] = field(default=lambda y, x, name: y)
     _quantized: dict[int, Tensor] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
@@ -65,6 +73,10 @@ class Style:
         return named(self._attention(q, k, v, rate, random), f"{HEADS}.{layer}.mixed")
 
     def _attention(self, q: Tensor, k: Tensor, v: Tensor, rate: float, random: nn.Random) -> Tensor:
+        if self.positions is not None:
+            places = arange(count=k.shape[1])
+            is_own = places >= (places - self.positions)[:, None, :, None]
+            return nn.attention(q, k, v, is_own, causal=True, dropout=rate, random=random)
         if self.flash:
             return nn.attention(q, k, v, causal=True, dropout=rate, random=random)
 
@@ -83,6 +95,7 @@ PLAIN = Style()
 # Activations named `stream.*` are `[batch, seq, hidden]` between the sub-blocks; strategies lay them out.
 STREAM = "stream"
 MAX_LAYERS = 4096
+LAYER = re.compile(r"\.(\d+)\.")
 HEAD = "lm_head.weight"
 Stacks = Mapping[str, list[list[str]]]
 
@@ -96,6 +109,7 @@ class Weight(NamedTuple):
     """A parameter. `tensor_parallel` is its layout along `tp` and `ep`. It starts as mean + std * normal.
 
     One that `is_linear` is a matrix that only a layer's products read. One that `is_buffer` is never trained.
+    One that may get an adapter has its dim of `outputs`.
     """
 
     shape: Shape
@@ -104,6 +118,7 @@ class Weight(NamedTuple):
     std: float = 0.0
     is_linear: bool = False
     is_buffer: bool = False
+    outputs: int | None = None
 
     @property
     def experts(self) -> int:
@@ -143,6 +158,9 @@ class Model(Protocol):
     def has_equal_layers(self, shape: Shape, dtype: str, dropout: float) -> bool:
         """Whether one layer's ops serve for all."""
 
+    def can_pack(self) -> bool:
+        """Whether a style's `positions` keep the records of a row apart."""
+
     def names_of(self, keys: Iterable[str]) -> tuple[dict[str, str], Stacks]:
         """The model's own name for each key of a file of weights, and the keys that its experts are stacked from."""
 
@@ -180,6 +198,9 @@ class BuiltIn:
         return ArraySpec(shape, np.int32)
 
     def has_equal_layers(self, shape: Shape, dtype: str, dropout: float) -> bool:
+        return True
+
+    def can_pack(self) -> bool:
         return True
 
     def names_of(self, keys: Iterable[str]) -> tuple[dict[str, str], Stacks]:

@@ -46,6 +46,7 @@ def samples(nodes: int, ranks_per_node: int, runs: int) -> Iterator[Sample]:
         for number, (strategy, axes) in enumerate(layouts):
             # The search prices ops before they are fused, so both forms need timing.
             yield from _timed(model, strategy, ProcessMesh(**axes), runs, fuse=number < 2)
+    yield from _timed(model, strategy, ProcessMesh(**axes), runs, True, "bfloat16")
 
 
 def typical_seconds(timings: Sequence[Timing], are_ops: Sequence[bool]) -> Array:
@@ -55,13 +56,15 @@ def typical_seconds(timings: Sequence[Timing], are_ops: Sequence[bool]) -> Array
     return own * np.where(are_ops, 1 + max(rest, 0) / own[are_ops].sum(), 1)
 
 
-def _timed(model: Model, strategy: str, mesh: ProcessMesh, runs: int, fuse: bool) -> Iterator[Sample]:
+def _timed(
+    model: Model, strategy: str, mesh: ProcessMesh, runs: int, fuse: bool, dtype: str = "float32"
+) -> Iterator[Sample]:
     rng, rows = np.random.default_rng(0), max(min(ROWS_PER_RANK * mesh.size, MOST_ROWS), mesh.size)
 
     def weights(_: str, block: Block) -> Array:
         return (rng.random(block.shape, np.float32) - 0.5) / 16
 
-    trainer = Trainer(TrainStep(model, rows, SEQ), parallelism(strategy, mesh), weights, fuse=fuse)
+    trainer = Trainer(TrainStep(model, rows, SEQ, dtype=dtype), parallelism(strategy, mesh), weights, fuse=fuse)
     batch = dict.fromkeys(
         ("ids", "labels"), np.random.default_rng(1).integers(model.vocab, size=(rows, SEQ), dtype="i4")
     )

@@ -50,6 +50,9 @@ class InUse(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         return named(self.params[name], f"{IN_USE}.{name}", weight=True)
 
+    def __contains__(self, name: object) -> bool:
+        return name in self.params
+
     def __iter__(self) -> Iterator[str]:
         return iter(self.params)
 
@@ -64,6 +67,7 @@ class TrainStep:
     The batch is cut into `micro_batches` equal parts; 0 leaves their number to `under`. `recompute` and `flash` are
     those of a `Style`. Without `wide_sums`, half-precision gradients are added up as they are. With `keep_grads`
     the step also returns its gradients. With `fp8` the layers' products take 8-bit operands, which is only predicted.
+    If it `is_packed`, a batch also has the `positions` of the records in its rows.
     """
 
     model: Model
@@ -79,6 +83,7 @@ class TrainStep:
     flash: bool = True
     wide_sums: bool = True
     fp8: bool = False
+    is_packed: bool = False
     # Set by `under`: whether even one micro-batch is a loop, and the tokens that are added to each sequence.
     is_pipelined: bool = False
     padding: int = 0
@@ -120,7 +125,8 @@ class TrainStep:
 
     @property
     def batch_specs(self) -> dict[str, Any]:
-        return {"ids": self.model.inputs(self.batch_shape, self.dtype), "labels": ArraySpec(self.batch_shape, np.int32)}
+        others = dict.fromkeys(("labels", "positions")[: 1 + self.is_packed], ArraySpec(self.batch_shape, np.int32))
+        return {"ids": self.model.inputs(self.batch_shape, self.dtype), **others}
 
     def cut(self, batch: Mapping[str, Array]) -> dict[str, Array]:
         """In `batch_shape`. What is added to fill it has no labels, and follows the text, so it adds no loss."""
@@ -185,7 +191,7 @@ class TrainStep:
         random = nn.Random(self.seed, state["step"])
 
         def scaled_loss(trained: Batch, params: Batch, part: Batch, tokens: Tensor, scale: Tensor) -> Any:
-            style = Style(self.recompute, self.flash)
+            style = Style(self.recompute, self.flash, part.get("positions"))
             logits, *others = self.model.outputs(InUse({**params, **trained}), part["ids"], random, self.dropout, style)
             total = nn.cross_entropy(logits, part["labels"], reduction="sum")
             for penalty in others:

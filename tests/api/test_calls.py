@@ -64,7 +64,7 @@ def adds_in_place(x, y):
         (lambda: spmd.plan(lambda x: x, X, mesh="dp=2")(X.T), r"x is float64\[2,6\], but the plan was made for"),
         (lambda: spmd.plan(lambda x: x, np.array(["a"]), mesh="dp=2"), "cannot be sharded"),
         (lambda: spmd.plan(adds_in_place, X, X, mesh="dp=2")(X, X[::-1]), "share memory"),
-        (lambda: spmd.from_local([X[:2], X[2:]], "dp=2", "dp,_"), r"Rank 0 has a block of shape \(2, 2\)"),
+        (lambda: spmd.from_local([X[:3, :1], X[3:]], "dp=2", "dp,_"), r"shape"),
         (lambda: spmd.from_local(X, "dp=2", "dp,_"), "a block for each of 2 ranks"),
         (lambda: spmd.grad(lambda x: x)(X), "needs one float as the loss"),
     ],

@@ -144,7 +144,7 @@ def test_numpy_itself_is_not_changed_by_tracing():
     assert type(np.zeros(1)) is np.ndarray
 
 
-@pytest.mark.parametrize("function", [lambda x: np.linalg.solve(x, x[0]), lambda x: np.fft.fft(x).real])
+@pytest.mark.parametrize("function", [lambda x: np.linalg.solve(x, x[0]), lambda x: np.linalg.inv(x)])
 def test_a_function_with_no_rule_runs_gathered_with_a_warning(function):
     x = RNG.normal(size=(4, 4))
     with pytest.warns(spmd.NoRuleWarning, match=r"test_numpy.py:\d+: numpy\.\S+ has no sharding rule.*\(1\d\d bytes\)"):

@@ -14,6 +14,7 @@ import random_lazy
 import spmd
 from spmd.api.lazy.functions import AT_ONCE
 from spmd.api.lazy.pieces import Pieces
+from spmd.api.lazy.tape import WAITING
 from spmd.planner.program import Compute, walk
 from spmd.report.numpy_page import page
 from support import ROOT, run_ranks
@@ -21,7 +22,9 @@ from support import ROOT, run_ranks
 
 @pytest.fixture
 def planned(monkeypatch):
-    """The programs that are planned from now on."""
+    """The programs that are planned from now on. Earlier tests may have left ops that nothing has asked for."""
+    for waiting in [*WAITING]:
+        waiting.run()
     found, original = [], Pieces._planned
 
     def noting(*args):
@@ -69,7 +72,7 @@ def test_temporaries_that_are_read_at_several_offsets_are_never_stored(planned):
         return limited[1:] - limited[:-1]
 
     plain = np.random.default_rng(0).normal(size=(100, 50))
-    np.testing.assert_array_equal(flux(spmd.asarray(plain, "x=3")), flux(plain))
+    np.testing.assert_array_equal(np.asarray(flux(spmd.asarray(plain, "x=3"))), flux(plain))
     (program,) = planned
     assert sum(isinstance(x, Compute) and program.slots[x.writes[0]].nbytes > 8 for x, _ in walk(program.steps)) == 1
 

@@ -26,7 +26,7 @@ def test_every_strategy_matches_the_kernel(op):
     ran = sum(verify.verify_strategies(op, case, ProcessMesh(x=3)) for case in cases)
     ran += verify.verify_strategies(op, cases[0], ProcessMesh(x=2, y=2))
     # These are made after the layouts are chosen, so their rules split nothing.
-    assert ran > len(cases) + 1 or op in (fused, add_squares)
+    assert ran > len(cases) + 1 or op in (fused, add_squares, OPS["projected_loss"])
 
 
 @pytest.mark.parametrize("op", [op for op in OPS.values() if op.backward and op is not detach], ids=str)

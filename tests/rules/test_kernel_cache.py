@@ -7,7 +7,7 @@ from support import TIMEOUT
 SCRIPT = """
 import numpy as np, spmd
 x = np.random.default_rng(0).normal(size=(300, 300))
-assert np.array_equal(spmd.plan(lambda x: x * x + x, x, mesh="x=1")(x), x * x + x)
+assert np.array_equal(np.asarray(spmd.plan(lambda x: x * x + x, x, mesh="x=1")(x)), x * x + x)
 """
 
 

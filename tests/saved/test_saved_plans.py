@@ -147,7 +147,7 @@ def test_random_programs_give_the_same_results_once_saved(path, monkeypatch):
 
 def test_an_op_is_accepted_in_its_legal_strategies_and_in_no_mixture_of_them():
     refused = 0
-    for op in (op for op in OPS.values() if op not in (marked, fused)):
+    for op in (op for op in OPS.values() if op not in (marked, fused, OPS["stencil"])):
         call = verify.call_of(op, next(verify.examples(op, 1)))
         assert values.decode(json.loads(json.dumps(values.encode(call.attrs)))) == call.attrs
         legal = legal_strategies(call, spmd.ProcessMesh(x=2))

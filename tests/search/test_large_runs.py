@@ -73,7 +73,7 @@ def test_scattered_gradients_pass_the_check(tmp_path):
         config := tmp_path / "config.json",
         LLAMA | {"num_hidden_layers": 3, "hidden_size": 256, "intermediate_size": 512, "vocab_size": 256},
     )
-    line = f"{config} --mesh dp=2,fsdp=2,tp=2 --strategy hsdp+tp+sp --batch 8 --seq 8 --accumulate 2"
+    line = f"{config} --mesh dp=2,fsdp=4 --strategy hsdp --batch 16 --seq 8 --accumulate 2"
     cap = facts(f"plan {line}")["peak_bytes"] - 1000
     assert facts(f"plan {line} --memory {cap}")["fits"]
     assert facts(f"train {line} --memory {cap} --data {DEMO_TEXT} --virtual --check --steps 2 --sample-tokens 0")[

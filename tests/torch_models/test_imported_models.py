@@ -16,7 +16,7 @@ from spmd.train.hub.sources import find_model
 from spmd.train.hub.weights import random_reader
 from spmd.train.inference import logits
 from spmd.train.models.imported import Imported
-from support import cli_json, run_cli
+from support import RUNS_ALL, cli_json, run_cli
 
 TRAIN = f"--data {DEMO_TEXT} --seq 8 --lr 1e-3 --check --sample-tokens 0"
 
@@ -29,7 +29,10 @@ def config_file(name, folder, **changes):
     return path
 
 
-@pytest.mark.parametrize("name", [name for name in architectures.CAUSAL if name not in ("llama", "gpt2")])
+IMPORTED = [name for name in architectures.CAUSAL if name not in ("llama", "gpt2")]
+
+
+@pytest.mark.parametrize("name", IMPORTED if RUNS_ALL else ["mistral", "gemma2", "phi3", "opt"])
 def test_a_causal_model_gives_transformers_logits_and_passes_the_check(name, tmp_path):
     path = config_file(name, tmp_path)
     line = f"train {path} {TRAIN} --steps 1 --mesh fsdp=2,tp=2 --strategy fsdp+tp+sp --virtual"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import architectures
 
-from support import TIMEOUT
+from support import RUNS_ALL, TIMEOUT
 
 CASES = Path(__file__).with_name("parallel_cases.py")
 TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
@@ -36,11 +36,12 @@ def test_what_a_training_script_does(tmp_path):
 
 
 def test_architectures_searched_and_under_a_named_strategy(tmp_path):
-    on_gloo((), ["fsdp=1,tp=2", "fsdp=2,tp=2"], architectures.NAMES, tmp_path)
+    names = architectures.NAMES if RUNS_ALL else ["gemma3", "gpt2", "t5", "resnet"]
+    on_gloo((), ["fsdp=1,tp=2"] * RUNS_ALL + ["fsdp=2,tp=2"], names, tmp_path)
 
 
 def test_real_weights(tmp_path):
-    on_gloo(TORCHRUN, ["x=2"], [*architectures.PRETRAINED], tmp_path)
+    on_gloo(TORCHRUN, ["x=2"], [*architectures.PRETRAINED] if RUNS_ALL else ["google-t5/t5-small"], tmp_path)
 
 
 def test_a_step_of_8b_touches_no_value_on_the_host():

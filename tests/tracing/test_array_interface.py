@@ -122,10 +122,9 @@ REFUSED = {
     "dtype": (sets("dtype", np.int64), [X], "astype"),
     "strides": (sets("strides", (0,)), [X], "sliding_window_view"),
     "flat": (sets("flat", 0), [X], "x.ravel"),
-    "imag": (writes_imag, [X * 1j], "Write to its base"),
     "caught-float": (catches(lambda x: float(x.max())), [X], "Python number.*The function caught this"),
     "caught-attribute": (catches(lambda x: x.flags.c_contiguous + 1), [X], "ndarray.flags"),
-    "caught-mask": (catches(lambda x: x[x > 2].sum()), [X], "mask's values"),
+    "caught-mask": (catches(lambda x: len(x[x > 2])), [X], "mask's values"),
     "caught-round": (catches(lambda x: round(x.max())), [X], "Python number"),
     "caught-pickle": (catches(lambda x: pickle.loads(pickle.dumps(x))), [X], "pickled"),
     "caught-buffer": (catches(lambda x: len(memoryview(x))), [X], "real array.*The function caught this"),
@@ -213,6 +212,7 @@ AGREED = {
     "integer-solve": (lambda a: np.linalg.solve(a, a[0]), np.array([[2, 1], [1, 3]])),
     "integer-cholesky": (lambda a: np.linalg.cholesky(a), np.array([[2, 1], [1, 3]])),
     "late-change": (changes_an_operand_later, X),
+    "imag": (writes_imag, X * 1j),
     "caught-as-in-numpy": (catches(lambda x: x[9]), X),
 }
 

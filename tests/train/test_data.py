@@ -1,8 +1,10 @@
+import gzip
 import json
 import tracemalloc
 
 import numpy as np
 import pytest
+from data_files import FORMATS, written
 from safetensors.numpy import save_file
 
 import spmd
@@ -12,17 +14,19 @@ from spmd.mesh.block import Block
 from spmd.sim.virtual import VirtualCommunicator
 from spmd.train.data import tokenizer
 from spmd.train.data import tokens as data
+from spmd.train.data.records import Reading, data_files
 from spmd.train.data.tokenizer import Tokenizer
-from spmd.train.data.tokens import DEMO_TEXT, Batches, Tokens, in_order, shuffled
+from spmd.train.data.tokens import DEMO_TEXT, Tokens, shuffled
 from spmd.train.hub.sources import find_model
 from spmd.train.hub.weights import file_reader
 
 RECORDS = '{"text": "caf\u00e9"}\n\n{"id": 2, "text": "a\u2028b"}'
 
 
-def on_three_ranks(path, tokenizer, vocab, *more):
+def on_three_ranks(path, tokenizer, vocab, key="text", end=None, encoding=None):
     mesh = spmd.ProcessMesh(x=3)
-    return Tokens([path], Tokenizer(tokenizer), vocab, Team(mesh, VirtualCommunicator(mesh.ranks)), *more)
+    team = Team(mesh, VirtualCommunicator(mesh.ranks))
+    return Tokens(data_files([path], "--data"), Tokenizer(tokenizer), vocab, team, Reading(key, encoding), end)
 
 
 def read_tokens(*args):
@@ -78,14 +82,14 @@ def test_a_text_in_many_pieces_is_read_at_any_places(tmp_path, monkeypatch):
     np.testing.assert_array_equal(tokens[places], expected[places])
 
 
-@pytest.mark.parametrize("name", ["data.txt", "data.jsonl"])
+@pytest.mark.parametrize("name", ["data.txt", "data.jsonl", "data.json", "data.csv.gz", "data.parquet"])
 def test_memory_does_not_grow_with_the_text(tmp_path, name):
-    (path := tmp_path / name).write_text((json.dumps({"text": "word " * 200}) + "\n") * 20_000)
+    path = written(tmp_path / name, [{"text": "word " * 400}] * 10_000)
     tracemalloc.start()
-    Batches(on_three_ranks(path, None, 256), batch=4, seq=8, seed=0)[5]
+    on_three_ranks(path, None, 256).batch(5, batch=4, seq=8, seed=0)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < path.stat().st_size / 3
+    assert peak < 20e6 / 3
 
 
 def test_a_long_pass_visits_each_window_once_in_an_order_of_its_own(monkeypatch):
@@ -97,14 +101,80 @@ def test_a_long_pass_visits_each_window_once_in_an_order_of_its_own(monkeypatch)
 
 def test_a_short_text_and_a_token_past_the_vocabulary_are_refused():
     with pytest.raises(spmd.Error, match="one batch of 64 x 64 needs 4097"):
-        Batches(on_three_ranks(DEMO_TEXT, None, 256), 64, 64, 0)
+        on_three_ranks(DEMO_TEXT, None, 256).require_batch(64, 64)
     with pytest.raises(spmd.Error, match="past the model's vocabulary of 100"):
         read_tokens(DEMO_TEXT, None, 100)
 
 
-def test_evaluation_batches_count_each_token_once():
-    labels = np.concatenate([batch["labels"].ravel() for batch in in_order(np.arange(9), 2, 3)])
-    assert labels.tolist() == [*range(1, 9), *[-100] * 4]
+def test_evaluation_batches_count_each_token_once(tmp_path):
+    (path := tmp_path / "data.txt").write_text("abcdefgh")
+    labels = np.concatenate([batch["labels"].ravel() for batch in on_three_ranks(path, None, 256).in_order(2, 3)])
+    assert labels.tolist() == [*b"bcdefgh\n", *[-100] * 4]
+
+
+TEXTS = ['caf\u00e9, "so"; he\tsaid', "two\nlines", "007", "NA", " [x] "]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_same_records_give_the_same_tokens_in_each_format(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(files, "CHUNK", 11)
+    path = written(tmp_path / name, [{"id": number, "text": text} for number, text in enumerate(TEXTS)])
+    assert text_of(read_tokens(path, None, 256)) == "\n".join([*TEXTS, ""])
+    with pytest.raises(spmd.Error, match=r"has no 'body'\. Its columns are 'id', 'text'"):
+        read_tokens(path, None, 256, "body")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id;text\r\n1;a, b\r\n;\r\n2;c\r\n",
+        '\ufeffMy data\n\n"id","Text ",\n1,"a, b",\n2,c,\n',
+        "sep=|\nid|text\n1|a, b\nid|text\n2|c",
+    ],
+)
+def test_a_table_reads_alike_however_it_was_saved(tmp_path, content):
+    (path := tmp_path / "data.csv").write_bytes(content.encode())
+    assert text_of(read_tokens(path, None, 256)) == "a, b\nc\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", b"id,text\n1,a\n2,b, c\n", "line 3, has 3 cells, and the header has 2"),
+        ("a.csv", b'id,text\n1,"a\n2,b\n', "line 2, is no valid row"),
+        ("a.csv", b"text\ncaf\xe9\n", "not UTF-8 text.*--encoding"),
+        ("a.json", b'[{"text": "a"},\n', "the array does not end"),
+        ("a.jsonl", b'{"text": "a"}\n{"messages": [{}]}', "line 2, is a conversation"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99)[:-12], "damaged"),
+        ("a.jsonl.zst", b'{"text": "a"}', "damaged"),
+        ("a.parquet", b"PAR1", "no whole Parquet file"),
+        ("a.txt", b'{"text": "a"}\n', "holds JSON"),
+        ("a", b"id\ttext\n1\ta\n", "holds a table"),
+        ("a.xml", b"<a/>", r"does not read \.xml"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_nothing_structured_is_read_as_raw_text(tmp_path, name, content, message):
+    (path := tmp_path / name).write_bytes(content)
+    with pytest.raises(spmd.Error, match=message):
+        read_tokens(path, None, 256)
+
+
+def test_another_encoding_is_named(tmp_path):
+    (path := tmp_path / "a.csv").write_bytes(b"text\ncaf\xe9\n")
+    assert text_of(read_tokens(path, None, 256, "text", None, "cp1252")) == "caf\u00e9\n"
+    with pytest.raises(spmd.Error, match="no text encoding 'rot13'"):
+        read_tokens(path, None, 256, "text", None, "rot13")
+
+
+def test_a_folder_and_a_glob_give_their_data_in_order(tmp_path):
+    (tmp_path / "more").mkdir()
+    for name in ("b.csv", "a.parquet", "more/c.jsonl.zst", "README.md", "dataset_info.json", ".hidden.jsonl"):
+        written(tmp_path / name, [{"text": name}])
+    assert text_of(read_tokens(tmp_path, None, 256)) == "a.parquet\nb.csv\nmore/c.jsonl.zst\n"
+    assert text_of(read_tokens(tmp_path / "**/[bc].*", None, 256)) == "b.csv\nmore/c.jsonl.zst\n"
+    with pytest.raises(spmd.Error, match="There is no file"):
+        read_tokens(tmp_path / "*.tsv", None, 256)
 
 
 @pytest.fixture

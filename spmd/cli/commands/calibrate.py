@@ -33,6 +33,9 @@ def calibrate(
     grad_dtype: options.GradDtype = None,
     dropout: options.Dropout = None,
     freeze: options.Freeze = None,
+    lora: options.Lora = 0,
+    lora_alpha: options.LoraAlpha = None,
+    lora_targets: options.LoraTargets = None,
     cluster: options.Cluster = None,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The profile to write, TOML or JSON.")] = Path(
         "cluster.toml"
@@ -96,7 +99,8 @@ def _of_machine(out: Path, ranks: int, runs: int) -> dict[str, Any]:
         with replacing(out) as scratch:
             write_profile(cluster, scratch)
     device, link = cluster.device, cluster.within_node
-    say(f"A rank: {device.flops_32bit / 1e9:.1f} GFLOP/s in float32, {size_text(device.bandwidth)}/s of memory.")
+    rates = f"{device.flops_32bit / 1e9:.1f} GFLOP/s in float32 and {device.flops_16bit / 1e9:.1f} in bfloat16"
+    say(f"A rank: {rates}, {size_text(device.bandwidth)}/s of memory.")
     if per_node > 1:
         say(f"Within a node: {size_text(link.bandwidth)}/s after {time_text(link.latency)}.")
     return {"ranks": nodes * per_node, **as_profile(cluster)}

@@ -28,6 +28,9 @@ def sweep(
     grad_dtype: options.GradDtype = None,
     dropout: options.Dropout = None,
     freeze: options.Freeze = None,
+    lora: options.Lora = 0,
+    lora_alpha: options.LoraAlpha = None,
+    lora_targets: options.LoraTargets = None,
     mesh: Annotated[str | None, typer.Option(metavar="AXES", help="Sizes to keep, such as tp=8,pp=16.")] = None,
     top: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="How many rows to list.")] = 30,
     html: Annotated[

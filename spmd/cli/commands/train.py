@@ -32,11 +32,12 @@ def train(
     context: typer.Context,
     model: Annotated[str, typer.Argument(help="A Hugging Face name, a folder, a config.json, or demo.")],
     data: Annotated[
-        list[Path] | None, _path("FILE", "Plain text, or JSONL. It may be repeated. The demo model brings its own.")
+        list[Path] | None, _path("PATH", "A file, folder or glob of text, JSON, CSV or Parquet. It may be repeated.")
     ] = None,
     text_key: Annotated[
-        str, typer.Option(metavar="KEY", help="Where a JSONL record has its text.")
+        str, typer.Option(metavar="KEY", help="The column that has a record's text.")
     ] = Settings.text_key,
+    encoding: Annotated[str, typer.Option(metavar="NAME", help="Of the data, if it is not UTF-8.")] = Settings.encoding,
     mesh: options.OptionalMesh = None,
     strategy: options.Strategy = None,
     auto: options.Auto = False,
@@ -68,8 +69,11 @@ def train(
     ] = Settings.clip,
     no_decay: Annotated[list[str] | None, _globs("Parameters without weight decay, such as '*.bias'.")] = None,
     freeze: Annotated[list[str] | None, _globs("Parameters that are not trained.")] = None,
+    lora: options.Lora = Settings.lora,
+    lora_alpha: options.LoraAlpha = None,
+    lora_targets: options.LoraTargets = None,
     eval_data: Annotated[
-        list[Path] | None, _path("FILE", "Report the loss on this text at the end. It may be repeated.")
+        list[Path] | None, _path("PATH", "Report the loss on this data at the end. It may be repeated.")
     ] = None,
     eval_every: Annotated[int, _count("Also report it every N steps.")] = 0,
     log: Annotated[Path | None, _path("FILE", "Append each step's metrics to this JSONL file.")] = None,
@@ -78,6 +82,7 @@ def train(
     keep: Annotated[int, _count("Keep only the newest N checkpoints; 0 keeps all.")] = 0,
     resume: Annotated[Path | None, _path("DIR", "Go on from this folder's newest whole checkpoint.")] = None,
     export: Annotated[Path | None, _path("DIR", "Write the trained model here, as a Hugging Face folder.")] = None,
+    merge: Annotated[bool, typer.Option("--merge", help="With --lora, export a whole model and no adapter.")] = False,
     prompt: Annotated[str | None, typer.Option(help="The start of the sample; by default that of the data.")] = None,
     sample_tokens: Annotated[int, _count("Tokens to generate at the end; 0 for none.")] = 16,
     check: Annotated[bool, typer.Option("--check", help="Compare every step with one process.")] = False,
@@ -97,12 +102,13 @@ def train(
     virtual: options.Virtual = False,
     json: options.Json = False,
 ) -> None:
-    """Train a language model on a text file, on MPI ranks."""
+    """Train a language model on text or conversations, on MPI ranks."""
     values = dict(locals())
     from dataclasses import fields
 
     from spmd.api.nans import DEBUG_NANS, is_debugging_nans
     from spmd.mesh.process_mesh import parse_mesh
+    from spmd.train.data.records import data_files
     from spmd.train.data.tokens import DEMO_TEXT
     from spmd.train.run.job import Job
     from spmd.train.run.start import run
@@ -120,8 +126,8 @@ def train(
         return (source := context.get_parameter_source(name)) is not None and source.name == "COMMANDLINE"
 
     values |= {
-        "data": data or [DEMO_TEXT],
-        "eval_data": eval_data or [],
+        "data": data_files(data or [DEMO_TEXT], "--data"),
+        "eval_data": data_files(eval_data or [], "--eval-data"),
         "parallel": parallel,
         "device": device if device == "cuda" or backend == "torch" else None,
         "debug_nans": debug_nans or is_debugging_nans(),

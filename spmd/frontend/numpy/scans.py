@@ -132,7 +132,7 @@ def sum_over_layers(function: Callable[[Tensor], Tensor], values: Sequence[Tenso
     for x in values:
         layers = tracer.layered.get(x.variable) if tracer and isinstance(x, Traced) else None
         groups.setdefault(layers, []).append(x)
-    total, *terms = map(function, groups.pop(None, [np.zeros(1)]))
+    total, *terms = map(function, groups.pop(None, [np.zeros(1, values[0].dtype)]))
     total = sum(terms, total)
     for layers, own in groups.items():
         assert tracer and layers

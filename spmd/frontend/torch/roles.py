@@ -15,7 +15,7 @@ from spmd.rules.recorder import Tensor
 NORMS, LINEAR = ("rms", "layer_norm"), ("linear", "grouped_matmul")
 
 
-class _Product(NamedTuple):
+class Product(NamedTuple):
     """`outputs` is the weight's dim of output features."""
 
     x: Call
@@ -45,34 +45,43 @@ class Roles:
         self._heads: dict[Call, int] = {}
         # Routers, and projections to a low rank. Their results are small, and are needed whole.
         self._whole = set[Call]()
-        self._products = {call: product for call in calls if (product := _product(call))}
+        self.products = {call: product for call in calls if (product := _product(call))}
         tables = [x for x in calls if x.name == "embedding" and _uncast(x.args[0]).parameter]
         most = max((x.args[0].shape[0] for x in tables), default=0)
         for table in (x for x in tables if x.args[0].shape[0] == most):
             self.splits[_uncast(table.args[0]).parameter], self._opened[table] = "tp,_", frozenset()
         for call in (x for x in calls if x not in self._opened):
             self._follow(call)
-        for call, product in self._products.items():
+        for call, product in self.products.items():
             if call not in self._whole and not self._whole >= (self._opened.get(product.x) or {call}):
                 self._split(call, product)
 
     @property
     def linear_weights(self) -> set[str]:
         """Those that only linear layers read, but for the small ones that are left whole."""
-        own = {x for x in self._products if x.name in LINEAR and x not in self._whole}
-        weights = {self._products[x].weight for x in own}
+        own = {x for x in self.products if x.name in LINEAR and x not in self._whole}
+        weights = {self.products[x].weight for x in own}
         return {x.parameter for x in weights if own.issuperset(self._readers[x])}
+
+    @cached_property
+    def adaptable(self) -> dict[str, Product]:
+        """The matrices that only products read, and that are no routers."""
+        routers = {x for x in self._whole if not any(y.name in (*NORMS, "split_with_sizes") for y in self._readers[x])}
+        own = {
+            x: product for x, product in self.products.items() if len(product.weight.shape) == 2 and x not in routers
+        }
+        return {x.weight.parameter: x for x in own.values() if own.keys() >= {*self._readers[x.weight]}}
 
     @cached_property
     def up_projections(self) -> set[Call]:
         """The products that read a projection to a low rank, as in latent attention."""
-        norms = ((call, _source_of(product.x, "view")) for call, product in self._products.items())
+        norms = ((call, _source_of(product.x, "view")) for call, product in self.products.items())
         return {call for call, x in norms if x.name in NORMS and _source_of(x.args[0]) in self._whole}
 
     def _follow(self, call: Call) -> None:
         known = [x for x in call.operands if x in self._opened]
         opened = frozenset[Call]().union(*map(self._opened.__getitem__, known))
-        if product := self._products.get(call):
+        if product := self.products.get(call):
             self._opened[call] = frozenset() if self._opened.get(product.x) else frozenset({call})
         elif call.name == "attention":
             q, k, v = ([*self._opened.get(x, ())] for x in call.args[:3])
@@ -95,9 +104,9 @@ class Roles:
     def _leads_to_heads(self, call: Call) -> bool:
         views = self._readers[call]
         are_heads = all(x.name == "view" and len(x.shape) == 4 for x in views)
-        return are_heads and not any(reader in self._products for x in views for reader in self._readers[x])
+        return are_heads and not any(reader in self.products for x in views for reader in self._readers[x])
 
-    def _split(self, call: Call, product: _Product) -> None:
+    def _split(self, call: Call, product: Product) -> None:
         is_column, size = bool(self._opened[call]), product.weight.shape[-2:]
         experts = "ep," * (call.name == "grouped_matmul")
         dim = product.outputs if is_column else 1 - product.outputs
@@ -146,7 +155,7 @@ def _source_of(x: Call, *more: str) -> Call:
     return _source_of(x.args[0], *more) if x.name in ("getitem", "split_with_sizes", "slice", "_to_copy", *more) else x
 
 
-def _product(call: Call) -> _Product | None:
+def _product(call: Call) -> Product | None:
     match call:
         case Call("linear", [x, weight, bias]):
             outputs = 0
@@ -155,10 +164,10 @@ def _product(call: Call) -> _Product | None:
         case Call("mm" | "matmul", [x, weight]):
             outputs, bias = 1, None
         case Call("grouped_matmul", [x, weight, transposed]) if _uncast(weight).parameter:
-            return _Product(x, _uncast(weight), 1 - transposed, None)
+            return Product(x, _uncast(weight), 1 - transposed, None)
         case _:
             return None
     if (weight := _uncast(weight)).name == "permute":
         weight, outputs = _uncast(weight.args[0]), 1 - outputs
     is_fit = weight.parameter and len(weight.shape) == 2
-    return _Product(x, weight, outputs, _uncast(bias) if _uncast(bias).parameter else None) if is_fit else None
+    return Product(x, weight, outputs, _uncast(bias) if _uncast(bias).parameter else None) if is_fit else None

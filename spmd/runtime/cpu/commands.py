@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from spmd.runtime.commands import Action, CommandBuffer
 from spmd.runtime.cpu.llvm.flow import count, lanes, require
 from spmd.runtime.cpu.llvm.grids import Grid
 from spmd.runtime.cpu.llvm.kernel import Kernel, NativeCall
-from spmd.runtime.cpu.llvm.numbers import CURRENT, Number
+from spmd.runtime.cpu.llvm.numbers import CURRENT, Number, computed_as, is_bfloat16
 
 # Other threads, and Ctrl-C, get their turn only between calls from Python.
 MOST_BYTES, LONGEST_BATCH = 1 << 20, 128
@@ -46,11 +47,19 @@ def batch(calls: Sequence[Action]) -> Action:
 
 
 # Fewer are not worth loading the compiler for.
-MANY = 8
+MANY, MANY_HALVES = 8, 1 << 12
 
 
 def _fit(*arrays: Array) -> bool:
     return all(x.dtype == arrays[0].dtype in (np.float32, np.float64) and x.flags.c_contiguous for x in arrays)
+
+
+def are_halves(*arrays: Any) -> bool:
+    """Whether they are large and lie alike, and some are bfloat16 and the others float32."""
+    if not any(is_bfloat16(x.dtype) for x in arrays) or arrays[0].size < MANY_HALVES:
+        return False
+    alike = all(x.shape == arrays[0].shape and computed_as(x.dtype) == np.float32 for x in arrays)
+    return alike and any(all(x.flags[order] for x in arrays) for order in "CF")
 
 
 @Kernel
@@ -66,7 +75,16 @@ def _add(x: Grid, y: Grid, out: Grid) -> None:
 
 
 class CpuCommands(CommandBuffer):
-    """The many small copies and sums of a bucket are kernels, so that they join in one batch."""
+    """The many small copies and sums of a bucket are kernels, so that they join in one batch.
+
+    So are large ones of bfloat16, which NumPy takes one element at a time.
+    """
+
+    def copy(self, source: Array, target: Array) -> None:
+        if getattr(source, "dtype", target.dtype) != target.dtype and are_halves(source, target):
+            _copy(self, *(x.ravel("K") for x in (source, target)))
+        else:
+            super().copy(source, target)
 
     def copy_each(self, pairs: Sequence[tuple[Array, Array]]) -> None:
         for source, target in pairs:
@@ -76,7 +94,7 @@ class CpuCommands(CommandBuffer):
                 self.copy(source, target)
 
     def combine(self, ufunc: np.ufunc, x: Array, y: Array, out: Array, count: int = 1) -> None:
-        if count >= MANY and ufunc is np.add and _fit(x, y, out):
-            _add(self, x.reshape(-1), y.reshape(-1), out.reshape(-1))
+        if ufunc is np.add and ((count >= MANY and _fit(x, y, out)) or are_halves(x, y, out)):
+            _add(self, *(z.ravel("K") for z in (x, y, out)))
         else:
             super().combine(ufunc, x, y, out)

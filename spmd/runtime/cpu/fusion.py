@@ -16,6 +16,7 @@ from spmd.rules.signature import Rule
 from spmd.rules.value import TensorType
 from spmd.runtime.cpu.chains import fuse_chains
 from spmd.runtime.cpu.fusion_patterns import FUSIONS, Gradient
+from spmd.runtime.cpu.projected_loss import with_projected_loss
 
 # Stands for a reshard or a loop, which no pattern can take in.
 OPAQUE = Op("", lambda: None, Rule("->"))
@@ -79,7 +80,8 @@ def _fused(
             first._replace(op=op, attrs=freeze(op.with_defaults(attrs)), reads=reads, writes=match.roots)
         )
         fused.append(Fusion(match.pattern.name, first.source))
-    steps = [*merged(_needed([step for group in placed for step in group], wanted), fused)]
+    steps = with_projected_loss(program, _needed([step for group in placed for step in group], wanted), wanted, fused)
+    steps = [*merged(steps, fused)]
     return tuple(fill_buckets(program, fuse_chains(program, steps, wanted, fused) if chains else steps, layers))
 
 

@@ -53,6 +53,18 @@ class Tokenizer:
         """A short text, without special tokens around it."""
         return np.array(np.frombuffer(text.encode(), np.uint8) if self.is_bytes else self._ids(text), np.int32)
 
+    def located(self, text: str, most: int) -> tuple[Array, Array, Array]:
+        """The first tokens of a text, with no special ones around it, and the characters where each starts and ends."""
+        if self.is_bytes:
+            ids = self.unframed(text[:most])[:most]
+            return ids, (starts := np.cumsum(ids & 0xC0 != 0x80) - 1), starts + 1
+        known = ""
+        for piece in self.pieces([text]):
+            if len((encoding := self._encoded(known := known + piece.text, False)).ids) >= most:
+                break
+        starts, ends = np.array(encoding.offsets[:most], int).reshape(-1, 2).T
+        return np.array(encoding.ids[:most], np.int32), starts, ends
+
     def decode(self, tokens: Sequence[int]) -> str:
         if self._encoder is None:
             return bytes(min(token, 0xFF) for token in tokens).decode(errors="replace")

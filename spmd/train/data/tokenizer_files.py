@@ -17,6 +17,7 @@ from spmd.train.defaults import hub_library
 
 TOKENIZER, SETTINGS = "tokenizer.json", "tokenizer_config.json"
 SPECIAL_TOKENS, ADDED_TOKENS = "special_tokens_map.json", "added_tokens.json"
+CHAT_TEMPLATE = "chat_template.jinja"
 MAX_TOKENIZER_BYTES = 256 << 20
 # The class that takes tokenizer.json as it is.
 AS_WRITTEN = "PreTrainedTokenizer"
@@ -78,6 +79,19 @@ def _class_of(files: TokenizerFiles, settings: Mapping[str, Any], text: str) -> 
     if named == "TokenizersBackend" or (named == "LlamaTokenizer" and '"ByteLevel"' in text):
         return AS_WRITTEN
     return named or ("GPT2Tokenizer" if files.model_type == "gpt2" and not is_unnamed(files) else AS_WRITTEN)
+
+
+def named_tokens(files: TokenizerFiles) -> dict[str, str]:
+    """The special tokens by their roles, which a chat template may use."""
+    settings = files.beside(SETTINGS)
+    older = {} if "added_tokens_decoder" in settings else files.beside(SPECIAL_TOKENS)
+    kind = _class_of(files, settings, read_text(files.path, MAX_TOKENIZER_BYTES))
+    extra = settings.get("extra_special_tokens")
+    entries = CLASSES.get(kind, {}) | settings | older | (extra if isinstance(extra, dict) else {})
+    texts = {
+        key: x.get("content") if isinstance(x, dict) else x for key, x in entries.items() if key.endswith("_token")
+    }
+    return {key: text for key, text in texts.items() if isinstance(text, str)}
 
 
 def is_unnamed(files: TokenizerFiles) -> bool:

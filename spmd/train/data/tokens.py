@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import json
 import os
 import tempfile
 import weakref
 import zlib
-from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -18,50 +21,88 @@ from spmd.api.team import Team
 from spmd.errors import Error
 from spmd.frontend.numpy.layers import IGNORED
 from spmd.mesh.block import Array
-from spmd.train.data.texts import is_jsonl, text_groups
-from spmd.train.data.tokenizer import Piece, Tokenizer
+from spmd.mesh.reductions import DType
+from spmd.train.data.records import MESSAGES, Reading, Record, has_records, plain_text, records
+from spmd.train.data.tokenizer import PIECE, Piece, Tokenizer
+
+DEMO_TEXT = Path(__file__).with_name("demo.txt")
+# The order of more windows than this is computed as it is needed, and not stored.
+MAX_LISTED = 1 << 20
+OPENING_TOKENS = 8
+Item = TypeVar("Item")
 
 
-class Tokens:
-    """Indexed like an array of int32. Every rank must make it, and index it alike.
+def grouped(items: Iterable[Item], text: Callable[[Item], str], characters: int) -> Iterator[list[Item]]:
+    group, size = list[Item](), 0
+    for item in items:
+        group.append(item)
+        if (size := size + len(text(item)) + 16) >= characters:
+            yield group
+            group, size = [], 0
+    yield from [group] * bool(group)
 
-    The files follow each other. Each record of a JSONL file has its text under `key`, and ends with the token `end`,
-    or else with a line end.
-    """
 
-    def __init__(
-        self,
-        paths: Sequence[Path],
-        tokenizer: Tokenizer,
-        vocab: int,
-        team: Team,
-        key: str = "text",
-        end: int | None = None,
-    ) -> None:
+def refuse_surrogates(text: str, at: str) -> None:
+    try:
+        text.encode()
+    except UnicodeError:
+        raise Error(f"{at} has half of a surrogate pair, which is no character. Remove it.") from None
+
+
+class Stored(ABC, Generic[Item]):
+    """Indexed like an array of integers. Every rank must make it, and index it alike."""
+
+    # Whether a batch has the `positions` of records that share a row.
+    packs = False
+
+    def __init__(self, tokenizer: Tokenizer, vocab: int, team: Team, end: int | None, dtype: DType) -> None:
         self.text_crc, self._team, self._vocab = 0, team, vocab
-        self._dtype, self._tokenizer, self._end = np.min_scalar_type(vocab - 1), tokenizer, end
-        # Where each piece starts in the text, and, for those of this process, in its file.
+        self._dtype, self._tokenizer, self._end = dtype, tokenizer, end
+        # Where each group starts among all the tokens, and, for those of this process, in its file.
         self._starts, self._offsets = [0], dict[int, int]()
-        self._failing = f"Cannot keep the tokens in {tempfile.gettempdir()}: {{}}. Set TMPDIR to another folder."
         # It has no name, so nothing is left of it however the process ends.
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        for path in paths:
-            groups = text_groups(path, key, tokenizer)
-            while self._add(path, list(itertools.islice(groups, team.mesh.size))):
-                pass
 
-    def _add(self, path: Path, groups: list[list[Piece]]) -> bool:
-        """Takes a group for each rank. Returns whether there were any."""
-        team, first = self._team, len(self._starts) - 1
-        for piece in itertools.chain(*groups):
-            self.text_crc = zlib.crc32(piece.text.encode(), self.text_crc)
-        team.agree(f"{path.name} with checksum {self.text_crc:08x}", "Give every host the same file.")
-        work = dict(zip(team.mesh.ranks, enumerate(groups, first)))
-        counts = team.each(lambda rank: self._store(path, *work[rank]) if rank in work else 0, self._failing)
-        for rank in work:
-            self._starts.append(self._starts[-1] + counts[rank])
-        return bool(groups)
+    @abstractmethod
+    def _encoded(self, path: Path, group: list[Item]) -> Array: ...
+
+    @abstractmethod
+    def require_batch(self, batch: int, seq: int) -> None: ...
+
+    @abstractmethod
+    def batch(self, step: int, batch: int, seq: int, seed: int) -> dict[str, Array]:
+        """It depends only on these. The rows are shuffled anew for each pass."""
+
+    @abstractmethod
+    def in_order(self, batch: int, seq: int) -> Iterator[dict[str, Array]]:
+        """Batches that have each label once."""
+
+    @abstractmethod
+    def opening(self) -> Array:
+        """A prompt for a sample."""
+
+    def remarks(self) -> Iterable[str]:
+        return ()
+
+    def _take(self, path: Path, groups: Iterator[list[Item]], text: Callable[[Item], str]) -> None:
+        """The ranks take a group each in turn."""
+        team, failing = (
+            self._team,
+            f"Cannot keep the tokens in {tempfile.gettempdir()}: {{}}. Set TMPDIR to another folder.",
+        )
+        while True:
+            work = dict(
+                zip(team.mesh.ranks, enumerate(itertools.islice(groups, team.mesh.size), len(self._starts) - 1))
+            )
+            for item in (item for _, group in work.values() for item in group):
+                self.text_crc = zlib.crc32(text(item).encode(errors="replace"), self.text_crc)
+            team.agree(f"{path.name} with checksum {self.text_crc:08x}", "Give every host the same file.")
+            if not work:
+                return
+            counts = team.each(partial(self._store, path, work), failing)
+            for rank in work:
+                self._starts.append(self._starts[-1] + counts[rank])
 
     @cached_property
     def _separator(self) -> Array:
@@ -72,19 +113,18 @@ class Tokens:
             return np.array([self._end], np.int32)
         return self._tokenizer.unframed("\n")
 
-    def _store(self, path: Path, number: int, pieces: list[Piece]) -> int:
-        parts, has_records = list[Array](), is_jsonl(path)
-        for piece in pieces:
-            parts.append(self._tokenizer.encode_piece(piece))
-            if has_records and piece.is_last:
-                parts.append(self._separator)
-        tokens = np.concatenate(parts)
+    def _refuse_unknown(self, tokens: Array, origin: object) -> None:
         if tokens.max(initial=0) >= self._vocab:
             raise Error(
-                f"{path} gives token id {tokens.max()}, past the model's vocabulary of {self._vocab}. "
+                f"{origin} gives token id {tokens.max()}, past the model's vocabulary of {self._vocab}. "
                 "Use the model's own tokenizer, or a larger vocab_size."
             )
-        self._offsets[number] = self._file.tell()
+
+    def _store(self, path: Path, work: dict[int, tuple[int, list[Item]]], rank: int) -> int:
+        if rank not in work:
+            return 0
+        number, group = work[rank]
+        tokens, self._offsets[number] = self._encoded(path, group), self._file.tell()
         data = tokens.astype(self._dtype).view(np.uint8).data
         while data:
             data = data[self._file.write(data) :]
@@ -96,7 +136,7 @@ class Tokens:
     def __getitem__(self, places: slice | Array) -> Array:
         """It reads once for each run of consecutive places."""
         wanted = np.arange(*places.indices(len(self))) if isinstance(places, slice) else places
-        flat, found = wanted.ravel(), np.zeros(wanted.size, np.int32)
+        flat, found = wanted.ravel(), np.zeros(wanted.size, np.int64)
         for at, stop in itertools.pairwise([0, *(np.flatnonzero(np.diff(flat) != 1) + 1).tolist(), flat.size]):
             while at < stop:
                 number = bisect.bisect(self._starts, place := int(flat[at])) - 1
@@ -110,28 +150,65 @@ class Tokens:
         return self._team.summed(found, "a batch of tokens").reshape(wanted.shape)
 
 
-DEMO_TEXT = Path(__file__).with_name("demo.txt")
-# The order of more windows than this is computed as it is needed, and not stored.
-MAX_LISTED = 1 << 20
+class Tokens(Stored[Piece]):
+    """The files follow each other, and are cut into windows. Each record ends with the token `end`, or a line end."""
 
+    def __init__(
+        self, paths: Sequence[Path], tokenizer: Tokenizer, vocab: int, team: Team, reading: Reading, end: int | None
+    ) -> None:
+        super().__init__(tokenizer, vocab, team, end, np.min_scalar_type(vocab - 1))
+        for path in paths:
+            documents = (
+                ([_text(x)] for x in records(path, reading)) if has_records(path) else [plain_text(path, reading)]
+            )
+            pieces = (piece for document in documents for piece in tokenizer.pieces(document))
+            self._take(path, grouped(pieces, lambda piece: piece.text, PIECE), lambda piece: piece.text)
+        if not len(self):
+            raise Error(f"{paths[0]} has no record with any text under {reading.key!r}. Check the file and --text-key.")
 
-class Batches:
-    """The text in windows of `seq` tokens, shuffled anew for each pass. A batch depends only on its step."""
+    def __str__(self) -> str:
+        return f"{len(self):,} {'bytes' if self._tokenizer.is_bytes else 'tokens'}"
 
-    def __init__(self, tokens: Tokens | Array, batch: int, seq: int, seed: int) -> None:
-        self.tokens, self.batch, self.seq, self.seed = tokens, batch, seq, seed
-        self.windows = (len(tokens) - 1) // seq
-        if self.windows < batch:
+    def _encoded(self, path: Path, group: list[Piece]) -> Array:
+        parts, is_ended = list[Array](), has_records(path)
+        for piece in group:
+            parts += self._tokenizer.encode_piece(piece), *[self._separator] * (is_ended and piece.is_last)
+        self._refuse_unknown(tokens := np.concatenate(parts), path)
+        return tokens
+
+    def require_batch(self, batch: int, seq: int) -> None:
+        if (len(self) - 1) // seq < batch:
             raise Error(
-                f"The text has {len(tokens)} tokens, but one batch of {batch} x {seq} needs {batch * seq + 1}. "
+                f"The text has {len(self)} tokens, but one batch of {batch} x {seq} needs {batch * seq + 1}. "
                 "Give a longer text, or a smaller --batch or --seq."
             )
 
-    def __getitem__(self, step: int) -> dict[str, Array]:
-        epoch, number = divmod(step, self.windows // self.batch)
-        windows = shuffled(np.arange(number * self.batch, (number + 1) * self.batch), self.windows, self.seed, epoch)
-        runs = self.tokens[windows[:, None] * self.seq + np.arange(self.seq + 1)]
+    def batch(self, step: int, batch: int, seq: int, seed: int) -> dict[str, Array]:
+        epoch, number = divmod(step, (count := (len(self) - 1) // seq) // batch)
+        windows = shuffled(np.arange(number * batch, (number + 1) * batch), count, seed, epoch)
+        runs = self[windows[:, None] * seq + np.arange(seq + 1)].astype(np.int32)
         return {"ids": runs[:, :-1].copy(), "labels": runs[:, 1:].copy()}
+
+    def in_order(self, batch: int, seq: int) -> Iterator[dict[str, Array]]:
+        """Every token but the first is a label. The last batch is padded with ignored ones."""
+        for start in range(0, len(self) - 1, batch * seq):
+            run = self[start : start + batch * seq + 1].astype(np.int32)
+            padding = (0, batch * seq + 1 - len(run))
+            ids, labels = np.pad(run[:-1], padding), np.pad(run[1:], padding, constant_values=IGNORED)
+            yield {"ids": ids.reshape(batch, seq), "labels": labels.reshape(batch, seq)}
+
+    def opening(self) -> Array:
+        return self[:OPENING_TOKENS]
+
+
+def _text(record: Record) -> str:
+    (key, text), *others = record.columns.items()
+    if others or key == MESSAGES:
+        raise Error(f"{record.at} is a conversation, and the data before it are text. Train on them in separate runs.")
+    if not isinstance(text, str):
+        raise Error(f"{record.at} has {json.dumps(text, default=str):.40} under {key!r}. Give the text as one string.")
+    refuse_surrogates(text, record.at)
+    return text
 
 
 def shuffled(places: Array, count: int, seed: int, epoch: int) -> Array:
@@ -154,12 +231,3 @@ def shuffled(places: Array, count: int, seed: int, epoch: int) -> Array:
 @lru_cache(maxsize=1)
 def _listed(count: int, seed: int, epoch: int) -> Array:
     return np.random.default_rng([seed, epoch]).permutation(count)
-
-
-def in_order(tokens: Tokens | Array, batch: int, seq: int) -> Iterator[dict[str, Array]]:
-    """Batches in which every token but the first is a label once. The last is padded with ignored labels."""
-    for start in range(0, len(tokens) - 1, batch * seq):
-        run = tokens[start : start + batch * seq + 1]
-        padding = (0, batch * seq + 1 - len(run))
-        ids, labels = np.pad(run[:-1], padding), np.pad(run[1:], padding, constant_values=IGNORED)
-        yield {"ids": ids.reshape(batch, seq), "labels": labels.reshape(batch, seq)}

@@ -18,6 +18,7 @@ from spmd.files import read_json, read_text
 from spmd.train.data.tokenizer_files import (
     ADDED_TOKENS,
     AS_WRITTEN,
+    CHAT_TEMPLATE,
     MAX_TOKENIZER_BYTES,
     SETTINGS,
     SPECIAL_TOKENS,
@@ -85,7 +86,7 @@ COMPANIONS: dict[str, Callable[[Path], bool]] = {
     "merges.txt": _is_merges,
     "tokenizer.model": _is_sentencepiece,
     "generation_config.json": _has_keys(GENERATION_KEYS),
-    "chat_template.jinja": _is_chat_template,
+    CHAT_TEMPLATE: _is_chat_template,
 }
 
 

@@ -60,13 +60,17 @@ class ModelSource:
         return _from_config(self.config, CONFIG).model.tied
 
     @property
-    def end_token(self) -> int | None:
-        """The token that follows a record. Bytes have none."""
+    def end_tokens(self) -> list[int]:
+        """Those that end a text. Bytes have none."""
         end = self.config.get(
             "eos_token_id", END_TOKENS.get(self.config["model_type"], getattr(self.model, "end", None))
         )
-        end = end[0] if isinstance(end, list) and end else end
-        return end if self.tokenizer and type(end) is int and 0 <= end < self.model.vocab else None
+        return (end if isinstance(end, list) else [end] * (type(end) is int)) if self.tokenizer else []
+
+    @property
+    def end_token(self) -> int | None:
+        """The token that follows a record."""
+        return next((end for end in self.end_tokens[:1] if 0 <= end < self.model.vocab), None)
 
 
 def find_model(name: str, with_weights: bool) -> ModelSource:

@@ -19,6 +19,7 @@ from spmd.runtime.commands import IMMEDIATE
 from spmd.runtime.cpu.backend import CPU
 from spmd.train.checkpoints.tensor_files import Joined, Stored, contents
 from spmd.train.hub.sources import WEIGHTS_INDEX, shards
+from spmd.train.lora import Adapted
 from spmd.train.model import HEAD, Model, Stacks
 
 Reader = Callable[[str, Block], Array]
@@ -27,9 +28,20 @@ Reader = Callable[[str, Block], Array]
 INITIAL_STEP = 2**63
 
 
-def random_reader(model: Model, seed: int, dtype: DType) -> Reader:
+def start_reader(model: Model, path: Path | None, seed: int, dtype: DType) -> Reader:
+    """From the file if there is one. Adapters are always drawn."""
+    if path is None:
+        return random_reader(model, seed, dtype)
+    if not isinstance(model, Adapted):
+        return file_reader(model, path, dtype)
+    adapters = model.adapters()
+    drawn, stored = random_reader(model, seed, dtype, adapters), file_reader(model.base, path, dtype)
+    return lambda name, block: (drawn if name in adapters else stored)(name, block)
+
+
+def random_reader(model: Model, seed: int, dtype: DType, names: Collection[str] | None = None) -> Reader:
     weights, counter = model.weights(), np.array([seed, INITIAL_STEP], np.uint64)
-    for name in (name for name, x in weights.items() if math.isnan(x.mean + x.std)):
+    for name in (name for name in names or weights if math.isnan(weights[name].mean + weights[name].std)):
         raise Error(f"{name} does not start as random numbers. Build the model with transformers, and name its folder.")
     keys = {name: key for key, name in enumerate(weights)}
 

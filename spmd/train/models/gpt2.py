@@ -77,13 +77,13 @@ class GPT2(BuiltIn):
 
         def column(name: str, width: int, split: str) -> dict[str, Weight]:
             return {
-                f"{name}.weight": Weight((h, width), f"_,{split}", std=self.std, is_linear=True),
+                f"{name}.weight": Weight((h, width), f"_,{split}", std=self.std, is_linear=True, outputs=1),
                 f"{name}.bias": Weight((width,), split),
             }
 
         def row(name: str, width: int, split: str) -> dict[str, Weight]:
             return {
-                f"{name}.weight": Weight((width, h), f"{split},_", std=residual_std, is_linear=True),
+                f"{name}.weight": Weight((width, h), f"{split},_", std=residual_std, is_linear=True, outputs=1),
                 f"{name}.bias": Weight((h,)),
             }
 
@@ -104,7 +104,8 @@ class GPT2(BuiltIn):
             return nn.layer_norm(x, params[f"{name}.weight"], params[f"{name}.bias"], self.eps)
 
         def linear(x: Tensor, name: str) -> Tensor:
-            return matmul(style.operand(x, weight := params[f"{name}.weight"]), weight) + params[f"{name}.bias"]
+            y = matmul(style.operand(x, weight := params[f"{name}.weight"]), weight)
+            return style.adapted(y, x, f"{name}.weight") + params[f"{name}.bias"]
 
         def added(x: Tensor, branch: Tensor) -> Tensor:
             return x + style.dropout(branch, residual, random)
@@ -119,7 +120,8 @@ class GPT2(BuiltIn):
             return added(x, linear(wide, f"{at}.mlp.c_proj"))
 
         table = params[TOKENS]
-        x = nn.embedding(table, ids) + params[POSITIONS][:seq]
+        x, places = nn.embedding(table, ids), params[POSITIONS]
+        x = x + (places[:seq] if style.positions is None else nn.embedding(places, style.positions))
         x = named(style.dropout(x, embedding, random), layer_end(-1))
         x = style.layers(self.layers, block, x, random)
         return norm(x, "transformer.ln_f") @ (table if self.tied else params[HEAD]).T

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import math
 import re
@@ -38,6 +39,11 @@ CHEAP = (*NORMS, "swiglu", "scaled_swiglu", "gelu", "_to_copy", "cat", "slice_sc
 # A view that was kept would keep what it is of.
 VIEWS = ("view", "permute", "getitem", "split_with_sizes", "slice", "expand", "unsqueeze")
 NO_LIMIT = 1 << 31
+# A prime, so that no other dim is taken for the sequence.
+POSITIONS, PROBED_LENGTH = "position_ids", 13
+# Ops by which one token may reach another. A product does so only if both sides depend on the tokens.
+MIXING = re.compile(r"conv.*|cum.*|roll|flip|.*pad.*|.*pool.*|unfold|scaled_dot.*")
+PRODUCTS = ("bmm", "baddbmm", "matmul", "einsum")
 
 
 class _Anatomy(NamedTuple):
@@ -154,6 +160,16 @@ class Imported:
     def has_equal_layers(self, shape: Shape, dtype: str, dropout: float) -> bool:
         return self._exported(self.inputs(shape, dtype), dtype, dropout)[1].has_equal_layers
 
+    def can_pack(self) -> bool:
+        if POSITIONS not in inspect.signature(self._anatomy.built.model.forward).parameters:
+            return False
+        tokens = ArraySpec((2, PROBED_LENGTH), np.int32)
+        try:
+            exported, stack, *_ = self._exported({"input_ids": tokens, POSITIONS: tokens}, "float32", 0.0)
+        except Error:
+            return False
+        return _keeps_records_apart(exported, stack)
+
     @property
     def kinds(self) -> list[int]:
         return self._anatomy.kinds
@@ -180,8 +196,9 @@ class Imported:
         self, params: Mapping[str, Tensor], ids: Any, random: Random, dropout: float, style: Style
     ) -> list[Any]:
         given, features = _by_name(ids), self._features
+        given = given if style.positions is None else given | {POSITIONS: style.positions}
         dtype = params[next(iter(params))].dtype.name
-        exported, stack, roles, built = self._exported(ids, dtype, dropout)
+        exported, stack, roles, built = self._exported(given, dtype, dropout)
         # In a scan, the first layer's calls stand for all.
         first = current = stack.prefix(0)
 
@@ -208,6 +225,9 @@ class Imported:
                 else:
                     is_cheap = call.name in (*CHEAP, *VIEWS) or call in roles.up_projections
                     values[call] = (style.cheap(own) if is_cheap and layer is not None else own)()
+                if product := roles.products.get(call):
+                    name = product.weight.parameter.replace(first, current)
+                    values[call] = style.adapted(values[call], values[product.x], name)
                 if call in roles.routed:
                     values[call] = marked_routed(values[call], roles.routed[call], f"{layer}.{number}")
                 if call in streams and call not in stack.streams and layer is not None:
@@ -262,14 +282,46 @@ def _structure(*key: Any) -> tuple[Stack, Roles]:
 def _anatomy(exported: Exported, stack: Stack, roles: Roles, built: hf.Built) -> _Anatomy:
     linear = {name for name in roles.linear_weights if name.startswith(f"{stack.path}.")}
     frozen = {name for name, x in built.model.named_parameters() if not x.requires_grad}
+    outputs = {name: x.outputs for name, x in roles.adaptable.items() if name.startswith(f"{stack.path}.")}
     weights = {
-        name: Weight(call.shape, roles.splits.get(name, "..."), *built.starts[name], name in linear, name in frozen)
+        name: Weight(
+            call.shape,
+            roles.splits.get(name, "..."),
+            *built.starts[name],
+            name in linear,
+            name in frozen,
+            outputs.get(name),
+        )
         for call in exported.calls
         if call.op == INPUT and (name := call.parameter)
     }
     counts = {(x.args[0].shape[2], x.args[1].shape[2]) for x in exported.calls if x.name == "attention"}
     heads, keys = counts.pop() if len(counts) == 1 else (0, 0)
     return _Anatomy(weights, stack.path, stack.kinds, heads, keys if keys > 1 else heads, built)
+
+
+def _keeps_records_apart(exported: Exported, stack: Stack) -> bool:
+    """Tokens may meet only in attention whose mask follows the positions, and nothing else may count the tokens."""
+
+    def reading(name: str) -> set[Call]:
+        found = {x for x in exported.calls if x.op == INPUT and x.args[0] == f"inputs.{name}"}
+        for call in exported.calls:
+            found.update([call] * (not found.isdisjoint(call.operands)))
+        return found
+
+    def spans_tokens(call: Call) -> bool:
+        return PROBED_LENGTH in getattr(call.type, "shape", ())
+
+    def is_local(call: Call) -> bool:
+        if call.name == "attention":
+            return not positioned.isdisjoint(call.args[3])
+        read = [x for x in call.operands if x in active]
+        counts = any(spans_tokens(x) for x in call.operands if x not in active and x not in positioned)
+        shifts = call.name in ("slice", "select", "cat") and len({*map(spans_tokens, (call, *read))}) > 1
+        return not (counts or shifts or MIXING.fullmatch(call.name) or (call.name in PRODUCTS and len(read) > 1))
+
+    active, positioned = reading("input_ids").difference(stack.aside), reading(POSITIONS)
+    return any(x.name == "attention" for x in active) and all(map(is_local, active))
 
 
 @cache

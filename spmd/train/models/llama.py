@@ -124,7 +124,9 @@ class Llama(BuiltIn):
         table, norm = Weight((self.vocab, h), "tp,_", std=self.std), Weight((h,), mean=1)
         block = {"input_layernorm.weight": norm, "post_attention_layernorm.weight": norm}
         for name, (outs, ins, out_split, in_split) in projections.items():
-            block[f"{name}.weight"] = Weight((outs, ins), f"{out_split},{in_split}", std=self.std, is_linear=True)
+            block[f"{name}.weight"] = Weight(
+                (outs, ins), f"{out_split},{in_split}", std=self.std, is_linear=True, outputs=0
+            )
             if name in self.biased:
                 block[f"{name}.bias"] = Weight((outs,), out_split)
         blocks = {f"model.layers.{layer}.{name}": x for layer in range(self.layers) for name, x in block.items()}
@@ -141,12 +143,14 @@ class Llama(BuiltIn):
 
         def linear(x: Tensor, at: str, name: str) -> Tensor:
             y = einsum(style.operand(x, weight := params[f"{at}.{name}.weight"]), weight, equation="bsk,nk->bsn")
+            y = style.adapted(y, x, f"{at}.{name}.weight")
             return y + params[f"{at}.{name}.bias"] if name in self.biased else y
 
         def block(x: Tensor, layer: int | Layers) -> Tensor:
             at = f"model.layers.{layer}"
             normal = style.cheap(norm)(x, f"{at}.input_layernorm")
             q, k, v = (linear(normal, at, name).reshape(batch, seq, -1, 2 * len(self.frequencies)) for name in QKV)
+            # Scores depend only on distances, so a packed record need not start at position 0.
             q, k = (rotary(part, frequencies=self.frequencies) for part in (q, k))
             mixed = style.attention(q, k, v, dropout, random, layer).reshape(batch, seq, -1)
             x = named(x + linear(mixed, at, OUT), f"{STREAM}.{layer}.attn")

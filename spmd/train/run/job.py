@@ -17,7 +17,7 @@ from spmd.train.checkpoints.index import INDEX
 from spmd.train.checkpoints.lock import LOCK
 from spmd.train.defaults import hub_library
 from spmd.train.hub import export as exports
-from spmd.train.hub.sources import MODEL_FILES, model_files
+from spmd.train.hub.sources import model_files
 from spmd.train.strategies import Parallelism
 
 
@@ -51,6 +51,7 @@ class Job:
     keep: int
     resume: Path | None
     export: Path | None
+    merge: bool
     prompt: str | None
     sample_tokens: int
     check: bool
@@ -73,9 +74,8 @@ class Job:
 
     def refuse_mistakes(self) -> None:
         """A result that cannot be written should not be found out after the training."""
-        for flag, paths in {"--data": self.data, "--eval-data": self.eval_data}.items():
-            if missing := [path for path in paths if not os.path.isfile(path)]:
-                raise Error(f"There is no file {missing[0]}. Give {flag} a text file.")
+        if self.merge and not self.export:
+            raise Error("--merge says what --export writes. Give --export DIR.")
         if self.eval_every and not self.eval_data:
             raise Error("--eval-every needs a text to evaluate on. Give --eval-data FILE.")
         if self.debug_nans and (self.profile or self.trace):
@@ -129,7 +129,7 @@ class Job:
         for flag, folder in {"--save": self.save, "--resume": self.resume, "--export": self.export}.items():
             if folder and _is_inside(path, folder):
                 name = real(path).relative_to(real(folder)).parts[0]
-                if flag == "--export" and name in (*MODEL_FILES, exports.UNFINISHED, LOCK):
+                if flag == "--export" and name in (*exports.FILES, exports.UNFINISHED, LOCK):
                     return flag
                 if flag != "--export" and (folders.STEP.fullmatch(name) or name in (folders.UNFINISHED, LOCK)):
                     return flag

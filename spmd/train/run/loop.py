@@ -19,7 +19,7 @@ from spmd.files import append_line
 from spmd.launch.host import stop_requests
 from spmd.train.checkpoints import folder as folders
 from spmd.train.checkpoints import state as checkpoint
-from spmd.train.data.tokens import Batches
+from spmd.train.data.tokens import Stored
 from spmd.train.inference import Evaluator
 from spmd.train.run.job import Job
 from spmd.train.run.profiler import Profiler
@@ -42,8 +42,8 @@ class Loop:
     # What could not be written. It is raised once the state is safe.
     failures: list[Error] = field(default_factory=list)
 
-    def run(self, batches: Batches) -> dict[str, Any]:
-        job, trainer, start = self.job, self.trainer, int(self.trainer.state["step"])
+    def run(self, data: Stored[Any]) -> dict[str, Any]:
+        job, recipe, trainer, start = self.job, self.recipe, self.trainer, int(self.trainer.state["step"])
         history = {name: array("d") for name in ("loss", "grad_norm", "step_ms")}
         errors, verdict, last, stopped_by = array("d"), None, dict[str, Any](), 0
         self._open_log()
@@ -53,7 +53,10 @@ class Loop:
                 for done in range(start + 1, job.steps + 1) or [start]:
                     last = {"step": done}
                     if done > start:
-                        batch, before = batches[done - 1], trainer.snapshot() if job.check else {}
+                        batch, before = (
+                            data.batch(done - 1, recipe.batch, recipe.seq, recipe.seed),
+                            trainer.snapshot() if job.check else {},
+                        )
                         last |= self._step(batch, done)
                         for name, values in history.items():
                             values.append(last[name])
@@ -82,7 +85,7 @@ class Loop:
             "grad_norms": history["grad_norm"].tolist(),
             "eval_loss": last.get("eval_loss"),
             "step_ms": typical,
-            "tokens_per_s": 1e3 * batches.batch * batches.seq / typical,
+            "tokens_per_s": 1e3 * recipe.batch * recipe.seq / typical,
             "check": verdict,
             "stopped_by": stopped_by,
             "is_done": last["step"] == job.steps and not stopped_by and (not verdict or verdict["ok"]),

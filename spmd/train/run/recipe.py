@@ -8,6 +8,7 @@ from typing import Any
 
 from spmd.errors import Error, suggest
 from spmd.train.defaults import Settings
+from spmd.train.lora import ONLY_ADAPTERS, adapted
 from spmd.train.model import Model
 from spmd.train.optimizer import AdamW, Schedule
 from spmd.train.step import TrainStep
@@ -16,7 +17,7 @@ DEFAULT_SEQ = 128
 DTYPES = ("float32", "float64", "bfloat16", "float16")
 FP8 = "fp8"
 # With another value of one of these, the saved state or the place in the data would mean something else.
-FIXED = ("batch", "seq", "seed", "dtype", "freeze", "no_decay")
+FIXED = ("batch", "seq", "seed", "dtype", "freeze", "no_decay", "lora", "lora_alpha", "lora_targets")
 
 
 def train_step(
@@ -27,6 +28,9 @@ def train_step(
     dropout: float | None = None,
     freeze: Sequence[str] = (),
     grad_dtype: str | None = None,
+    lora: int = 0,
+    lora_alpha: float | None = None,
+    lora_targets: Sequence[str] = (),
     **settings: Any,
 ) -> TrainStep:
     """`dropout` takes the place of all the config's rates."""
@@ -38,10 +42,16 @@ def train_step(
         raise Error(f"Gradients of {dtype} cannot be added up in {grad_dtype!r}. Give --grad-dtype {dtype}, or none.")
     if grad_dtype == dtype:
         settings["wide_sums"] = False
-    if freeze:
-        settings["optimizer"] = AdamW(lr=1e-4, clip=1.0, groups={glob: {"frozen": True} for glob in freeze})
     if dropout is not None:
         model = model.with_dropouts((dropout,) * len(model.dropouts))
+    if not lora and (lora_alpha or lora_targets):
+        raise Error("--lora-alpha and --lora-targets are for adapters. Give their rank too, as in --lora 8.")
+    model = adapted(model, lora, lora_alpha, lora_targets) if lora else model
+    adam = settings.get("optimizer") or AdamW(lr=1e-4, clip=1.0)
+    groups = {**adam.groups}
+    for glob, is_frozen in (*ONLY_ADAPTERS * bool(lora), *((glob, True) for glob in freeze)):
+        groups[glob] = {**groups.pop(glob, {}), "frozen": is_frozen}
+    settings["optimizer"] = replace(adam, groups=groups)
     seq = seq or min(DEFAULT_SEQ, model.max_seq)
     return TrainStep(model, batch, seq, dtype=dtype, dropout=max(model.dropouts), **settings)
 
@@ -58,10 +68,11 @@ class Recipe(Settings):
         if self.final_lr and not self.decay_steps:
             raise Error("--final-lr is where the cosine decay ends. Give --decay-steps too.")
         groups: dict[str, dict[str, Any]] = {glob: {"weight_decay": 0.0} for glob in self.no_decay}
-        groups |= {glob: {"frozen": True} for glob in self.freeze}
         adam = AdamW(self.lr, self.beta1, self.beta2, self.epsilon, self.weight_decay, clip=self.clip, groups=groups)
         settings: dict[str, Any] = {"dropout": self.dropout, "seed": self.seed, "micro_batches": self.accumulate}
-        settings["recompute"] = self.recompute
+        settings |= {
+            name: getattr(self, name) for name in ("recompute", "freeze", "lora", "lora_alpha", "lora_targets")
+        }
         optimizer = replace(adam, lr=self.schedule)
         return train_step(
             model, self.batch, self.seq, self.dtype, optimizer=optimizer, keep_grads=keep_grads, **settings

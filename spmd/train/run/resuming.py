@@ -15,7 +15,7 @@ from spmd.files import read_text
 from spmd.train.checkpoints.state import Checkpoint
 from spmd.train.data.tokenizer import PIECE, Piece, Tokenizer
 from spmd.train.data.tokenizer_files import MAX_TOKENIZER_BYTES, TokenizerFiles
-from spmd.train.data.tokens import Tokens
+from spmd.train.data.tokens import Stored
 from spmd.train.defaults import hub_library
 from spmd.train.hub.sources import ModelSource
 from spmd.train.model import HEAD, Model
@@ -85,7 +85,7 @@ def first_version_end(source: ModelSource) -> int | None:
     return source.end_token if "eos_token_id" in source.config else None
 
 
-def are_equal(first: Tokens, second: Tokens) -> bool:
+def are_equal(first: Stored[Any], second: Stored[Any]) -> bool:
     parts = (slice(start, start + PIECE) for start in range(0, len(first), PIECE))
     return len(first) == len(second) and all(np.array_equal(first[part], second[part]) for part in parts)
 

@@ -6,7 +6,7 @@ import gc
 import importlib.util
 import math
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
@@ -24,14 +24,18 @@ from spmd.mesh.block import Array
 from spmd.train.checkpoints import folder as folders
 from spmd.train.checkpoints.lock import FolderLock
 from spmd.train.checkpoints.state import Checkpoint, newest_whole
+from spmd.train.data.chat import template_of
+from spmd.train.data.packing import Conversations, holds_conversations
+from spmd.train.data.records import Reading
 from spmd.train.data.tokenizer import Piece, Tokenizer
 from spmd.train.data.tokenizer_files import is_unnamed
-from spmd.train.data.tokens import Batches, Tokens
+from spmd.train.data.tokens import Stored, Tokens
 from spmd.train.hub.companions import companions
-from spmd.train.hub.export import export
+from spmd.train.hub.export import export, export_adapter
 from spmd.train.hub.sources import ModelSource, find_model
-from spmd.train.hub.weights import Reader, as_stored, file_reader, random_reader
+from spmd.train.hub.weights import as_stored, start_reader
 from spmd.train.inference import Evaluator, generate
+from spmd.train.lora import Adapted
 from spmd.train.optimizer import State
 from spmd.train.run.job import Job
 from spmd.train.run.loop import Loop
@@ -40,8 +44,6 @@ from spmd.train.run.recipe import Recipe, resumed
 from spmd.train.run.resuming import FirstVersionTokenizer, are_equal, as_trained, first_version_end, notes_of
 from spmd.train.step import TrainStep
 from spmd.train.trainer import Divergence, Trainer
-
-PROMPT_TOKENS = 8
 
 
 def run(job: Job, before_ranks: Callable[[], None] = lambda: None) -> dict[str, Any]:
@@ -84,36 +86,39 @@ def _run(job: Job, source: ModelSource, team: Team) -> dict[str, Any]:
     _agree_on_settings(job, recipe, notes, checkpoint, team)
     step = recipe.step(source.model, keep_grads=job.check)
     recipe = replace(recipe, seq=step.seq)
-    tokens, held_out = (
-        Tokens(paths, tokenizer, source.model.vocab, team, recipe.text_key, source.end_token) if paths else None
-        for paths in (job.data, job.eval_data)
-    )
-    assert tokens is not None
+    _refuse_odd_export(job, source, recipe)
+    reading = Reading(recipe.text_key, recipe.encoding or None)
+    tokens = _data(job.data, source, tokenizer, reading, step.seq, team)
+    held_out = _data(job.eval_data, source, tokenizer, reading, step.seq, team) if job.eval_data else None
     if held_out is not None and len(held_out) < 2:
         raise Error(f"{job.eval_data[0]} is too short to predict a token of. Give --eval-data a longer text.")
-    prompt, batches = _prompt(job, source, tokenizer, tokens), Batches(tokens, step.batch, step.seq, step.seed)
+    tokens.require_batch(step.batch, step.seq)
+    prompt, step = _prompt(job, source, tokenizer, tokens), replace(step, is_packed=tokens.packs)
     if checkpoint:
         _go_on_from(checkpoint, job, step, tokens.text_crc, team)
         if checkpoint.index.version == 1:
-            _tell_of_first_version(checkpoint, job, source, recipe.text_key, tokens, team)
+            _tell_of_first_version(checkpoint, job, source, reading, tokens, team)
     # Read now, since the folder may have changed by the end of a long run.
     along, left_out = companions(source.tokenizer) if job.export else ({}, [])
     for path in left_out:
         job.reporter.say(f"The export will leave out {path}, which does not parse as a {path.name}.")
     notes |= {"recipe": asdict(recipe), "text_crc32": tokens.text_crc}
-    state, report = _train(job, source, recipe, step, batches, held_out, checkpoint, notes, team)
+    state, report = _train(job, source, recipe, step, tokens, held_out, checkpoint, notes, team)
     # The step's buffers go before the export and the sample need their own.
     gc.collect()
     failures, is_done = report.pop("failures"), report.pop("is_done")
-    if is_done and job.export:
-        export(job.export, source, along, state, team)
+    if is_done and job.export and isinstance(step.model, Adapted) and not job.merge:
+        export_adapter(job.export, step.model, job.model, along, state, team)
+        job.reporter.say(f"Exported the adapter to {job.export}.")
+    elif is_done and job.export:
+        export(job.export, replace(source, model=step.model), along, state, team)
         job.reporter.say(f"Exported the model to {job.export}.")
     if failures:
         raise failures[0]
     if is_done and job.sample_tokens:
-        new = generate(
-            source.model, job.parallel, state["params"], prompt, job.sample_tokens, job.planning["fuse"], job.device
-        )
+        ends = source.end_tokens if isinstance(tokens, Conversations) else ()
+        options = job.sample_tokens, job.planning["fuse"], job.device, ends
+        new = generate(step.model, job.parallel, state["params"], prompt, *options)
         report["sample"] = tokenizer.decode([*prompt.tolist(), *new])
         job.reporter.say(f"Sample: {report['sample']!r}")
     return report
@@ -124,27 +129,27 @@ def _train(
     source: ModelSource,
     recipe: Recipe,
     step: TrainStep,
-    batches: Batches,
-    held_out: Tokens | None,
+    tokens: Stored[Any],
+    held_out: Stored[Any] | None,
     checkpoint: Checkpoint | None,
     notes: Mapping[str, Any],
     team: Team,
 ) -> tuple[State, dict[str, Any]]:
-    model, parallel = source.model, job.parallel
-    if checkpoint:
-        read: Reader = checkpoint.read
-    elif source.weights:
-        read = file_reader(model, source.weights, step.master_dtype)
-    else:
-        read = random_reader(model, step.seed, step.master_dtype)
+    model, parallel = step.model, job.parallel
+    read = checkpoint.read if checkpoint else start_reader(model, source.weights, step.seed, step.master_dtype)
     trainer = Trainer(step, parallel, read, resumed=bool(checkpoint), device=job.device, **job.planning)
     refuse_unequal_copies(trainer.state["params"], team.mesh, team.communicator, "Give every host the same weights.")
-    size = sum(math.prod(weight.shape) for weight in model.weights().values())
+    size = sum(math.prod(weight.shape) for weight in source.model.weights().values())
     job.reporter.say(
         f"Training {job.model} ({size:,} parameters{'' if source.weights or checkpoint else ', random'}) "
-        f"on {len(batches.tokens):,} {'tokens' if source.tokenizer else 'bytes'}"
+        f"on {tokens}" + f" from {len(job.data):,} files" * (len(job.data) > 1)
     )
     job.reporter.say(f"with {ranks_text(parallel.mesh.size)}: mesh {parallel.mesh}, strategy {parallel}.")
+    if isinstance(model, Adapted):
+        trained = sum(math.prod(x.shape) for x in step.first_state["first"].values())
+        job.reporter.say(f"Adapters of rank {model.rank} on {len(model.targets)} matrices have {trained:,} parameters.")
+    for remark in (*tokens.remarks(), *(f"In --eval-data: {x}" for x in (held_out.remarks() if held_out else ()))):
+        job.reporter.say(remark)
     if recipe.dropout is None and step.dropout:
         job.reporter.say(f"Dropout is the config's, at most {step.dropout:g}. --dropout gives another rate.")
     if source.asks_to_tie and not model.tied:
@@ -163,7 +168,7 @@ def _train(
         )
     divergence = Divergence(trainer, team, job.debug_nans)
     profiler = Profiler(trainer.plan, job.reporter) if job.profile or job.trace else None
-    report = Loop(job, recipe, trainer, evaluate, team, notes, divergence, profiler).run(batches)
+    report = Loop(job, recipe, trainer, evaluate, team, notes, divergence, profiler).run(tokens)
     if profiler and job.profile:
         report["profile"] = profiler.report()
     if profiler and job.trace:
@@ -179,6 +184,22 @@ def _train(
         "peak_bytes": trainer.plan.peak_bytes,
         "sample": None,
     }
+
+
+def _data(
+    paths: Sequence[Path], source: ModelSource, tokenizer: Tokenizer, reading: Reading, seq: int, team: Team
+) -> Stored[Any]:
+    shared = paths, tokenizer, source.model.vocab, team, reading, source.end_token
+    if not holds_conversations(paths[0], reading):
+        return Tokens(*shared)
+    return Conversations(*shared, template_of(source.tokenizer), seq, source.model.can_pack())
+
+
+def _refuse_odd_export(job: Job, source: ModelSource, recipe: Recipe) -> None:
+    if job.merge and not recipe.lora:
+        raise Error("--merge adds adapters to their weights, and this run has none. Leave it out, or give --lora RANK.")
+    if job.export and recipe.lora and not job.merge and not source.weights:
+        raise Error(f"{job.model} starts from random weights, without which an adapter is of no use. Add --merge.")
 
 
 def planning_for(device: str, planning: Mapping[str, Any]) -> dict[str, Any]:
@@ -219,25 +240,29 @@ def _go_on_from(checkpoint: Checkpoint, job: Job, step: TrainStep, text_crc: int
 
 
 def _tell_of_first_version(
-    checkpoint: Checkpoint, job: Job, source: ModelSource, key: str, tokens: Tokens, team: Team
+    checkpoint: Checkpoint, job: Job, source: ModelSource, reading: Reading, tokens: Stored[Any], team: Team
 ) -> None:
     job.reporter.say(
         "It has format version 1, which notes no model and no tokenizer, so only the shapes were compared."
     )
     if source.tokenizer and checkpoint.index.notes.get("text_crc32") == tokens.text_crc:
         # Any token is allowed, since the model will not see these.
-        old = Tokens(job.data, FirstVersionTokenizer(source.tokenizer), 2**31, team, key, first_version_end(source))
+        old = Tokens(job.data, FirstVersionTokenizer(source.tokenizer), 2**31, team, reading, first_version_end(source))
         if not are_equal(tokens, old):
             job.reporter.say(
                 "Its text now gets the tokens that transformers gives it, so the batches differ from its run's."
             )
 
 
-def _prompt(job: Job, source: ModelSource, tokenizer: Tokenizer, tokens: Tokens) -> Array:
+def _prompt(job: Job, source: ModelSource, tokenizer: Tokenizer, tokens: Stored[Any]) -> Array:
     if job.prompt is None:
-        return tokens[:PROMPT_TOKENS]
-    # The text goes on after the prompt, so it gets no closing tokens.
-    prompt = tokenizer.encode_piece(Piece("", job.prompt.encode(errors="replace").decode(), False))
+        return tokens.opening()
+    text = job.prompt.encode(errors="replace").decode()
+    if isinstance(tokens, Conversations) and tokens.template:
+        prompt = tokenizer.unframed(tokens.template.prompt(text))
+    else:
+        # The text goes on after the prompt, so it gets no closing tokens.
+        prompt = tokenizer.encode_piece(Piece("", text, False))
     if not len(prompt) or prompt.max() >= source.model.vocab:
         raise Error("--prompt is empty, or has a token past the model's vocabulary. Give another.")
     return prompt

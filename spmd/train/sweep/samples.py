@@ -7,7 +7,6 @@ import copy
 import glob
 import itertools
 import math
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial
@@ -31,7 +30,7 @@ from spmd.planner.program import Compute, Pass, Program, walk
 from spmd.runtime.cpu.backend import CPU
 from spmd.sim.timeline import COMPUTE, timeline_of, timeline_of_pass
 from spmd.train.inference import logits
-from spmd.train.model import BuiltIn, Model, layer_end
+from spmd.train.model import LAYER, BuiltIn, Model, layer_end
 from spmd.train.optimizer import State, global_norm
 from spmd.train.step import PER_PARAMETER, Batch, TrainStep
 from spmd.train.strategies import Parallelism, parallelism
@@ -42,7 +41,6 @@ ROUNDS = 16
 # An export takes seconds, so replicas are added to an imported model's samples until all have the same batch.
 # This many tokens are the most for which its mask is still read.
 EXPORTED_TOKENS = 1 << 25
-LAYER = re.compile(r"\.(\d+)\.")
 
 
 class Block(NamedTuple):
@@ -137,7 +135,7 @@ class Samples:
 
     def __init__(self, question: Question) -> None:
         self.question, step = question, question.step
-        self._is_imported, model = not isinstance(step.model, BuiltIn), step.model
+        self._is_imported, model = not isinstance(getattr(step.model, "base", step.model), BuiltIn), step.model
         # The first export tells the model's anatomy too, so it should be one that is needed.
         model.has_equal_layers((self.rows_for(1), step.seq), step.dtype, step.dropout)
         self.weights, self.trained = model.weights(), step.first_state["first"].keys()

@@ -15,7 +15,7 @@ from spmd.runtime.cpu.llvm.functions import exp
 from spmd.runtime.cpu.llvm.grids import Grid
 from spmd.runtime.cpu.llvm.kernel import Kernel
 from spmd.runtime.cpu.llvm.numbers import Number, larger, number, smaller
-from spmd.runtime.cpu.registry import compiled_for
+from spmd.runtime.cpu.registry import compiled_for, takes_bfloat16
 
 
 def _on_flat_arrays(kernel: Kernel, site: Site) -> Writer | None:
@@ -103,3 +103,6 @@ def softmax(site: Site, *, axis: int) -> Writer | None:
         _softmax(commands, commands.rows(x), commands.rows(out))
 
     return write if axis == len(site.inputs[0].shape) - 1 else None
+
+
+takes_bfloat16(ops.gelu, ops.gelu_grad, ops.swiglu, ops.swiglu_grad)

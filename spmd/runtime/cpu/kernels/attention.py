@@ -25,7 +25,7 @@ from spmd.runtime.cpu.llvm.functions import exp, log
 from spmd.runtime.cpu.llvm.grids import Grid
 from spmd.runtime.cpu.llvm.kernel import Kernel, lanes_of
 from spmd.runtime.cpu.llvm.numbers import Number, larger, number, select, smaller
-from spmd.runtime.cpu.registry import compiled_for, kernel_for, tuned_writer
+from spmd.runtime.cpu.registry import compiled_for, kernel_for, takes_bfloat16, tuned_writer
 
 
 def _pack(x: Grid, out: Grid, start: Any = 0, rows: Any = None) -> None:
@@ -279,3 +279,6 @@ def _masked(skipping: Op, query: int, site: Site, *, added: bool, **attrs: Any) 
 
 kernel_for(masked_attention)(partial(_masked, ops.attention, 0))
 kernel_for(masked_attention_grad)(partial(_masked, ops.attention_grad, 3))
+
+
+takes_bfloat16(ops.attention, ops.attention_grad)

@@ -21,10 +21,13 @@ from spmd.rules.ops.window import (
     update_held,
 )
 from spmd.runtime.commands import CommandBuffer, Writer
+from spmd.runtime.cpu.llvm.numbers import is_bfloat16
 from spmd.runtime.cpu.registry import kernel_for
 
 
 def _ufunc_into(ufunc: np.ufunc, site: Site) -> Writer:
+    if ufunc is np.add and all(map(is_bfloat16, site.input_dtypes)):
+        return lambda commands, x, y, out: commands.combine(ufunc, x, y, out)
     return lambda commands, *arrays: commands.call(ufunc, *arrays[: ufunc.nin], out=arrays[ufunc.nin :])
 
 

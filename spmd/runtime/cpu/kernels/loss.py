@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from spmd.mesh.block import Array
+from spmd.mesh.block import Array, Block
 from spmd.rules.op import Site
 from spmd.rules.ops import loss as ops
 from spmd.runtime.commands import CommandBuffer, Writer
@@ -16,7 +16,7 @@ from spmd.runtime.cpu.llvm.functions import exp, log
 from spmd.runtime.cpu.llvm.grids import Grid
 from spmd.runtime.cpu.llvm.kernel import Kernel
 from spmd.runtime.cpu.llvm.numbers import DOUBLE, INDEX, Number, select
-from spmd.runtime.cpu.registry import compiled_for
+from spmd.runtime.cpu.registry import compiled_for, takes_bfloat16
 
 # The labels, the ignored one, the first class of this block, the number of classes, and the smoothing.
 Labels = tuple[Grid, Number, Number, Number, Number]
@@ -131,12 +131,28 @@ def _gradient(x: Grid, labels: Labels, dy: Grid, tops: Grid, totals: Grid, out: 
     for row in count(x.shape[0]):
         counts, held, place = _label(x, row, labels)
         weight, top, inverse = select(counts, dy[row], 0), tops[row], 1 / totals[row]
+        # The result may lie where the logits do, and must be rounded only once.
+        at_label = weight * (exp(x[row, place].spread() - top).lane(0) * inverse - uniform) - weight * (1 - smoothing)
         for i in lanes(x.shape[1]):
             out[row, i] = weight * (exp(x[row, i] - top) * inverse - uniform)
         with when(held):
-            out[row, place] -= weight * (1 - smoothing)
+            out[row, place] = at_label
 
 
 @compiled_for(ops.cross_entropy_grad)
 def cross_entropy_grad(site: Site, **attrs: Any) -> Writer | None:
     return _with_labels(_gradient, site, 1, **attrs)
+
+
+def loss_and_gradient(
+    commands: CommandBuffer, x: Array, labels: Array, dy: Array, loss: Array, *statistics: Array,
+    smoothing: float, ignore_index: int,
+) -> None:  # fmt: skip
+    """Of rows that have all the classes. The gradient takes the place of the logits `x`."""
+    facts = [labels, int(ignore_index), 0, x.shape[1], float(smoothing)]
+    explain = partial(ops.label_places, labels, ignore_index, Block.whole(x.shape))
+    _loss(commands, x, facts, loss, *statistics, otherwise=explain)
+    _gradient(commands, x, facts, dy, *statistics, x)
+
+
+takes_bfloat16(ops.cross_entropy, ops.cross_entropy_grad, ops.sum_exp, ops.target_logit)

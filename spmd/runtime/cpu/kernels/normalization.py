@@ -15,7 +15,7 @@ from spmd.runtime.cpu.llvm.functions import sqrt
 from spmd.runtime.cpu.llvm.grids import Grid
 from spmd.runtime.cpu.llvm.kernel import Kernel
 from spmd.runtime.cpu.llvm.numbers import Number, larger, number, smaller
-from spmd.runtime.cpu.registry import compiled_for
+from spmd.runtime.cpu.registry import compiled_for, takes_bfloat16
 
 # A mean of more than this many standard deviations is summed a second time.
 OFFSET = 4
@@ -172,3 +172,6 @@ def _rotate(x: Grid, cosines: Grid, sines: Grid, out: Grid) -> None:
 def _rotary(site: Site, *, frequencies: tuple[float, ...], inverse: bool) -> Writer:
     cos, sin = turns(site.inputs[0], frequencies, inverse, site.input_dtypes[0])
     return lambda commands, x, out: _rotate(commands, x, cos, sin, out)
+
+
+takes_bfloat16(ops.layer_norm, ops.rms_norm, ops.layer_norm_grad, ops.rms_norm_grad, rotary)

@@ -17,7 +17,7 @@ from spmd.runtime.cpu.llvm.functions import sqrt
 from spmd.runtime.cpu.llvm.grids import Grid
 from spmd.runtime.cpu.llvm.kernel import Kernel
 from spmd.runtime.cpu.llvm.numbers import DOUBLE
-from spmd.runtime.cpu.registry import compiled_for, is_compiled, kernel_for
+from spmd.runtime.cpu.registry import compiled_for, is_compiled, kernel_for, takes_bfloat16
 
 _FACTORS = 11
 
@@ -84,3 +84,6 @@ def adam(site: Site) -> Writer | None:
                 _adam(commands, *map(commands.flat, (outs[0], grad, outs[1], outs[2])), factors)
 
     return write
+
+
+takes_bfloat16(ops.adam, reduction.add_squares, reduction.squared_l2_norm)

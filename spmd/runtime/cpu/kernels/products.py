@@ -13,17 +13,19 @@ from spmd.mesh.block import Array, Shape
 from spmd.rules.op import Site
 from spmd.rules.ops.contraction import einsum, matmul, matmul_terms, terms_of
 from spmd.runtime.commands import CommandBuffer, Writer
+from spmd.runtime.cpu.kernels.half_products import by_instructions, by_packing, has_instructions
 from spmd.runtime.cpu.llvm.flow import Lanes, Variable, count, lanes, ragged_lanes, when
 from spmd.runtime.cpu.llvm.grids import Grid
 from spmd.runtime.cpu.llvm.kernel import Kernel, lanes_of
-from spmd.runtime.cpu.llvm.numbers import Number, number, smaller
-from spmd.runtime.cpu.registry import kernel_for
+from spmd.runtime.cpu.llvm.numbers import Number, is_bfloat16, number, smaller
+from spmd.runtime.cpu.registry import kernel_for, takes_bfloat16
 
 # Rows whose sums stay in registers. Eight independent sums just keep the two multiply-add units of AVX2 busy;
 # twelve fill its registers, and need fewer loads.
 ROWS, TALL = 4, 6
 # Multiply-adds of one product. Below the least, the call is all that costs.
 LEAST_WORK, MOST_WORK = 1 << 14, 1 << 22
+LEAST_SIDE = 32
 # A vector times a matrix of this many bytes waits for memory. One core gets more of it by reading many rows at once.
 LEAST_STREAMED, STREAMS = 1 << 21, 16
 
@@ -92,7 +94,11 @@ def _has_one_thread() -> bool:
 
 
 def multiply(commands: CommandBuffer, x: Array, y: Array, out: Array) -> None:
-    """`np.matmul` for matrices, or stacks of equally many, of float32 or float64."""
+    """`np.matmul` for matrices, or stacks of equally many, of float32, float64 or bfloat16."""
+    if any(is_bfloat16(z.dtype) for z in (x, y, out)):
+        with commands.scope():
+            _multiply_halves(commands, x, y, out)
+        return
     (depth, width), length = y.shape[-2:], lanes_of(out.dtype)
     is_plain = x.dtype == y.dtype == out.dtype in (np.float32, np.float64)
     is_long = y.nbytes >= LEAST_STREAMED and y.strides[-1] == y.itemsize and min(depth, width) >= 4 * STREAMS
@@ -110,6 +116,24 @@ def multiply(commands: CommandBuffer, x: Array, y: Array, out: Array) -> None:
         # An even number of rows can be covered with none to spare.
         tall_rows -= TALL * (height % TALL == 2)
         _product(commands, *stacks, commands.scratch((depth, length), out.dtype), tall_rows)
+
+
+def _multiply_halves(commands: CommandBuffer, x: Array, y: Array, out: Array) -> None:
+    if x.ndim == 2 and x.size * y.shape[1] > MOST_WORK and min(*x.shape, y.shape[1]) >= LEAST_SIDE:
+        if x.dtype == y.dtype and has_instructions():
+            return by_instructions(commands, x, y, out)
+        if _has_one_thread():
+            return by_packing(commands, x, y, out)
+    product = commands.scratch(out.shape, np.float32) if out.itemsize == 2 else out
+    multiply(commands, widened(commands, x), widened(commands, y), product)
+    commands.copy(product, out)
+
+
+def widened(commands: CommandBuffer, x: Array) -> Array:
+    """Bfloat16 as float32, in the order that it has."""
+    if not is_bfloat16(x.dtype):
+        return x
+    return commands.copied(x.mT, np.float32).mT if x.mT.flags.c_contiguous else commands.copied(x, np.float32)
 
 
 def contraction(terms: Sequence[str], site: Site, shapes: Sequence[Shape] = ()) -> Writer | None:
@@ -156,3 +180,6 @@ def _matmul_into(site: Site) -> Writer | None:
     x, y = site.inputs
     terms, shapes = matmul_terms(x.shape, y.shape, site.outputs[0].shape[:-2])
     return contraction(terms, site, shapes)
+
+
+takes_bfloat16(einsum, matmul)

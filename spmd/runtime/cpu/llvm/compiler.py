@@ -23,6 +23,13 @@ def cache_folder() -> Path:
     return Path(os.environ.get("SPMD_CACHE") or Path(caches, "spmd")) / "kernels"
 
 
+@cache
+def processor_features() -> frozenset[str]:
+    from llvmlite import binding
+
+    return frozenset(name for name, is_there in binding.get_host_cpu_features().items() if is_there)
+
+
 class _Compiler:
     def __init__(self) -> None:
         from llvmlite import binding

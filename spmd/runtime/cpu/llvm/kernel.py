@@ -15,7 +15,7 @@ from spmd.mesh.reductions import DType
 from spmd.runtime.commands import CommandBuffer
 from spmd.runtime.cpu.llvm.compiler import compiled
 from spmd.runtime.cpu.llvm.grids import Grid
-from spmd.runtime.cpu.llvm.numbers import CURRENT, DOUBLE, INDEX, Number, Source
+from spmd.runtime.cpu.llvm.numbers import CURRENT, DOUBLE, INDEX, Number, Source, computed_as
 
 # Two registers of AVX2 or one of AVX-512.
 VECTOR_BYTES = 64
@@ -70,7 +70,7 @@ class Kernel:
         commands.call((lambda: call() and otherwise()) if otherwise else call)
 
     def _compile(self, kinds: tuple[Any, ...], constants: tuple[tuple[str, Any], ...]) -> Callable[[Any], int]:
-        real = self._widest or next(kind.dtype for kind in kinds if isinstance(kind, _Layout))
+        real = computed_as(self._widest or next(kind.dtype for kind in kinds if isinstance(kind, _Layout)))
         source = Source(lanes_of(real), self._contracts)
         token, places = CURRENT.set(source), itertools.count()
         try:

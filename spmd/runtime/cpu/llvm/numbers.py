@@ -58,6 +58,14 @@ def is_native(dtype: DType) -> bool:
     return dtype.isnative and (dtype.kind in "biu" or (dtype.kind == "f" and dtype.itemsize in (4, 8)))
 
 
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.itemsize == 2 and dtype.type.__name__ == "bfloat16"
+
+
+def computed_as(dtype: DType) -> DType:
+    return np.dtype(np.float32) if is_bfloat16(dtype) else dtype
+
+
 def type_text(dtype: DType, is_vector: bool) -> str:
     bits = 1 if dtype == BOOL else 8 * dtype.itemsize
     scalar = f"i{bits}" if dtype.kind != "f" else "float" if bits == 32 else "double"
@@ -89,6 +97,8 @@ class Number:
     __mul__ = __rmul__ = _binary("fmul", "mul")
     __sub__, __rsub__ = _binary("fsub", "sub"), _binary("fsub", "sub", swapped=True)
     __truediv__, __rtruediv__ = _binary("fdiv", ""), _binary("fdiv", "", swapped=True)
+    # Only for integers that are not negative.
+    __floordiv__ = _binary("", "udiv")
     __and__, __or__, __xor__ = _binary("", "and"), _binary("", "or"), _binary("", "xor")
     __lshift__, __rshift__ = _binary("", "shl"), _binary("", "ashr", "lshr")
     __lt__ = _binary("fcmp olt", "icmp slt", "icmp ult", compares=True)
@@ -201,3 +211,9 @@ def larger(x: Any, y: Any) -> Number:
 def smaller(x: Any, y: Any) -> Number:
     """`y` if either is NaN."""
     return select(x < y, x, y)
+
+
+def bfloat16_bits(x: Number) -> Number:
+    """The bits of a float32, rounded to the nearest bfloat16 and ties to even. Only the upper half counts."""
+    bits = x.bits_as(np.uint32)
+    return select(x != x, bits | 0x400000, bits + 0x7FFF + ((bits >> 16) & 1))

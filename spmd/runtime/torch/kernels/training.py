@@ -10,7 +10,7 @@ import torch
 
 from spmd.mesh.block import Block
 from spmd.rules.op import Site
-from spmd.rules.ops import loss, normalization
+from spmd.rules.ops import gemm, loss, normalization
 from spmd.rules.ops.optimizer import LIMITS, AdamScalars, adam
 from spmd.runtime.torch.registry import kernel, located, require, rows_of, strips, wide
 
@@ -99,6 +99,26 @@ def _cross_entropy_grad(
         own = torch.sub(rows, shift, out=new if new.dtype == shift.dtype else None).exp_().mul_(factor)
         new.copy_((own.sub_(spread * each) if smoothing else own).scatter_add_(1, place, label.to(own.dtype)))
     return out
+
+
+@kernel(gemm.projected_loss)
+def _projected_loss(
+    x: Any, weight: Any, labels: Any, dy: Any, *total: Any,
+    inputs_first: bool, grad: str, smoothing: float, ignore_index: int,
+) -> Any:  # fmt: skip
+    table, parts, sums = weight.T if inputs_first else weight, list[Any](), [wide(each).clone() for each in total]
+    height = max(gemm.loss_rows(labels.numel(), x.shape[-1]), 1)
+    for rows, own, each in zip(*(y.split(height) for y in (rows_of(x), labels.flatten(), dy.flatten()))):
+        block = Block.whole((logits := rows @ table.T).shape)
+        options: Any = {"smoothing": smoothing, "ignore_index": ignore_index, "at": Site((block, block), (), (), ())}
+        losses, *statistics = _cross_entropy(logits, own, **options)
+        _cross_entropy_grad(each, logits, own, *statistics, **options, out=logits)
+        parts.append((losses, logits @ table))
+        if grad:
+            product = logits.T @ rows if grad == "v k" else rows.T @ logits
+            sums = [sums[0].add_(product) if sums else wide(product)]
+    losses, dx = map(torch.cat, zip(*parts))
+    return losses.view(labels.shape), dx.view(x.shape), *sums
 
 
 @kernel(adam)
