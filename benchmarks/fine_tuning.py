@@ -33,7 +33,7 @@ def in_transformers(name, text):
 
     torch.set_num_threads(2)
     # Evaluation mode only turns dropout off.
-    model = AutoModelForCausalLM.from_pretrained(name).eval()
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
     tokens = AutoTokenizer.from_pretrained(name)(text.read_text(), return_tensors="pt").input_ids[0]
     optimizer, times = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True), []
     for _ in range(STEPS):

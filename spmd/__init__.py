@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from spmd.api.creation import arange, asarray, empty, eye, fromfunction, full, linspace, load_npy, ones, zeros
     from spmd.api.custom_ops import op, verify
     from spmd.api.lazy.array import ShardedArray
+    from spmd.api.lazy.explain import explain
     from spmd.api.planning import Plan, load_plan, plan
     from spmd.frontend.numpy.function import ArraySpec
     from spmd.frontend.numpy.layers import constrain
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ArraySpec", "CheckError", "DistAttr", "Error", "NoRuleWarning", "Pipeline", "Plan", "ProcessMesh",
-    "RetraceWarning", "ShardedArray", "SlowLoopWarning", "arange", "asarray", "constrain", "empty", "eye",
+    "RetraceWarning", "ShardedArray", "SlowLoopWarning", "arange", "asarray", "constrain", "empty", "explain", "eye",
     "from_local", "fromfunction", "full", "grad", "linspace", "load", "load_npy", "load_plan", "nn", "ones", "op",
     "optim", "pattern", "plan", "rank", "recompute", "save", "scan", "value_and_grad", "verify", "zeros",
 ]  # fmt: skip
@@ -37,6 +38,7 @@ _HOMES = {
     "api.arrays": ("from_local", "rank"),
     "api.custom_ops": ("op", "verify"),
     "api.lazy.array": ("ShardedArray",),
+    "api.lazy.explain": ("explain",),
     "api.creation": (
         "arange",
         "asarray",

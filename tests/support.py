@@ -37,7 +37,7 @@ def run_cli(*args, cwd=ROOT):
 def cli_json(*args, status=0):
     done = run_cli(*args, "--json")
     assert done.returncode == status, done.stdout + done.stderr
-    return json.loads(done.stdout.splitlines()[-1])
+    return json.loads(done.stdout)
 
 
 def run_ranks(count, *python_args, timeout=TIMEOUT):

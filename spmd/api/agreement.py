@@ -131,7 +131,9 @@ def _named(program: Program) -> str:
 
 def fingerprint(program: Program) -> str:
     """The same in every process that has the same steps, layouts and constants."""
-    return _digest((program.mesh, program.slots, program.inputs, program.outputs, program.steps), {}).hex()[:16]
+    # A name may come from a source file, which another host need not have.
+    slots = [slot[1:] for slot in program.slots]
+    return _digest((program.mesh, slots, program.inputs, program.outputs, program.steps), {}).hex()[:16]
 
 
 def _digest(x: Any, known: dict[int, tuple[Any, bytes]]) -> bytes:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import atexit
 import gc
-import json
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 
-from spmd.cli.output import Stdout
+from spmd.cli.output import Stdout, json_only, print_json
 from spmd.cli.parsing import COMMANDS, group_of, parse
 from spmd.errors import CheckError, Error, suggest
 from spmd.launch import failures
@@ -39,13 +39,19 @@ def main() -> None:
     failures.report_error = _report
     stdout = Stdout.installed()
     try:
-        run(sys.argv[1:])
+        with json_only() if "--json" in sys.argv else nullcontext(stdout) as stdout:
+            _run_or_fail()
     except SystemExit as ended:
         if ended.code or not stdout.failure:
             raise
         if isinstance(stdout.failure, BrokenPipeError):
             sys.exit(1)
         _fail(f"Cannot print the output: {stdout.failure.strerror}. The command has done all the rest.", 2)
+
+
+def _run_or_fail() -> None:
+    try:
+        run(sys.argv[1:])
     except Error as error:
         _fail(str(error), 1 if isinstance(error, CheckError) else 2)
     except MemoryError:
@@ -63,4 +69,4 @@ def _report(message: str) -> None:
     rank = launched_rank()
     print(f"spmd{'' if rank is None else f' (rank {rank})'}: error: {message}", file=sys.stderr)
     if "--json" in sys.argv:
-        print(json.dumps({"error": message}))
+        print_json({"error": message})

@@ -12,7 +12,7 @@ from spmd.errors import Error
 _MESH = typer.Option(metavar="AXES", help="The process mesh, such as dp=2,tp=4.")
 Mesh = Annotated[str, _MESH]
 OptionalMesh = Annotated[str | None, _MESH]
-Json = Annotated[bool, typer.Option("--json", help="End with one line of JSON.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one line of JSON on stdout, and all else on stderr.")]
 Virtual = Annotated[bool, typer.Option("--virtual", help="Run on virtual ranks in this process, without MPI.")]
 Strategy = Annotated[
     str | None,

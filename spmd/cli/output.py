@@ -8,9 +8,10 @@ import math
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from typing import IO, Any
 
 from spmd.errors import Error
 from spmd.launch.environment import launched_rank, lone_task
@@ -60,7 +61,38 @@ def say_json(content: dict[str, Any]) -> None:
             return [finite(value) for value in x]
         return None if isinstance(x, float) and not math.isfinite(x) else x
 
-    say(json.dumps(finite(content)))
+    if not launched_rank():
+        print_json(finite(content))
+
+
+def print_json(content: dict[str, Any]) -> None:
+    """From whichever rank calls it."""
+    print(json.dumps(content), file=_JsonOnly.stream or sys.stdout, flush=True)
+
+
+class _JsonOnly:
+    """Where the line of JSON goes, while all else that is printed goes to stderr."""
+
+    stream: IO[str] | None = None
+
+
+@contextmanager
+def json_only() -> Iterator[Stdout]:
+    """Leaves stdout to one line of JSON, whatever users' code, libraries or launchers print.
+
+    A rank prints its line at once, since it may be aborted. Any other process prints the last one at its end.
+    """
+    raw = Stdout(os.dup(1) if sys.stdout else os.devnull, "w")
+    os.dup2(2, 1)
+    with io.TextIOWrapper(io.BufferedWriter(raw), line_buffering=True) as real:
+        _JsonOnly.stream = real if launched_rank() is not None else (kept := io.StringIO())
+        try:
+            yield raw
+        finally:
+            if launched_rank() is None:
+                silent = json.dumps({"error": "The command ended without a result. See stderr."})
+                print(*(kept.getvalue().splitlines() or [silent])[-1:], file=real)
+            _JsonOnly.stream = None
 
 
 def become_ranks(count: int, virtual: bool) -> None:
@@ -72,7 +104,26 @@ def become_ranks(count: int, virtual: bool) -> None:
             raise Error(mistake)
         width = {TERMINAL_WIDTH: str(shutil.get_terminal_size().columns)} if sys.stderr.isatty() else {}
         # -P keeps the user's own files, such as a random.py, off the ranks' import path.
-        sys.exit(mpirun(count, ["-P", "-m", "spmd", *sys.argv[1:]], width))
+        with _json_of_ranks() if _JsonOnly.stream else nullcontext():
+            sys.exit(mpirun(count, ["-P", "-m", "spmd", *sys.argv[1:]], width))
+
+
+@contextmanager
+def _json_of_ranks() -> Iterator[None]:
+    """A launcher prints on stdout too, and so may several ranks that fail."""
+    with tempfile.TemporaryFile("w+", errors="replace") as file:
+        os.dup2(file.fileno(), 1)
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
+            os.dup2(2, 1)
+            file.seek(0)
+            for line in file:
+                try:
+                    print_json(dict(json.loads(line)))
+                except (ValueError, TypeError):
+                    print(line, end="")
 
 
 # In a pipe, a short run prints this many lines; a long one prints every hundredth step.

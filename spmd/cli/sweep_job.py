@@ -25,6 +25,7 @@ from spmd.mesh.process_mesh import ProcessMesh, parse_mesh
 from spmd.mesh.reductions import dtype_named
 from spmd.report.sweep import sweep_lines, sweep_page
 from spmd.report.text import Aside, time_text
+from spmd.report.view import View
 from spmd.train.sweep.layouts import AXES, Question, divisors
 from spmd.train.sweep.ranking import Row, ranked
 from spmd.train.sweep.samples import Costs
@@ -68,6 +69,7 @@ class Job:
     mesh: str | None
     top: int
     html: Path | None
+    plans: int
     opened: int | None
     exported: int | None
     more: list[str] | None
@@ -85,7 +87,7 @@ class Job:
         ]
         show(sweep_lines(facts))
         if self.html:
-            write_text(self.html, sweep_page(facts))
+            write_text(self.html, sweep_page(facts, [_view_of(row["command"]) for row in rows[: self.plans]]))
             say(f"Wrote {self.html}. Open it in a browser.")
         if (number := self.opened or self.exported or 1) > len(rows):
             raise Error(f"There is no row {number}. Give one from 1 to {len(rows)}.")
@@ -220,6 +222,11 @@ class Job:
                 f"No mesh of {', '.join(axes)} with these sizes has {self.gpus} ranks. Change --mesh."
             )
         return {"shapes": len(shapes), "rows": sorted(rows, key=lambda row: row["step_s"])[: self.top]}
+
+
+def _view_of(command: str) -> View:
+    request = Request.of(parse(group_of("plan").commands["plan"], shlex.split(command)[2:]).params)
+    return request.shown(request.plan())
 
 
 @contextmanager

@@ -26,6 +26,7 @@ class Builder(ABC):
         self.nodes: list[Node] = []
         self.inputs: dict[str, Var] = {}
         self.labels: dict[Var, str] = {}
+        self.gradients: dict[Var, Var] = {}
         self.likes: dict[Var, Var] = {}
         self.guards: list[Guard] = []
         self.constants: set[Var] = set()
@@ -127,4 +128,4 @@ class Builder(ABC):
         # The results that each layer has are made in a last scan.
         scans = (*self.scans, *(Scan(x.rounds, layers=x) for x in dict.fromkeys(self.layered.values())))
         parts = tuple(self.nodes), scans, self.labels, tuple(self.guards), self.likes, self.layered
-        return Graph(tuple(self.types), self.inputs, outputs, *parts)
+        return Graph(tuple(self.types), self.inputs, outputs, *parts, gradients=self.gradients)

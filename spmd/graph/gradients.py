@@ -95,6 +95,8 @@ class _Backward:
             else:
                 dx = _as_gradient_of(dx, builder.types[var])
                 totals[var] = totals[var] + dx if var in totals else dx
+            for term in (x for x in (dx, totals[var]) if hasattr(x, "variable")):
+                builder.gradients.setdefault(term.variable, var)
 
     def _taken(self, var: Var) -> Tensor:
         """Its gradient so far."""

@@ -107,6 +107,10 @@ class Graph:
     layered: Mapping[Var, Layers] = field(default_factory=dict)
     # For a variable that planning added, to reshard or to recompute a value, the one that was traced.
     originals: Mapping[Var, Var] = field(default_factory=dict)
+    # For a gradient, or a term of one, the variable that it is the gradient of. Only names depend on it.
+    gradients: Mapping[Var, Var] = field(default_factory=dict)
+    # Those that were found before its layers were written out.
+    names: Mapping[Var, str] = field(default_factory=dict)
 
     def call(self, node: Node) -> Call:
         return Call(node.op, tuple(self.types[var] for var in node.inputs), node.attrs)
@@ -132,10 +136,11 @@ class Graph:
         outputs = {name: same.get(var, var) for name, var in self.outputs.items()}
         labels = {same.get(var, var): label for var, label in self.labels.items()}
         likes = {same.get(var, var): same.get(model, model) for var, model in self.likes.items()}
+        gradients = {same.get(var, var): same.get(of, of) for var, of in reversed([*self.gradients.items()])}
         kept = ancestors(nodes, outputs.values(), self.scans)
         live = {var for node in kept for var in node.outputs}
         scans = tuple(x._replace(carries=tuple(c for c in x.carries if c.next in live)) for x in self.scans)
-        return replace(self, outputs=outputs, nodes=kept, labels=labels, scans=scans, likes=likes)
+        return replace(self, outputs=outputs, nodes=kept, labels=labels, scans=scans, likes=likes, gradients=gradients)
 
 
 def ancestors(nodes: Sequence[Node], wanted: Iterable[Var], scans: Sequence[Scan] = ()) -> tuple[Node, ...]:

@@ -113,20 +113,20 @@ def _check_depth(path: str, depth: int) -> None:
 
 
 def leaves(tree: Any, path: str = "") -> dict[str, Any]:
-    found: dict[str, Any] = {}
-
-    def note(node: Any, path: str, depth: int) -> None:
-        if (items := children(node)) is not None:
-            _check_depth(path, depth)
-            for key, x in items.items():
-                note(x, _joined(path, key), depth + 1)
-        elif node is not None:
-            if path in found:
-                raise Error(f"Two arrays have the path {path!r}. Rename one of the keys.")
-            found[path] = node
-
-    note(tree, path, 0)
+    _note_leaves(found := dict[str, Any](), tree, path, 0)
     return found
+
+
+def _note_leaves(found: dict[str, Any], node: Any, path: str, depth: int) -> None:
+    """No closure, since one that calls itself would keep the leaves alive until the garbage collector runs."""
+    if (items := children(node)) is not None:
+        _check_depth(path, depth)
+        for key, x in items.items():
+            _note_leaves(found, x, _joined(path, key), depth + 1)
+    elif node is not None:
+        if path in found:
+            raise Error(f"Two arrays have the path {path!r}. Rename one of the keys.")
+        found[path] = node
 
 
 def matching(pattern: str, paths: Iterable[str]) -> list[str]:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from spmd.graph.ir import Carry, Graph, Layers, Mark, Node, Scan, Var, first_layer
+from spmd.graph.names import in_layers
 from spmd.planner.problem import Assignment, Given, Problem
 from spmd.rules.strategies import Call, Strategy
 
@@ -169,7 +171,10 @@ class _Split:
     def finished(self, inputs: list[_End], outputs: list[_End]) -> Assignment:
         old, given = self.graph, self.whole.problem.given
         labels, marks = dict(old.labels), dict(given.marks)
+        names = dict(known := self.whole.problem.names)
         for (var, part), new in self.copies.items():
+            if var in known and var in old.layered:
+                names[new] = in_layers(known[var], old.layered[var], part)
             if var in old.labels:
                 labels[new] = old.layered[var].renamed(old.labels[var], part)
             if var in given.marks:
@@ -179,6 +184,7 @@ class _Split:
         graph = Graph(
             tuple(self.types), ends[0], ends[1], tuple(self.nodes), scans, labels, (), {}, self.layered, self.originals
         )
+        graph = replace(graph, names=names)
         fixed = [
             {x.name: known[x.old_name] for x in side if x.old_name in known}
             for side, known in ((inputs, given.inputs), (outputs, given.outputs))

@@ -160,10 +160,7 @@ class Lowering:
         return writes
 
     def _name(self, var: Var, node: Node) -> str:
-        if self.within:
-            return f"{self.name}.{node.op}"
-        var = self.graph.originals.get(var, var)
-        return self.graph.labels.get(var) or f"{node.op}#{var}"
+        return f"{self.name}.{node.op}" if self.within else self.problem.names[var]
 
     def _reduce_early(self, var: Var) -> None:
         """If nothing reads a partial value as it is, it is reduced at once and its parts are freed."""

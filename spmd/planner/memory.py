@@ -18,13 +18,23 @@ KINDS = ("arguments", "results", "activations", "gradients", "resharded copies",
 
 
 class Buffer(NamedTuple):
-    """The memory that `slot` is the first to use, held from step `first` to step `last` as `walk` numbers them."""
+    """The memory that `slot` is the first to use, held from step `first` to step `last` as `walk` numbers them.
+
+    It stands for as many `arrays`, in other layers or micro-batches. One that `is_saved` waits for the backward pass.
+    Those of other layers have the first steps of the `scans` that make and free them.
+    """
 
     slot: int
     kind: str
     nbytes: int
     first: int
     last: int
+    arrays: float = 1
+    is_saved: bool = False
+    scans: tuple[int, ...] = ()
+
+    def times(self, factor: float, first: int, last: int) -> Buffer:
+        return self._replace(nbytes=round(self.nbytes * factor), arrays=self.arrays * factor, first=first, last=last)
 
 
 class Memory(NamedTuple):
@@ -80,7 +90,7 @@ def _in_flight(program: Program, stage: int, buffers: list[Buffer]) -> list[Buff
     order = loop.schedule.order(loop.rounds)
     saved: list[list[Buffer]] = [[] for _ in range(order.laps)]
     for buffer in buffers:
-        if buffer.kind == "activations" and starts[0] <= buffer.first and buffer.last < starts[-1]:
+        if buffer.is_saved and starts[0] <= buffer.first and buffer.last < starts[-1]:
             saved[order.chunk(bisect.bisect_right(starts, buffer.last) - 1) // order.stages].append(buffer)
     sizes = [sum(x.nbytes for x in lap) for lap in saved]
     counts = order.in_flight(stage, sizes)
@@ -88,7 +98,7 @@ def _in_flight(program: Program, stage: int, buffers: list[Buffer]) -> list[Buff
     more = [size * (count - 1) for size, count in zip(sizes, counts)]
     share = sum(more) / max(sum(size for size in more if size > 0), 1)
     return [
-        x._replace(nbytes=round(x.nbytes * (count - 1) * share), first=starts[0], last=starts[-1] - 1)
+        x.times((count - 1) * share, starts[0], starts[-1] - 1)
         for lap, count in zip(saved, counts)
         for x in lap
         if count > 1
@@ -105,6 +115,11 @@ def buffers_of(program: Program) -> tuple[list[Buffer], int]:
         if isinstance(step, Repeat) and not step.layers and any(x.backward for x, _ in walk(step.steps))
     )
     totals = {live.owners[start] for loop in loops for start, _ in loop.carried}
+    copies = {*program.inputs.values()}
+    for step in steps:
+        copies.update(
+            step.writes if (isinstance(step, Move) or step.is_view) and copies.issuperset(step.reads or [-1]) else ()
+        )
     for slot, (first, ends) in live.spans.items():
         last = min(int(ends), end)
         if first < 0 or ends >= len(steps):
@@ -116,7 +131,11 @@ def buffers_of(program: Program) -> tuple[list[Buffer], int]:
         else:
             kind = "resharded copies" if isinstance(steps[first], Move) else "temporaries"
         layers = program.slots[slot].layers if kind in ("arguments", "results") else None
-        found.append(Buffer(slot, kind, program.slots[slot].nbytes * (layers.rounds if layers else 1), first, last))
+        is_saved = kind == "activations"
+        # A weight that was gathered for the forward pass may wait for the backward pass too.
+        kind = "resharded copies" if is_saved and slot in copies else kind
+        one = Buffer(slot, kind, program.slots[slot].nbytes, first, last, is_saved=is_saved)
+        found.append(one.times(layers.rounds, first, last) if layers else one)
     return found + _other_layers(program, found, live), end + 1
 
 
@@ -155,7 +174,7 @@ def _other_layers(program: Program, buffers: list[Buffer], live: Lifetimes) -> l
             making.start if growth[maker] > 0 else making.stop,
             reading.start if growth[reader] > 0 else reading.stop,
         )
-        found.append(buffer._replace(nbytes=buffer.nbytes * (scan.rounds - 1), first=first, last=stop - 1))
+        found.append(buffer.times(scan.rounds - 1, first, stop - 1)._replace(scans=(making.start, reading.start)))
     return found
 
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from spmd.graph.ir import Graph, Layers, Node, Var, mark_of
+from spmd.graph.names import names_of
 from spmd.graph.partials import calls_of
 from spmd.mesh.dist_attr import DistAttr
 from spmd.mesh.process_mesh import ProcessMesh
@@ -58,6 +59,10 @@ class Problem:
 
     def __init__(self, graph: Graph, mesh: ProcessMesh, given: Given, calls: Sequence[Call] | None = None) -> None:
         self.graph, self.mesh, self.given, self._calls = graph, mesh, given, calls
+
+    @cached_property
+    def names(self) -> dict[Var, str]:
+        return names_of(self.graph)
 
     @cached_property
     def last_scans(self) -> dict[Layers | None, int]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from spmd.planner.chosen import Chosen
 from spmd.planner.memory import Memory
-from spmd.planner.program import Collective
+from spmd.planner.program import Collective, Compute
 from spmd.report.names import trees_of
 from spmd.report.text import size_text, time_text
 from spmd.report.view import Row, View
@@ -82,7 +82,24 @@ def figures(view: View) -> list[Figure]:
         Figure("Step", time_text(step), time),
         Figure("Peak memory", size_text(peak), [*room, sizes_text(peak_by_kind(view), peak * LEAST_SHARE)], is_over),
         Figure("Received", size_text(program.bytes_received), [traffic or "no collectives"]),
+        *_experts(view),
     ]
+
+
+def _experts(view: View) -> list[Figure]:
+    """A routed tensor is `[tokens, experts, ...]`, and has only the rows that were sent."""
+    slots = view.program.slots
+    products = (row for row in view.rows if isinstance(row.step, Compute) and row.step.op.flops)
+    if not (routed := next((slots[x] for row in products for x in row.step.reads if slots[x].is_routed), None)):
+        return []
+    moves = [(row, x) for row, x in view.collectives if slots[row.step.reads[0]].is_routed]
+    (tokens, own, *_), experts = routed.layout.block(routed.layout.mesh.ranks[0]).shape, routed.layout.shape[1]
+    load = f"a rank has {own} of {experts}, each with {tokens * routed.density:,.0f} tokens of a micro-batch if even"
+    load += f"; priced for {factor:g} times that" if (factor := view.program.cluster.imbalance) > 1 and moves else ""
+    if not moves:
+        return [Figure("Experts", "0 B", [load])]
+    _, times, size, seconds = grouped(view, moves)
+    return [Figure("Experts", size_text(size), [f"{times:,} all-to-alls take {time_text(seconds)}", load])]
 
 
 def costliest(view: View, most: int) -> tuple[list[Group], Group | None]:

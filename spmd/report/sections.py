@@ -38,7 +38,7 @@ def sections_of(view: View) -> list[Section]:
     for fold in [*folds, Section(len(phases), 0)]:
         stretch = range(done, fold.first)
         for _, group in itertools.groupby(
-            stretch, lambda index: (phases[index], view.rows[index].loops, stages[index])
+            stretch, lambda index: (phases[index], view.rows[index].loops, stages[index], view.passes[index])
         ):
             rows = list(group)
             sections += [Section(first, min(LONGEST_PLAIN, rows[-1] + 1 - first)) for first in rows[::LONGEST_PLAIN]]
@@ -72,8 +72,8 @@ def _layers(view: View) -> list[str | None]:
 def _tokens(view: View, phases: Sequence[str]) -> list[int]:
     slots = view.program.slots
     return numbered(
-        (row.name, row.step.source, phase, row.loops, *(slots[x].layout for x in row.step.reads + row.step.writes))
-        for row, phase in zip(view.rows, phases)
+        (row.name, row.step.source, phase, row.loops, at, *(slots[x].layout for x in row.step.reads + row.step.writes))
+        for row, phase, at in zip(view.rows, phases, view.passes)
     )
 
 

@@ -26,6 +26,8 @@ class Span(NamedTuple):
     seconds: float
     backward: bool = False
     row: int | None = None
+    # Of a pipeline's pass, the row after its last.
+    stop: int = 0
 
 
 def spans_of(view: View, within_passes: bool) -> list[Span]:
@@ -37,7 +39,9 @@ def spans_of(view: View, within_passes: bool) -> list[Span]:
 
     def bars(indices: Iterable[int]) -> list[Span]:
         rows = ((index, row) for index in indices if (row := view.rows[index]).seconds)
-        return [Span(x.title, ranks[x.home], x.lane, x.start, x.seconds, x.step.backward, index) for index, x in rows]
+        return [
+            Span(view.label(x), ranks[x.home], x.lane, x.start, x.seconds, x.step.backward, index) for index, x in rows
+        ]
 
     def unrolled(indices: Iterable[int], depth: int) -> list[Span]:
         spans = []
@@ -71,14 +75,14 @@ def _repeated(first: list[Span], rounds: int) -> list[Span]:
 def _pipelined(view: View, steps: list[list[Span]], rounds: int, within_passes: bool) -> list[Span]:
     """`steps` has the bars of each pass for the first micro-batch."""
     passes, stages, spans = view.timeline.passes, [*map(view.holders, view.stages)], []
-    played = len(passes) // len(steps)
+    played, starts = len(passes) // len(steps), pass_starts(view.program)
     detailed = 0 if not within_passes else played if played * sum(map(len, steps)) <= MOST_SPANS else 1
     for number, own in enumerate(steps):
         first = passes[number * played]
         for x in passes[number * played : (number + 1) * played]:
             name = f"{x.micro_batch}: chunk {x.chunk} {'backward' if x.backward else 'forward'}"
-            row = own[0].row if own else None
-            spans.append(Span(name, stages[x.stage], PASSES, x.start, x.end - x.start, x.backward, row))
+            rows = starts[number : number + 2] if own else ()
+            spans.append(Span(name, stages[x.stage], PASSES, x.start, x.end - x.start, x.backward, *rows))
             if x.micro_batch < detailed:
                 spans += [span._replace(start=span.start + x.start - first.start) for span in own]
     if played < rounds:

@@ -91,7 +91,9 @@ def _collectives(view: View) -> list[str]:
     if rest:
         rows.append(("", "all others", str(rest.times), size_text(rest.bytes), time_text(rest.seconds), ""))
     head, *body = table(rows, right=(0, 2, 3, 4))
-    return ["", Heading("Costliest collectives"), Aside(head), *body]
+    names = [[Aside(f"{' ' * 7}{view.program.slots[x.row.step.reads[0]].name}")] for x in groups]
+    lines = (line for own, name in zip(body, [*names, []]) for line in (own, *name))
+    return ["", Heading("Costliest collectives"), Aside(head), *lines]
 
 
 def as_json(view: View) -> dict[str, Any]:

@@ -1,13 +1,16 @@
-"""The facts that `spmd sweep --json` prints, as a table, and as one HTML page with a plot and no script."""
+"""The facts that `spmd sweep --json` prints, as a table, and as one HTML page with a plot."""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
 
+from spmd.report.page import frame, outer_page
 from spmd.report.text import WIDTH, Heading, size_text, time_text, wrapped
+from spmd.report.view import View
 
 Facts = Mapping[str, Any]
 TEXTS = ("mesh", "micro", "recompute")
@@ -72,19 +75,6 @@ def _legend(sweep: Facts) -> str:
 
 PLOT_WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 960, 440, 84, 24, 20, 48
 COLOURS = {"none": "#3973cf", "selective": "#238b7c", "alternate": "#c06f0c", "full": "#b8405e"}
-STYLE = """
-:root { color-scheme: light dark; --line: #8884; }
-body { font: 14px/1.45 system-ui, "DejaVu Sans", sans-serif; max-width: 1000px; margin: 20px auto; padding: 0 16px; }
-h1 { font-size: 19px; margin: 0; overflow-wrap: anywhere; }
-svg { width: 100%; } svg text { fill: currentColor; font-size: 12px; text-anchor: middle; }
-svg a text { fill: #fff; font-size: 10px; } svg a:hover circle { stroke: currentColor; stroke-width: 2; }
-table { border-collapse: collapse; width: 100%; } th { font-weight: normal; opacity: .7; }
-th, td { padding: 3px 8px; text-align: right; white-space: nowrap; } .text { text-align: left; }
-tbody { border-top: 1px solid var(--line); } tbody:target { background: #4c84dc22; }
-.command { display: none; } tbody:target .command { display: table-row; }
-.command td { text-align: left; white-space: normal; overflow-wrap: anywhere; } code { user-select: all; }
-i { display: inline-block; width: 10px; height: 10px; border-radius: 5px; margin: 0 4px 0 12px; }
-"""
 
 
 def _ticks(values: Sequence[float]) -> list[float]:
@@ -127,30 +117,28 @@ def _plot(sweep: Facts) -> str:
     return f'<svg viewBox="0 0 {PLOT_WIDTH} {HEIGHT}" aria-label="Step time against memory">{"".join(parts)}</svg>'
 
 
-def _line(row: Facts, texts: Iterable[str], tag: str) -> str:
-    kinds = (' class="text"' * (name in TEXTS) for name in cells(row))
-    return f"<tr>{''.join(f'<{tag}{kind}>{text}</{tag}>' for kind, text in zip(kinds, texts))}</tr>"
+def _cells(row: Facts, is_head: bool = False) -> str:
+    """A narrow screen has no room for columns, and so gives each cell its heading."""
+    return "".join(
+        f'<span class="{"text" * (name in TEXTS)}" data-name="{name}">{escape(name if is_head else x)}</span>'
+        for name, x in cells(row).items()
+    )
 
 
-def _body(row: Facts) -> str:
-    number, *rest = map(escape, cells(row).values())
-    command = f'<tr class="command"><td></td><td colspan="{len(rest)}"><code>{escape(row["command"])}</code></td></tr>'
-    link = f'<a href="#row{number}">{number}</a>'
-    return f'<tbody id="row{number}">{_line(row, [link, *rest], "td")}{command}</tbody>'
+def _row(row: Facts, view: View | None) -> str:
+    advice = "" if view else "<p>This file lacks this row's plan. Raise --plans, or add --html FILE to the command.</p>"
+    plan = f'<p id="row{row["row"]}"><code>{escape(row["command"])}</code></p>{advice}{frame(view) if view else ""}'
+    return f'<details><summary class="cells">{_cells(row)}</summary>{plan}</details>'
 
 
-def sweep_page(sweep: Facts) -> str:
+def sweep_page(sweep: Facts, views: Sequence[View]) -> str:
+    """`views` are the plans of the first rows."""
     key = "".join(f'<i style="background:{colour}"></i>{name}' for name, colour in COLOURS.items())
-    head = _line(sweep["rows"][0], cells(sweep["rows"][0]), "th")
-    return f"""<!doctype html>
-<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<title>{escape(title(sweep))}</title><style>{STYLE}</style></head><body>
-<h1>{escape(title(sweep))}</h1>
-<p>{escape(subtitle(sweep))} The line joins the rows that no other beats in both time and memory.
-Pick one for the command that opens it as a plan.</p>
-{_plot(sweep)}
+    rows = "".join(itertools.starmap(_row, itertools.zip_longest(sweep["rows"], views)))
+    body = f"""<p>{escape(subtitle(sweep))} The line joins the rows that no other beats in both time and memory.
+Pick one to open its plan.</p>
+<div class="plot">{_plot(sweep)}</div>
 <p>Recomputation:{key}</p>
-<table><thead>{head}</thead>{"".join(map(_body, sweep["rows"]))}</table>
-<p>{escape(_legend(sweep))}</p>
-</body></html>
-"""
+<div class="cells head">{_cells(sweep["rows"][0], True)}</div>{rows}
+<p>{escape(_legend(sweep))}</p>"""
+    return outer_page(title(sweep), body)

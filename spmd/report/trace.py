@@ -98,4 +98,4 @@ def measured_events(view: View, spans: Mapping[int, Sequence[tuple[int, float, f
         for number, start, seconds in own:
             if not (row := view.rows[number]).step.is_view:
                 details = {"tensor": view.program.slots[row.step.writes[0]].name, "source": str(row.step.source or "")}
-                yield TraceEvent(row.title, f"measured: rank {rank}", row.lane, start, seconds, details)
+                yield TraceEvent(view.label(row), f"measured: rank {rank}", row.lane, start, seconds, details)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,6 +13,7 @@ from spmd.errors import Source
 from spmd.mesh.hops import Hop
 from spmd.mesh.process_mesh import ProcessMesh
 from spmd.planner.chosen import Chosen
+from spmd.planner.memory import pass_starts
 from spmd.planner.problem import Problem
 from spmd.planner.program import Collective, Compute, Move, Program, Repeat, Step
 from spmd.report.text import listed
@@ -150,6 +152,18 @@ class View:
         schedule = self.program.pipeline.schedule if self.program.pipeline else None
         return {mesh: number for number, mesh in enumerate(schedule.meshes)} if schedule else {}
 
+    @cached_property
+    def passes(self) -> list[int | None]:
+        """For each row, the number of the pipeline's pass that it lies in."""
+        starts = pass_starts(self.program) if self.stages else [0]
+        return [
+            bisect_right(starts, row) - 1 if starts[0] <= row < starts[-1] else None for row in range(len(self.rows))
+        ]
+
+    def label(self, row: Row) -> str:
+        """A collective goes with the name of what it moves."""
+        return row.title + f": {self.program.slots[row.step.reads[0]].name}" if row.hop else row.title
+
     def original(self, slot: int) -> int:
         """The slot that this one is a resharded copy of, or itself."""
         while (row := self.makers.get(slot)) and row.hop:
@@ -161,9 +175,9 @@ class View:
         return [slot, *(x for row in self.readers[slot] if row.hop for x in self.copies(row.step.writes[0]))]
 
     def origin(self, row: Row) -> str:
-        """A reshard's line. One that has none, as in the optimizer, goes by the op that made its tensor."""
+        """A reshard's line. One that has none, as in the optimizer, goes by the line that made its tensor."""
         maker = self.makers.get(self.original(row.step.reads[0]))
-        return str(row.step.source or (maker.name.partition("[")[0] if maker else "an argument"))
+        return str(row.step.source or (maker.step.source or "the step" if maker else "an argument"))
 
     def type_text(self, index: int) -> str:
         slot = self.program.slots[index]

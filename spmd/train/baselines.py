@@ -29,7 +29,7 @@ def named_strategies(auto: Parallelism) -> list[Parallelism]:
 def peak_without_sp(chosen: Chosen, axis: str) -> int:
     """From a plan with `sp` along the axis: at least the activations that it cuts by token would be whole."""
     memory, program = chosen.memory, chosen.program
-    held = (x for x in memory.buffers if x.kind == "activations" and x.first <= memory.peak_step <= x.last)
+    held = (x for x in memory.buffers if x.is_saved and x.first <= memory.peak_step <= x.last)
     cut = (x for x in held if any(axis in axes_of(dim) for dim in program.slots[x.slot].layout.dims[1:2]))
     return memory.peak_bytes + sum(x.nbytes for x in cut) * (program.mesh[axis] - 1)
 

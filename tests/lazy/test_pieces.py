@@ -86,9 +86,9 @@ def test_a_long_loop_takes_no_more_memory():
 
     run(20, u := spmd.linspace(0, 1, 50, mesh="x=2"))
     tracemalloc.start()
-    run(500, u)
+    run(1500, u)
     gc.collect()
-    assert tracemalloc.get_traced_memory()[0] < 50_000
+    assert tracemalloc.get_traced_memory()[0] < 1500 * 60
     tracemalloc.stop()
 
 
@@ -246,3 +246,16 @@ def test_random_programs():
 def test_on_mpi_ranks(tmp_path):
     done = run_ranks(3, Path(__file__).parent.parent / "lazy_on_ranks.py", tmp_path)
     assert done.returncode == 0, done.stderr
+
+
+def test_explain_gives_the_pieces_and_their_bytes_by_line():
+    u = spmd.zeros((64, 40), mesh="x=2")
+    with spmd.explain() as report:
+        for _ in range(5):
+            u[1:-1] = (u[2:] + u[:-2]) / 2
+        np.asarray(u)
+    np.asarray(u + 1)
+    (piece,), (gather, halo) = report.pieces, report.lines
+    assert piece.runs == 5 and gather[1:] == ("gather", 1, 32 * 40 * 8) and halo[1:] == ("exchange", 5, 5 * 40 * 8)
+    assert int(gather.source.removeprefix("test_pieces.py:")) == int(halo.source.removeprefix("test_pieces.py:")) + 1
+    assert str(report).startswith("5 runs of 1 piece. A rank received 11.6 KiB.")

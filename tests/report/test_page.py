@@ -5,43 +5,12 @@ import re
 
 import numpy as np
 import pytest
-from browser import chromium
 from commands import facts
 from playwright.sync_api import expect
 
 import spmd
 
 HOSTILE = "</script><b>[red]"
-
-
-@pytest.fixture(scope="module")
-def tab():
-    with chromium() as browser:
-        yield browser.new_page(viewport={"width": 1400, "height": 900})
-
-
-@pytest.fixture
-def visit(tab, tmp_path):
-    """Opens a file or a plan. The test fails if the page throws, complains, or fetches anything."""
-    troubles = []
-    listeners = {
-        "pageerror": lambda error: troubles.append(error.stack),
-        "console": lambda message: troubles.append(message.text),
-        "request": lambda request: request.is_navigation_request() or troubles.append(request.url),
-    }
-
-    def open_it(what):
-        if isinstance(what, spmd.Plan):
-            what.write_html(what := tmp_path / "plan.html")
-        tab.goto(what.as_uri())
-        return tab
-
-    for event, listener in listeners.items():
-        tab.on(event, listener)
-    yield open_it
-    for event, listener in listeners.items():
-        tab.remove_listener(event, listener)
-    assert troubles == []
 
 
 def gpt2_in(folder):
@@ -195,7 +164,7 @@ def test_two_plans_show_themselves_in_one_notebook(visit, tmp_path):
 def test_a_pipeline_shows_its_stages_and_what_passes_between_them(visit, tmp_path):
     report = facts(f"plan demo --mesh pp=2,tp=2 --accumulate 4 --html {tmp_path}/pipeline.html")
     page = visit(tmp_path / "pipeline.html")
-    expect(page.locator("#details")).to_contain_text("2 stages, 1F1B, 4 micro-batches")
+    expect(page.locator("#stages")).to_contain_text("2 stages, 1F1B, 4 micro-batches")
     passes = page.locator("#graph > details > summary", has_text="micro-batches").locator("b")
     expect(passes).to_have_text(["Forward, stage 0", "Forward, stage 1", "Backward, stage 1", "Backward, stage 0"])
     find(page, "send between")

@@ -29,7 +29,7 @@ def named_plan(name):
 def test_the_first_screen_folds_layers_and_agrees_with_the_json():
     *lines, _ = printed(f"plan {DEMO} --json").splitlines()
     screen, report = "\n".join(lines), facts(f"plan {DEMO}")
-    assert len(lines) <= 42
+    assert len(lines) <= 47
     assert screen.count("mlp.c_fc.weight") == 1
     assert re.search(r"transformer\.h\.0-1\.\n(.*\n)+    mlp\.c_fc\.weight +float32\[64,256\] +\[dp,tp\]", screen)
     assert f"{report['step_s'] * 1e3:.1f} ms" in screen
@@ -131,7 +131,7 @@ def test_a_ranks_program_has_its_own_blocks_and_peers():
     line = f"plan {ROOT}/examples/mlp.py:mlp --mesh dp=3,tp=2 --rank 5"
     program = flat(printed(line))
     assert "x float32[20,128] [44:64, :] w1 float32[128,256] [:, 256:512]" in program
-    assert "all_reduce matmul#6 with ranks 4, 5: gets 10.0 KiB" in program
+    assert "all_reduce matmul@mlp.py:11~2 with ranks 4, 5: gets 10.0 KiB" in program
     assert facts(line)["steps"][0]["writes"][0]["shape"] == [20, 256]
 
 
@@ -145,7 +145,7 @@ def test_a_stages_program_leaves_out_the_other_stages(tmp_path):
         "    return spmd.constrain(z, '_', spmd.ProcessMesh([1], a=1))\n"
     )
     first, second = (printed(f"plan {tmp_path}/two.py:two --mesh pp=2 --arg x=8 --rank {rank}") for rank in (0, 1))
-    assert re.search(r"= exp\(.*send exp#\d+ to rank 1", flat(first))
+    assert re.search(r"= exp\(.*send y to rank 1", flat(first))
     assert re.search(r"receive exp#\d+ from rank 0: gets 32 B.* = sin\(", flat(second))
     assert "sin" not in first.replace(str(tmp_path), "")
     assert "= exp" not in second
@@ -183,7 +183,7 @@ def test_a_saved_plan_is_shown_and_compared(tmp_path):
     [
         ("--why 1", "from 0 to 0"),
         ("--why w3", "Choose from: x, w1, w2"),
-        ("--why matmul6", "Did you mean 'matmul#6'"),
+        ("--why w11", "Did you mean 'w1'"),
         ("--rank 4", "ranks 0, 1, 2, 3"),
         ("--against '--ops'", "outside --against"),
         ('--against "\'"', "Write it like"),

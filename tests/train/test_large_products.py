@@ -23,6 +23,7 @@ GPT2 = {"model_type": "gpt2", "n_layer": 1, "n_embd": 8, "n_head": 2, "n_positio
         (GPT2, "--mesh dp=2 --dtype bfloat16"),
         (LLAMA, "--mesh fsdp=2 --accumulate 3 --batch 12"),
         (LLAMA, "--mesh cp=2 --lora 2"),
+        (LLAMA | {"tie_word_embeddings": True}, "--mesh fsdp=2"),
     ],
 )
 def test_the_fused_loss_passes_the_check(config, options, tmp_path, monkeypatch):

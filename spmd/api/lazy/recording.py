@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import sys
 import warnings
@@ -17,7 +18,7 @@ import numpy as np
 from spmd.api.lazy.calls import Call, Kind, Outcome, Result, call_of, outcome_of, template_of
 from spmd.api.lazy.forms import MOST_MEMOIZED, Form, Viewed, form_of, viewed
 from spmd.api.lazy.replay import ASSIGN
-from spmd.api.lazy.tape import Lazy, Tape, refuse_write
+from spmd.api.lazy.tape import LISTENERS, Lazy, Tape, refuse_write
 from spmd.errors import Error, NoRuleWarning, SlowLoopWarning, is_user_file, user_line
 from spmd.frontend.numpy.fallback import WRITERS, no_rule
 from spmd.graph.tree import leaves, map_leaves
@@ -94,7 +95,11 @@ def stored(x: Lazy) -> Any:
 
 def whole(x: Lazy) -> Array:
     """A copy that every rank has."""
-    return gathered(stored(x))
+    layout = (x := stored(x))._layout
+    for listener in LISTENERS if layout.split_axes and x._form.shape else ():
+        least = min(math.prod(layout.block(rank).shape) for rank in layout.mesh.ranks)
+        listener.moved(user_line(), "gather", (math.prod(layout.shape) - least) * x._dtype.itemsize)
+    return gathered(x)
 
 
 def scalar(x: Lazy) -> Any:

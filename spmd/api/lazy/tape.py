@@ -6,7 +6,7 @@ import builtins
 import threading
 import weakref
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextvars import Context, copy_context
 from functools import cache, cached_property
 from types import FrameType
@@ -35,6 +35,8 @@ _VIRTUAL_LOCK = threading.RLock()
 _TAPES: dict[object, Tape] = {}
 # The tapes that have records, in the order in which they got them.
 WAITING: dict[Tape, None] = {}
+# The reports of `spmd.explain` that are open.
+LISTENERS: list[Any] = []
 
 
 class Lazy(Shards):
@@ -101,7 +103,6 @@ class Tape:
         self._is_raising = False
         # Single elements that were read or written since the last large piece, and a checksum of the writes.
         self.elements = self.unchecked = 0
-        self.listeners: list[Callable[[Piece], None]] = []
         self._clear()
 
     def _clear(self) -> None:
@@ -291,8 +292,8 @@ class Tape:
                     False,
                 )
                 self.elements *= layouts[slot].largest_block < LARGE_BLOCK
-        for listener in self.listeners:
-            listener(piece)
+        for listener in LISTENERS:
+            listener.ran(piece)
 
     def _agreed(self, recorded: Recorded, data: int) -> tuple[Recorded, Piece]:
         """A result that one rank's garbage collector has taken, and another's not yet, is computed on all."""

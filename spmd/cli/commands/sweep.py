@@ -36,6 +36,7 @@ def sweep(
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a plot of time against memory.", readable=False)
     ] = None,
+    plans: Annotated[int, typer.Option(min=0, max=1000, metavar="N", help="The rows whose plans that page holds.")] = 3,
     opened: Annotated[int | None, _row("--open", "Show this row with spmd plan.")] = None,
     exported: Annotated[int | None, _row("--export", "Give this row to spmd export.")] = None,
     more: Annotated[

@@ -13,18 +13,19 @@ from spmd.report.page.content import content
 from spmd.report.summary import title
 from spmd.report.view import View
 
-SCRIPTS = ("base.js", "graph.js", "blocks.js", "details.js", "charts.js", "search.js", "start.js")
+SCRIPTS = ("base.js", "graph.js", "blocks.js", "details.js", "timeline.js", "memory.js", "search.js", "start.js")
 FRAME_HEIGHT = 760
 
 
-def page(view: View) -> str:
-    def asset(name: str) -> str:
-        return (files(__name__) / name).read_text("utf-8")
+def _asset(name: str) -> str:
+    return (files(__name__) / name).read_text("utf-8")
 
-    script = "\n".join(map(asset, SCRIPTS))
-    return Template(asset("page.html")).substitute(
+
+def page(view: View) -> str:
+    script = "\n".join(map(_asset, SCRIPTS))
+    return Template(_asset("page.html")).substitute(
         title=html.escape(title(view)),
-        style=asset("page.css"),
+        style=_asset("page.css"),
         # With no "<" in it, nothing in a name can end the element that holds the data.
         data=json.dumps(content(view), separators=(",", ":")).replace("<", "\\u003c"),
         script=script,
@@ -33,8 +34,23 @@ def page(view: View) -> str:
 
 
 def frame(view: View) -> str:
-    """For a notebook: the page in a frame, which keeps its styles and scripts apart from the notebook's."""
+    return framed(title(view), page(view))
+
+
+def framed(name: str, text: str) -> str:
+    """A page within another, or in a notebook. The frame keeps their styles and scripts apart."""
     return (
-        f'<iframe title="{html.escape(title(view))}" sandbox="allow-scripts" srcdoc="{html.escape(page(view))}" '
-        f'style="width:100%;height:{FRAME_HEIGHT}px;border:1px solid #8884;resize:vertical"></iframe>'
+        f'<iframe title="{html.escape(name)}" sandbox="allow-scripts" srcdoc="{html.escape(text)}" '
+        f'style="width:100%;height:{FRAME_HEIGHT}px;border:1px solid #8884;box-sizing:border-box"></iframe>'
     )
+
+
+def outer_page(name: str, body: str) -> str:
+    """One with no script of its own, which lists several plans."""
+    return f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{html.escape(name)}</title><style>{_asset("outer.css")}</style></head><body>
+<h1>{html.escape(name)}</h1>
+{body}
+</body></html>
+"""

@@ -4,10 +4,12 @@
 const byId = (id) => document.getElementById(id);
 const plan = JSON.parse(byId("data").textContent);
 const { texts, rows, slots, collectives } = plan;
+const { spans } = plan.timeline;
 const NONE = -1;
 
 const range = (start, stop) => Array.from({ length: Math.max(0, stop - start) }, (_, i) => start + i);
 const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
+const escaped = (text) => text.replace(/[^\w\s]/g, "\\$&");
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
 const makers = new Int32Array(slots.name.length).fill(NONE);
@@ -24,8 +26,8 @@ const sourceOf = (row) => texts[rows.source[row]];
 const isCollective = (row) => rows.collective[row] !== NONE;
 
 function shortName(slot) {
-  const name = nameOf(slot);
-  return plan.prefix && name.startsWith(`${plan.prefix}.`) ? name.slice(plan.prefix.length + 1) : name;
+  const [, gradients, name] = nameOf(slot).match(/^((?:gradient of )*)(.*)$/s);
+  return gradients + (plan.prefix && name.startsWith(`${plan.prefix}.`) ? name.slice(plan.prefix.length + 1) : name);
 }
 
 function original(slot) {
@@ -63,7 +65,8 @@ function fill(element, ...children) {
 const button = (spec, onclick, ...children) => Object.assign(make(`button${spec}`, children), { onclick });
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 
-// What is picked: nothing, { slot }, { collective } or { moment }. Each part of the page listens.
+// What is picked: nothing, { slot }, { collective } or { moment }, perhaps with a `span` of the timeline, or that
+// alone. Each part of the page listens.
 const selection = { now: {}, earlier: [], listeners: [] };
 
 function pick(what, { reveal = true, remember = true } = {}) {
@@ -72,8 +75,8 @@ function pick(what, { reveal = true, remember = true } = {}) {
   selection.listeners.forEach((listener) => listener(reveal));
 }
 
-function pickRow(row, options) {
-  pick(isCollective(row) ? { collective: rows.collective[row] } : { slot: rows.writes[row][0] }, options);
+function pickRow(row, { span, ...options } = {}) {
+  pick(isCollective(row) ? { collective: rows.collective[row], span } : { slot: rows.writes[row][0], span }, options);
 }
 
 function pickedRow() {

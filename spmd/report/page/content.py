@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -13,8 +14,8 @@ from spmd.report.names import MOST_RANGES, layer_numbers, trees_of
 from spmd.report.origins import Origins
 from spmd.report.reasons import aliases
 from spmd.report.sections import Section, sections_of
-from spmd.report.spans import PASSES, Span, spans_of
-from spmd.report.stages import stage_lines
+from spmd.report.spans import MOST_SPANS, PASSES, Span, spans_of
+from spmd.report.stages import stage_table
 from spmd.report.summary import arguments, fusions, scope
 from spmd.report.view import View
 from spmd.sim.timeline import COMPUTE
@@ -41,7 +42,7 @@ def content(view: View) -> dict[str, Any]:
     return {
         "scope": scope(view),
         "figures": [figure._asdict() for figure in figures(view)],
-        "stages": stage_lines(program, view.timeline),
+        "stages": stage_table(program, view.timeline),
         "fusions": fusions(view),
         "arguments": {"heading": heading, "rows": linked, "notes": notes},
         "prefix": trees_of(program).main,
@@ -74,7 +75,10 @@ def _section(view: View, section: Section) -> dict[str, Any]:
     loops = [loop.rounds for loop in view.rows[section.first].loops if not loop.is_layers]
     scanned = sum(loop.rounds for loop in view.rows[section.first].loops if loop.is_layers)
     label, stage = f"{stems.pop()}.{numbers}" if len(stems) == 1 else "", view.stages.get(view.rows[section.first].home)
-    return section._asdict() | {"label": label, "loops": loops, "scanned": scanned, "stage": stage}
+    at, loop = view.passes[section.first], view.program.pipeline
+    order = loop and loop.schedule and loop.schedule.order(loop.rounds)
+    chunk = order.chunk(at) if order and order.laps > 1 and at is not None else None
+    return section._asdict() | {"label": label, "loops": loops, "scanned": scanned, "stage": stage, "chunk": chunk}
 
 
 def _rows(view: View, text: _Numbers) -> dict[str, Any]:
@@ -129,25 +133,26 @@ def _timeline(view: View, text: _Numbers) -> dict[str, Any]:
     lanes = {key: number for number, key in enumerate(sorted({*map(lane, spans)}))}
     rows = (
         (
-            text(x.name),
+            text(x.name if x.row is None or x.stop else view.rows[x.row].title),
             lanes[lane(x)],
             _nanoseconds(x.start),
             _nanoseconds(x.seconds),
             int(x.backward) if x.lane in (COMPUTE, PASSES) else 2,
             NONE if x.row is None else x.row,
-            int(x.lane == PASSES),
+            x.stop,
         )
         for x in spans
     )
     return {
-        "spans": _columns("name lane start time kind row isPass", rows),
+        "spans": _columns("name lane start time kind row stop", rows),
         "lanes": [name for *_, name in lanes],
+        "hasEachLayer": sum(row.rounds for row in view.rows) <= MOST_SPANS,
         "time": _nanoseconds(view.timeline.seconds),
     }
 
 
 def _memory(view: View) -> dict[str, Any]:
-    """Each kind is given as its changes from row to row. Buffers are a slot, a size, and their first and last row."""
+    """Each kind is given as its changes from row to row. A buffer has the fields of a `Buffer`."""
     memory, fixed = view.chosen.memory, argument_bytes(view)
     held = {kind: own.tolist() for kind, own in memory.held.items() if kind != "arguments"}
     changes = {kind: [b - a for a, b in zip([0, *own], own)] for kind, own in held.items() if any(own)}
@@ -157,8 +162,15 @@ def _memory(view: View) -> dict[str, Any]:
         "kinds": [*((kind, [size]) for kind, size in fixed.items() if size), *changes.items()],
         "peak": memory.peak_step,
         "limit": view.chosen.cap or view.program.cluster.memory or 0,
-        "buffers": _columns("slot bytes first last", ((x.slot, x.nbytes, x.first, x.last) for x in memory.buffers)),
+        "buffers": _columns("slot kind bytes first last arrays isSaved scans", memory.buffers),
+        "scans": [*_scans(view)],
     }
+
+
+def _scans(view: View) -> Iterable[tuple[int, int, int]]:
+    """Of each scan over layers: its first row, the row after its last, and its rounds."""
+    for loops, rows in itertools.groupby(view.rows, lambda row: [loop for loop in row.loops if loop.is_layers]):
+        yield from ((loop.first, loop.first + len([*rows]), loop.rounds) for loop in loops[:1])
 
 
 def _geometry(view: View, layouts: Iterable[DistAttr]) -> dict[str, Any]:

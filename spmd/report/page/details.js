@@ -4,15 +4,15 @@ const MOST_LISTED = 8;
 const MOST_BUFFERS = 15;
 
 function drawDetails() {
-  const { slot, collective, moment } = selection.now;
+  const { slot, collective, moment, shift, span } = selection.now;
   const body =
     slot !== undefined
       ? aboutTensor(slot)
       : collective !== undefined
         ? aboutCollective(collective)
         : moment !== undefined
-          ? aboutMoment(moment)
-          : null;
+          ? aboutMoment(moment, shift)
+          : span !== undefined && aboutSpan(span);
   const back = button("", () => pick(selection.earlier.pop(), { remember: false }), "← Back");
   const ways = make(
     "div",
@@ -20,7 +20,11 @@ function drawDetails() {
     " ",
     button("", () => pick({}), "Overview"),
   );
-  fill(byId("details"), body ? [ways, body] : overview()).scrollTop = 0;
+  const [panel, focused] = [byId("details"), document.activeElement];
+  const hadFocus = panel.contains(focused);
+  fill(panel, body ? [ways, body] : overview()).scrollTop = 0;
+  const same = [...ways.children].find((way) => way.isConnected && way.textContent === focused.textContent);
+  if (hadFocus) (same ?? Object.assign(panel.querySelector("h2"), { tabIndex: -1 })).focus();
 }
 
 const part = (heading, ...body) => body.flat(Infinity).some(Boolean) && [make("h3", heading), body];
@@ -67,24 +71,13 @@ function overview() {
   const lines = plan.costliest.map(([number, source, times, bytes, seconds]) => {
     const row = collectives.row[number];
     const origin = rows.backward[row] ? `${source}, backward` : source;
-    return [[rowLink(row), make("div.note", origin)], times, sizeText(bytes), timeText(seconds * 1e9)];
+    const notes = [shortName(rows.reads[row][0]), origin].map((note) => make("div.note", note));
+    return [[rowLink(row), notes], times, sizeText(bytes), timeText(seconds * 1e9)];
   });
   return [
     make("h2", "Costliest collectives"),
     make("p.note", "Pick one to see why it is there, or pick anything in the charts or the graph."),
     lines.length ? ranking(["", "times", "received", "time"], lines) : make("p", "This plan has none."),
-    plan.stages.length > 0 &&
-      part(
-        "Stages",
-        make("p", plan.stages[0]),
-        make(
-          "pre.mono.wide",
-          plan.stages
-            .slice(1)
-            .map((line) => line.slice(2))
-            .join("\n"),
-        ),
-      ),
     part(
       "How to read a layout",
       make(
@@ -163,30 +156,44 @@ function aboutTensor(picked) {
   ];
 }
 
+function aboutSpan(span) {
+  const [name, lane] = [texts[spans.name[span]], plan.timeline.lanes[spans.lane[span]]];
+  const own = range(spans.row[span], spans.stop[span]);
+  const longest = own.toSorted((a, b) => rows.time[b] - rows.time[a]).slice(0, MOST_LISTED);
+  return [
+    make("h2", own.length ? `Micro-batch ${name}` : name),
+    make("p", `On ${lane}, it starts at ${timeText(spans.start[span])} and takes ${timeText(spans.time[span])}.`),
+    part(
+      "Its longest steps",
+      listOf(longest, (row) => [placed(row), make("div.note", shortName(rows.writes[row][0]))]),
+    ),
+  ];
+}
+
 // Arrays that differ only in their numbers, such as the same one of each layer, are counted together.
-function aboutMoment(row) {
-  const { slot, bytes, first, last } = plan.memory.buffers;
+function aboutMoment(row, shift) {
+  const { slot, kind, bytes, first, last, arrays } = plan.memory.buffers;
   const groups = new Map();
   slot.forEach((own, i) => {
-    if (first[i] > row || last[i] < row) return;
-    const key = `${shortName(own).replace(/(?<=[.#])\d+/g, "*")} ${sourceOf(makers[own]) ?? ""} ${bytes[i]}`;
-    const group = groups.get(key) ?? groups.set(key, { slot: own, count: 0, bytes: 0 }).get(key);
-    group.count += 1;
-    group.bytes += bytes[i];
+    const count = (first[i] <= row && row <= last[i] ? arrays[i] : 0) + (shift && shift * scanOf(row).signs[i]);
+    if (!count) return;
+    const size = Math.round(bytes[i] / arrays[i]);
+    const key = `${shortName(own).replace(/(?<=\.)\d+|~\d+/g, "")} ${sourceOf(makers[own])} ${kind[i]} ${size}`;
+    const group = groups.get(key) ?? groups.set(key, { slot: own, kind: kind[i], count: 0, bytes: 0 }).get(key);
+    group.count += count;
+    group.bytes += (count * bytes[i]) / arrays[i];
   });
   const ranked = [...groups.values()].sort((a, b) => b.bytes - a.bytes);
-  const lines = ranked
-    .slice(0, MOST_BUFFERS)
-    .map((group) => [
-      [tensorLink(group.slot), make("div.note", texts[slots.type[group.slot]], " ", sourceOf(makers[group.slot]))],
-      group.count,
-      sizeText(group.bytes),
-    ]);
+  const line = (name, own) => [name, Math.round(sum(own.map((x) => x.count))), sizeText(sum(own.map((x) => x.bytes)))];
+  const lines = ranked.slice(0, MOST_BUFFERS).map((group) => {
+    const notes = [group.kind, texts[slots.type[group.slot]], sourceOf(makers[group.slot])];
+    const name = shortName(group.slot).replace(/(?<=\.)\d+(?=[.:])/, (layer) => (group.count > 1 ? "*" : layer));
+    return line([tensorLink(group.slot, name), make("div.note", notes.filter(Boolean).join(", "))], [group]);
+  });
+  if (ranked.length > MOST_BUFFERS) lines.push(line("all others", ranked.slice(MOST_BUFFERS)));
+  const isPeak = row === plan.memory.peak && !shift;
   return [
-    make(
-      "h2",
-      `${sizeText(sum(ranked.map((group) => group.bytes)))} held${row === plan.memory.peak ? " at the peak" : ""}`,
-    ),
+    make("h2", `${sizeText(sum(ranked.map((group) => group.bytes)))} held${isPeak ? " at the peak" : ""}`),
     row < rows.title.length && make("p", "during ", placed(row)),
     part("The largest arrays", ranking(["", "like it", "together"], lines)),
   ];

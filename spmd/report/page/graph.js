@@ -22,8 +22,10 @@ function drawGraph() {
 
 // Many sections in a row open from one: those of a stage's pass, or those of no layer, such as an optimizer's.
 function grouped(sections) {
-  const keyOf = ({ phase, loops, stage, label }, i) =>
-    phase === "Update" ? phase : `${phase} ${loops} ${loops.length && stage !== null ? stage : label && `layer ${i}`}`;
+  const keyOf = ({ phase, loops, stage, chunk, label }, i) =>
+    phase === "Update"
+      ? phase
+      : `${phase} ${loops} ${loops.length && stage !== null ? [stage, chunk] : label && `layer ${i}`}`;
   const groups = [];
   plan.sections.forEach((section, i) => {
     if (groups.at(-1)?.key !== keyOf(section, i)) groups.push({ key: keyOf(section, i), own: [], members: [] });
@@ -73,7 +75,7 @@ function sectionOf(section) {
   return { element, open };
 }
 
-function summaryOf({ first, length, times, phase, label, loops, scanned, stage }) {
+function summaryOf({ first, length, times, phase, label, loops, scanned, stage, chunk }) {
   const own = range(first, first + length);
   const [counts, lengths] = [new Map(), new Map()];
   for (const row of own.filter(isCollective)) {
@@ -89,7 +91,7 @@ function summaryOf({ first, length, times, phase, label, loops, scanned, stage }
   return make(
     "summary",
     Object.assign(make("span.cost.note", timeText(total)), { title: "Its ops and collectives, added up" }),
-    make("b", phase, stage !== null && `, stage ${stage}`),
+    make("b", phase, stage !== null && `, stage ${stage}`, chunk !== null && `, chunk ${chunk}`),
     make(
       "span.mono",
       label && (times > 1 || scanned || stage !== null)
@@ -120,7 +122,7 @@ function longestOps(ops) {
 // Within a layer, its own parameters go by the rest of their names.
 function rowsOf(own, layer) {
   const rails = railsOf(own);
-  const named = (slot) => (layer ? shortName(slot).split(`${layer}.`).at(-1) : shortName(slot));
+  const named = (slot) => (layer ? shortName(slot).replace(new RegExp(`\\S*${escaped(layer)}\\.`), "") : shortName(slot));
   const elements = own.map((row) => {
     const [reads, [made]] = [rows.reads[row], rows.writes[row]];
     const size = isCollective(row) ? `, ${sizeText(collectives.bytes[rows.collective[row]])}` : "";

@@ -1,4 +1,4 @@
-// Search by name: a match has every word of the query in its name, op or line.
+// Search by name: a match has every word of the query in its name, op or line. A word may be a glob.
 
 const MOST_MATCHES = 40;
 
@@ -23,6 +23,15 @@ function entries() {
   return all.map((entry) => ({ ...entry, key: `${entry.name} ${entry.about}`.toLowerCase() }));
 }
 
+// The parts between stars are looked for in turn, since one regular expression could take exponential time.
+function matcher(word) {
+  const parts = word.split("*").map((part) => new RegExp(part.split("?").map(escaped).join("."), "g"));
+  return (key) => {
+    let place = 0;
+    return parts.every((part) => Object.assign(part, { lastIndex: place }).test(key) && (place = part.lastIndex) >= 0);
+  };
+}
+
 function setUpSearch() {
   const [field, list] = [byId("search"), byId("matches")];
   let index;
@@ -32,12 +41,13 @@ function setUpSearch() {
     list.hidden = !query;
     if (!query) return;
     index ??= entries();
-    const words = query.split(/\s+/);
+    const words = query.split(/\s+/).map(matcher);
     const isExact = ({ name, what }) =>
       name.toLowerCase() === query || `${what.collective}` === query.replace(/^collective /, "");
-    const found = index.filter(({ key }) => words.every((word) => key.includes(word)));
+    const found = index.filter(({ key }) => words.every((matches) => matches(key)));
     const shown = [...new Set([...found.filter(isExact), ...found.slice(0, MOST_MATCHES)])];
     const choose = (what) => {
+      field.focus();
       list.hidden = true;
       pick(what);
     };

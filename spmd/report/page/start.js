@@ -14,6 +14,11 @@ function drawFigures() {
   fill(byId("figures"), plan.figures.map(card));
 }
 
+function drawStages() {
+  const [title, [heads, ...lines]] = plan.stages;
+  if (title) fill(byId("stages"), make("div.heading", make("h2", title)), make("div.wide", ranking(heads, lines)));
+}
+
 function drawArguments() {
   const { heading, rows: lines, notes } = plan.arguments;
   const line = ([slot, [name, ...facts]]) =>
@@ -25,7 +30,7 @@ function drawArguments() {
   fill(
     byId("arguments"),
     make("div.heading", make("h2", heading)),
-    make("table", lines.map(line)),
+    make("div.wide", make("table", lines.map(line))),
     [...notes, ...plan.fusions].map((note) => make("p.note", note)),
   );
 }
@@ -33,6 +38,7 @@ function drawArguments() {
 drawFigures();
 drawTimeline();
 drawMemory();
+drawStages();
 drawGraph();
 drawArguments();
 setUpSearch();

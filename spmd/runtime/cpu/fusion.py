@@ -56,6 +56,7 @@ def _fused(
             )
             fused[:0] = own * count
         later.update(slots_read(x))
+    steps = with_projected_loss(program, steps, wanted, fused)
     nodes = dict(enumerate(map(_as_node, steps)))
     numbers = {node.outputs[0]: dict(node.attrs)["value"].array for node in nodes.values() if node.op is constant}
     gradients = {slot for x in steps if isinstance(x, Compute) and x.backward for slot in x.writes}
@@ -80,8 +81,7 @@ def _fused(
             first._replace(op=op, attrs=freeze(op.with_defaults(attrs)), reads=reads, writes=match.roots)
         )
         fused.append(Fusion(match.pattern.name, first.source))
-    steps = with_projected_loss(program, _needed([step for group in placed for step in group], wanted), wanted, fused)
-    steps = [*merged(steps, fused)]
+    steps = [*merged(_needed([step for group in placed for step in group], wanted), fused)]
     return tuple(fill_buckets(program, fuse_chains(program, steps, wanted, fused) if chains else steps, layers))
 
 

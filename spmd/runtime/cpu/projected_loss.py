@@ -9,15 +9,20 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
+import numpy as np
+
 from spmd.mesh.factors import is_whole
 from spmd.planner.program import Compute, Fusion, Move, Program, Repeat, Step, slots_read
-from spmd.rules.op import freeze
+from spmd.rules.op import Op, freeze
 from spmd.rules.ops.contraction import einsum, matmul, terms_of
-from spmd.rules.ops.gemm import linear_grad_add, loss_rows, projected_loss
+from spmd.rules.ops.elementwise import UFUNCS, astype
+from spmd.rules.ops.gemm import loss_rows, projected_loss
 from spmd.rules.ops.loss import cross_entropy, cross_entropy_grad
+from spmd.rules.ops.shape import transpose
 
 # Fewer logits than this on a rank are left whole.
 LEAST_LOGITS = 1 << 23
+ADD = UFUNCS[np.add]
 
 
 def with_projected_loss(
@@ -58,20 +63,32 @@ def _found(
     if not (is_large and is_local and is_private and len(users) == len(readers[d_logits])):
         return None
     for_weight, for_x = ([step for step in users if (x in step.reads) == reads_x] for reads_x in (True, False))
-    grads = [_grad_dims(step, d_logits) for step in for_weight]
-    if len(for_x) != 1 or len(grads) > 1 or None in grads or {logits, d_logits, *statistics} & {*wanted}:
+    grad = _grad_dims(for_weight[0], d_logits) if for_weight else ""
+    if len(for_x) != 1 or len(for_weight) > 1 or grad is None or {logits, d_logits, *statistics} & {*wanted}:
         return None
-    is_own = for_x[0].op is einsum and all(step.place == product.place for step in for_x)
+    is_own = for_x[0].op is einsum and for_x[0].place == product.place
     if not is_own or slots[for_x[0].writes[0]].layout != slots[x].layout or slots[dy].layout != slots[labels].layout:
         return None
-    totals = [step.reads[0] for step in for_weight if step.op is linear_grad_add]
+
+    def sole_reader(step: Compute, *ops: Op) -> list[Compute]:
+        own = readers[step.writes[0]] if step.writes[0] not in wanted else []
+        return [x for x in own if len(own) == 1 and isinstance(x, Compute) and x.op in ops]
+
+    totals: list[int] = []
+    if grad and (turned := sole_reader(for_weight[-1], transpose)) and dict(turned[0].attrs)["axes"] == (1, 0):
+        grad, for_weight = grad[::-1], for_weight + turned
+    if grad and (added := sole_reader((cast := [for_weight[-1], *sole_reader(for_weight[-1], astype)])[-1], ADD)):
+        # The sum over micro-batches is there already. The embedding's part of a tied gradient is not.
+        (result,), others = added[0].writes, {*added[0].reads} - {*cast[-1].writes}
+        if len(others) == 1 and others.isdisjoint(makers) and slots[min(others)].layout == slots[result].layout:
+            totals, for_weight = [*others], for_weight + cast[1:] + added
     new = gradient._replace(
         op=projected_loss,
-        attrs=freeze(dict(gradient.attrs) | {"inputs_first": inputs_first, "grad": next(iter(grads), "")}),
+        attrs=freeze(dict(gradient.attrs) | {"inputs_first": inputs_first, "grad": grad}),
         reads=(x, weight, labels, dy, *totals),
-        writes=(loss.writes[0], *(step.writes[0] for step in for_x + for_weight)),
+        writes=(loss.writes[0], *(step.writes[0] for step in for_x + for_weight[-1:])),
     )
-    return new, [product, loss, *users]
+    return new, [product, loss, *for_x, *for_weight]
 
 
 def _is_inputs_first(product: Compute, weight_dims: int) -> bool | None:
@@ -84,8 +101,6 @@ def _is_inputs_first(product: Compute, weight_dims: int) -> bool | None:
 
 def _grad_dims(step: Compute, d_logits: int) -> str | None:
     """None unless it sums over the rows of its two operands."""
-    if step.op is linear_grad_add and step.reads[1:].count(d_logits) == 1 and len(step.reads) == 3:
-        return "v k" if dict(step.attrs)["transposed"] == (step.reads[2] == d_logits) else "k v"
     if step.op is not einsum:
         return None
     *operands, result = terms_of(dict(step.attrs)["equation"])

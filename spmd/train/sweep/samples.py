@@ -239,7 +239,7 @@ class Samples:
         for x in {x.slot: x for x in reversed(memory.buffers)}.values():
             if steps[0] <= x.first and x.last < steps[-1]:
                 changing[x.first : x.last + 1] += x.nbytes
-                if x.kind == "activations":
+                if x.is_saved:
                     saved[count - bisect.bisect_right(steps, x.last)] += x.nbytes
         blocks, stacks = [], {x.shape for x in self.weights.values() if x.experts}
         for number, (load, totals) in enumerate(zip(loads, body.totals(cuts))):
