@@ -3,7 +3,8 @@
 python benchmarks/install.py [wheel] [git]
 
 Each environment first plans with no MPI, then gets the mpich extra and trains the demo on 2 ranks. The working folder
-has the user's own mesh.py, launch.py, rules.py and sim.py.
+has the user's own mesh.py, launch.py, rules.py and sim.py. Last it gets the torch extra, and runs each guide's first
+example.
 """
 
 import json
@@ -73,8 +74,11 @@ def try_out(source, folder):
     run(spmd, "doctor", cwd=work)
     run(mpirun, "-n", 2, python, "script.py", cwd=work)
     output = run(spmd, "train", "demo", "--mesh", "tp=2", "--steps", 5, "--check", "--json", cwd=work)
-    require("2 MPI ranks" in output and json.loads(output.splitlines()[-1])["check"]["ok"], output)
+    require(json.loads(output)["check"]["ok"], output)
     print(f"{source}: trains the demo on 2 MPI ranks, and every step matches one process")
+
+    run(python, "-m", "pip", "install", "spmd-planner[torch]", "pytest", cwd=work)
+    print(run(python, ROOT / "tests" / "manual.py", cwd=work), end="", flush=True)
 
     seconds = []
     for _ in range(11):

@@ -10,6 +10,17 @@ unsound  our plan, run on virtual ranks with random unequal parts, differs from 
 Paddle's bytes are those of spmd's own reshards between the given layouts and its answer. Ours are all that
 the plan moves, inside the op too. The work is split over the ranks that hold different blocks of an op's
 operands or results; where we compose several ops, the heaviest counts.
+
+The cases in which our answer is worse, by their number and kind:
+
+- 9: Reverse inference from results that disagree (split, layer norm, cross-entropy, attention). We compute with fewer
+  splits and cut each result locally, moving nothing; Paddle splits further and must move a result.
+- 5: Nothing moves on either side, and we split less: a replicated `q` beside a split `k` in rotary embedding stays
+  replicated, a dim of size 1 is not split, and a broadcast follows only one of its model's axes.
+- 1: A split value is added to a partial one. We make it partial too and move nothing yet; Paddle reduces first.
+- 4: We move more, to split the work further or to leave no partial result, whose later reduction is not counted for
+  Paddle (top-k, soft labels, a GEMM epilogue), or to keep a concatenation's split.
+- 1: A tiled result is gathered after the tiling and not before: propagation is local.
 """
 
 import argparse

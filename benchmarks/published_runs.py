@@ -4,6 +4,20 @@ python benchmarks/published_runs.py PATH [--only GLOB]
 
 The last line is JSON, and its errors are fractions. If the runs have a `set`, it has the mean error of each. Those of
 `other_software` are predicted after `spmd calibrate --from-run` on the first of their group and GPU.
+
+`PATH` is a JSON file of published runs. Each is traced, planned and simulated whole, with its own layout. Those of
+Korthikanti et al. (arXiv 2205.05198) and Narayanan et al. (arXiv 2104.04473) are built as Megatron-LM ran them:
+float16, attention that writes out its scores, dropout masks of one byte, and equal layers in each chunk. Their
+`selective` computes the attention's core again. The runs of 2021 are taken to add up and reduce gradients in float16,
+with no fusion.
+
+Llama-3's paper gives only TFLOP/s, which is turned into seconds with the sweep's count of FLOPs. It gives no
+micro-batch or interleaving either; one sequence and chunks of one layer are assumed. The torchtitan run does not state
+its precision, its network or whether it was compiled.
+
+The shares were chosen with these runs in view, so their errors are not those of unseen runs. Where a source is silent,
+a micro-batch has one sequence and the recomputation is the least that fits. NVIDIA's benchmarks add up gradients in
+bfloat16, as its recipes do.
 """
 
 import argparse

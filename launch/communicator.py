@@ -1,4 +1,25 @@
-"""The MPI communicator. It sends buffers, never pickles, and holds a bounded amount of data in flight."""
+"""The MPI communicator. It sends buffers, never pickles, and holds a bounded amount of data in flight.
+
+A collective of up to 64 KiB is held back until its result is needed, and travels with the others of its kind and axes
+in a bucket of up to 512 KiB. `plan.collectives` still lists each.
+
+Between ranks of one host, messages of over 16 KiB pass through an MPI shared-memory window of 512 KiB a rank, and a
+reduction adds them where they arrive. Other messages are MPI's own. In an all-reduce of two ranks, each adds the
+other's whole part to its own. Collectives block: MPI makes no progress on a core that is computing.
+
+A rank that has waited half a millisecond for such a window, or for a small message, sleeps between looks. Under a CPU
+quota, ranks that spin use it up and are stopped; on the virtual machine of our figures that cost 100 ms about once a
+second.
+
+- Data travels as raw buffers in chunks of 512 KiB, so strided and Fortran-ordered blocks, any dtype, and messages over
+  2 GiB all work. Besides its source and target blocks, a step holds less than 8 MiB.
+- Gathers, all-to-alls and reduce-scatters are pairwise exchanges. An all-reduce uses MPI's own, on a sub-communicator
+  of its axes, if it is a small sum or crosses hosts. Otherwise it is a reduce-scatter and a gather, which is several
+  times faster within a host.
+- Blocks of float16 and bfloat16 are summed in float32 and rounded once. A plan keeps most parts in float32 to begin
+  with. A max or min keeps NaN.
+- `make test` runs the communicator's tests on MPICH and on Open MPI.
+"""
 
 from __future__ import annotations
 

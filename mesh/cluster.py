@@ -1,4 +1,21 @@
-"""The machines that a mesh runs on, and the time that an op or a collective takes there."""
+"""The machines that a mesh runs on, and the time that an op or a collective takes there.
+
+A step takes these seconds:
+
+- an op: its slowdown * (latency + the longer of bytes / bandwidth and FLOPs / rate + `serial` * the shorter)
+- a gather or a reduction: latency * log2(ranks) + bytes / bandwidth, between nodes and within them. A byte enters a
+  node once. With `overlap` both links work at once.
+- an all-reduce within a node: that, or its bytes / `switch_rate` if the switch adds faster
+- an all-to-all or an exchange: latency * log2(ranks) + bytes / bandwidth, on the slower of the links that it uses
+- a send between stages: latency + bytes / bandwidth
+
+With `overlap`, a collective runs beside ops: a weight's gather starts up to a layer early, and a loop's gradients are
+reduced during its last micro-batch.
+
+Ranks fill nodes in order, so the last axis of a mesh is the one within a node. The simulator times each step once, for
+its slowest rank, and each pass of a pipeline once. It then plays the schedule for one rank of each stage, for up to
+131,072 passes, and extends a longer one at its steady rate.
+"""
 
 from __future__ import annotations
 

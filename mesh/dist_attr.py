@@ -20,6 +20,8 @@ class DistAttr:
 
     It is always in canonical form. One tensor has one kind of pending reduction, because two kinds
     would not commute.
+    `str` gives its text. It also has `shape`, `dims_mapping` and `partial_status`, and may be given wherever a
+    layout is.
     """
 
     mesh: ProcessMesh

@@ -1,4 +1,15 @@
-"""Clusters of common GPUs: the makers' peaks, and the shares of them that training sustains."""
+"""Clusters of common GPUs: the makers' peaks, and the shares of them that training sustains.
+
+These constants come from:
+
+- the A100's first three shares: fitted to the runs of 2021 and 2022, with that time's kernels
+- the other shares of products: chosen to match the recent runs, and kernels on an H200
+- the H100's links: an all-reduce has a bus bandwidth of 480 GB/s in a node and 340 on 256 GPUs, and a gather 370 in a
+  node; measurements in nccl-tests' issue 212 and NCCL's issue 1218. The other links are estimates from those.
+- latency of an op; within a node; between nodes: 4, 3, 10 us; estimates, of the size of those in NCCL's `tuning.cc`
+- `serial`; slowdown of attention, forward and backward: 0.25; 1.3, 1.5; the kernels on the H200
+- `imbalance`, `expert_latency`: 1.1, 50 us for each expert's product; chosen to match the recent runs with experts
+"""
 
 from __future__ import annotations
 
@@ -23,7 +34,6 @@ class Gpu(NamedTuple):
     is_switched: bool = True
 
 
-# docs/clusters.md says where each of these comes from.
 HOPPER = Peaks(0.7, 0.64, 0.75, 0.82)
 GPUS = {
     "a100": Gpu(Peaks(312e12, 0, 2039e9, 300e9), Peaks(0.82, 0, 0.64, 0.55), 19.5e12, 25e9, 80),

@@ -1,4 +1,42 @@
-"""Clusters by name or from a profile, a TOML or JSON file; and sizes of memory as people write them."""
+"""Clusters by name or from a profile, a TOML or JSON file; and sizes of memory as people write them.
+
+A profile is a TOML or JSON file of at most 1 MiB. Every key is optional; what is left out comes from `base`. Rates are
+what one rank sustains.
+
+```toml
+version = 2
+base = "h100"          # "cpu" by default
+ranks_per_node = 4
+memory = "94GB"        # per rank: the default cap of a search
+overlap = true         # collectives can run while ops do
+switch_rate = 2.75e11  # the bytes of an all-reduce that a node's switch adds in a second; 0 if it cannot
+is_switched = true     # false if a rank has one link to each other rank of its node
+is_segmented = false   # true if a job takes equally many ranks of each node
+imbalance = 1.1        # the busiest rank's rows for its experts, over the mean
+
+[device]
+latency = 4e-6         # seconds to start an op
+bandwidth = 2.8e12     # bytes per second
+flops_16bit = 6e14     # also flops_8bit, flops_32bit and flops_64bit
+expert_latency = 5e-5  # seconds to start one expert's product
+serial = 0.25          # the share of the shorter of arithmetic and traffic that the longer does not hide
+
+[within_node]
+latency = 3e-6
+bandwidth = 3.4e11     # bytes per second in each direction
+
+[between_nodes]
+bandwidth = 12.5e9
+
+[slowdowns]            # by the name of a built-in op; 1 by default
+attention = 1.3
+
+[peaks]                # the maker's; also flops_8bit, bandwidth and link
+flops_16bit = 9.894e14
+```
+
+A rate above its peak is refused. Version 1 has no `[peaks]`, so such a file is then taken to be of other hardware.
+"""
 
 from __future__ import annotations
 

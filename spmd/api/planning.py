@@ -71,16 +71,19 @@ def plan(
     """Traces `function(*args)` and chooses a layout for every value.
 
     args: arrays or `ArraySpec`s, nested in dicts, lists, tuples or dataclasses. Only their shapes and dtypes are read.
-    layouts: layouts by argument path or glob. The rest is propagated from them.
-    out_layouts: a layout for the result, or layouts nested like the results.
-    donate: the arguments whose memory a call may reuse. Their successors among the results keep their layouts.
+    layouts: layouts by argument path ("params.h.0.w"), its start, or a glob. The rest is propagated from them.
+        An exact path beats a glob, and a later glob an earlier one. A `ShardedArray` brings its own.
+    out_layouts: a layout for the result, layouts nested like the results, or a dict by path.
+    donate: the arguments whose memory a call may reuse. Each is paired with a result of its shape and dtype, which gets
+        its layout. A donated `ShardedArray` cannot be used again, but its copies and its `local` stay as they are. A
+        plain array is copied first.
     comm: the mpi4py communicator to run on, by default the whole job's.
     strict: refuse a NumPy function with no rule, instead of gathering its operands.
     fuse: False turns pattern rewrites off; a list of `spmd.pattern`s is tried before the built-in ones.
     auto: search for the fastest layouts, in place of propagating the given ones, which are kept.
         "torch", "jax" or "paddle" searches within what that framework can express.
     memory: the most that a rank may hold, in bytes or like "80GB". A search takes the cluster's by default.
-    cluster: the machines that times are predicted for: "cpu", "a100", "h100", or a TOML or JSON profile.
+    cluster: the machines that times are predicted for: a preset such as "cpu" or "h100", or a TOML or JSON profile.
     time_limit: about how many seconds a search may take to improve on its first plan.
     pipeline: the mesh axis along which the loop of `accumulate` is cut into stages, or a `Pipeline`.
     """
@@ -93,7 +96,10 @@ def plan(
 
 
 class Plan:
-    """What `spmd.plan` returns. Print it, call it like the function, or `check` it."""
+    """What `spmd.plan` returns. Print it, call it like the function, or `check` it.
+
+    A call gives a `ShardedArray` for each result. `plan.mesh` is its `ProcessMesh`.
+    """
 
     def __init__(self, origin: Origin) -> None:
         # Its figures and reports are those of `_shown`, in which layers may be scans.
@@ -113,7 +119,9 @@ class Plan:
 
     @property
     def collectives(self) -> list[data.Collective]:
-        """Each has a `kind`, its mesh `axes`, and `why` it is there."""
+        """Each has a `kind`, its mesh `axes`, `why` it is there, and its `tensor`, `shape`, `bytes`, `backward` and
+        `source`. One in a loop or a scan over layers is listed once, and runs `count` times.
+        """
         return list(self._shown.program.collectives)
 
     @property

@@ -1,4 +1,24 @@
-"""Reads what `spmd export` wrote. It needs no NumPy, so it works beside any framework."""
+"""Reads what `spmd export` wrote. It needs no NumPy, so it works beside any framework.
+
+Version 1 is a JSON object of at most 16 MiB; `tests/export/export-v1.json` is a sample. Beside `format`, `version`,
+`framework` and `name`:
+
+- `mesh`: its `names`, `shape` and `ranks`
+- `parameters`: a model's, under their Hugging Face names
+- `optimizer`: `first.NAME` and `second.NAME` for Adam's moments, and `master.NAME` under half precision
+- `inputs`, `outputs`: a model's `input_ids` and `labels`, for one micro-batch; or a function's arguments and results,
+  by path
+- `activations`: `MODULE:input` and `MODULE:weight` as the module's op reads them, and `MODULE:output` as the next op
+  does
+- `pipeline`: If there is one: `micro_batches`, the `ranks` of each stage, and the `stages` of the parameters. `mesh` is
+  then the first stage's.
+- `striped`: Under `cp`: the inputs and activations whose sequence is dealt out in stripes, with our layouts. They are
+  in no other section, and the command says so.
+- `recomputed_ops`: how many ops the search chose to run again in the backward pass
+
+Each tensor has its `shape`, its `layout`, and `placements` (one for each mesh axis) or a `spec` (one entry for each
+dim). A weight has `again` if it is gathered again.
+"""
 
 from __future__ import annotations
 

@@ -68,6 +68,11 @@ class Adam:
     groups: for each glob of parameter paths, its own hyperparameters, `lr_scale` or `frozen`. Later ones win.
     loss_scaling: the gradients are those of the loss times `state["loss_scale"]`; an overflow skips the update.
     merged: a group shares one pair of beta powers, and is updated by one call.
+    `state = adam.init(params)`, and then `params, state = adam.update(params, grads, state, norm=None)`. A parameter
+    whose gradient is None or missing is left as it is, and `norm` is a `global_norm` that you have already. The
+    state holds, by parameter path, the moments `first` and `second`, a float32 `master` for each half-precision
+    parameter, and `beta1_power` and `beta2_power`, the products of the betas so far. `updates` counts those that
+    were not skipped.
     """
 
     lr: Any = 1e-3

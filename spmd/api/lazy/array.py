@@ -141,7 +141,11 @@ def _with_positions(index: tuple[Any, ...], shape: Shape) -> tuple[Any, ...]:
 
 
 class ShardedArray(Lazy):
-    """Its ops are recorded, and run when a value is needed. Every rank must do the same ops, in one order."""
+    """Its ops are recorded, and run when a value is needed. Every rank must do the same ops, in one order.
+
+    `shape`, `ndim` and `dtype` are those of the whole array. `np.asarray`, `item`, `float`, `int` and `bool` gather
+    it. `local` is read-only if another rank holds a copy, or if the array is a view.
+    """
 
     __hash__ = None  # type: ignore[assignment]
     device = "cpu"

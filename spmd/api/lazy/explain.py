@@ -77,7 +77,10 @@ def _view(piece: Piece, number: int) -> View:
 
 @contextmanager
 def explain() -> Iterator[Report]:
-    """Notes the ops on sharded arrays that are written within. They run at its end, if they have not yet."""
+    """Notes the ops on sharded arrays that are written within. They run at its end, if they have not yet.
+
+    It yields a report to print, with `pieces`, `lines` and `write_html(path)`.
+    """
 
     def run_all() -> None:
         for tape in [*WAITING]:

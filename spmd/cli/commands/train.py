@@ -60,10 +60,10 @@ def train(
     warmup: Annotated[int, _count("Raise the rate to --lr over this many steps.")] = Settings.warmup,
     decay_steps: Annotated[int, _count("Lower the rate along a cosine that ends at this step.")] = Settings.decay_steps,
     final_lr: Annotated[float, typer.Option(help="Where that cosine ends.")] = Settings.final_lr,
-    beta1: float = Settings.beta1,
-    beta2: float = Settings.beta2,
-    epsilon: float = Settings.epsilon,
-    weight_decay: float = Settings.weight_decay,
+    beta1: Annotated[float, typer.Option(help="The decay of AdamW's first moments.")] = Settings.beta1,
+    beta2: Annotated[float, typer.Option(help="That of its second moments.")] = Settings.beta2,
+    epsilon: Annotated[float, typer.Option(help="Added to their root.")] = Settings.epsilon,
+    weight_decay: Annotated[float, typer.Option(help="Decoupled from the gradient.")] = Settings.weight_decay,
     clip: Annotated[
         float, typer.Option(help="The largest global gradient norm; 0 turns clipping off.")
     ] = Settings.clip,

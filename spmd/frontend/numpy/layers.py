@@ -206,10 +206,12 @@ def group_norm(
 
 
 def embedding(table: Tensor, ids: Tensor) -> Tensor:
+    """`table[ids]`. An id outside the table is refused."""
     return ops.indexing.gather(table, ops.loss.checked_ids(_integers(ids, "Token ids"), count=np.shape(table)[0]))
 
 
 def one_hot(ids: Tensor, classes: int, dtype: Any = np.float32) -> Tensor:
+    """An id outside the classes is refused."""
     ids = ops.loss.checked_ids(_integers(ids, "Class ids"), count=classes)
     return cast(ids[..., None] == arange(count=classes), dtype_named(dtype))
 

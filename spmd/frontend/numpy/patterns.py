@@ -1,4 +1,22 @@
-"""The built-in rewrites: attention and GELU that are written out by hand become single ops."""
+"""The built-in rewrites: attention and GELU that are written out by hand become single ops.
+
+Attention that is written out is found in these forms:
+
+- q, k and v: made in any way, such as sliced from one packed array; with 2 to 4 dims; all heads may share one key head
+- the two products: `@` or `np.einsum`
+- the scale: on q, a factor or a divisor of the scores, or absent
+- the mask: up to two that are added, then one `np.where` with a constant
+- the softmax: `nn.softmax`, or `exp` over its sum, with or without the maximum taken off
+- dropout: `Random.dropout` of the weights
+
+A lone causal mask that the function builds itself (`np.tril`, `np.tri`, `np.triu`, compared `np.arange`s) is never
+made, for a fixed length of up to 16,384. Its fill must be -10,000 or less. Each run bounds the scores by the longest
+query and key, and skips the hidden keys only if their weights round to zero and all operands are finite. Otherwise it
+computes the whole score matrix, and takes the memory for it. Any other mask stays an array, and takes its own memory.
+
+As in NumPy, a row whose scores are all minus infinity gives NaN, and so does a softmax that overflows because its
+maximum was not taken off.
+"""
 
 from __future__ import annotations
 

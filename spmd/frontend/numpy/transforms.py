@@ -28,6 +28,7 @@ def value_and_grad(function: Function, argnums: int | Sequence[int] = 0, has_aux
     """A function that returns `function`'s one-element result, and its gradient for the chosen arguments.
 
     Each may be a nested dict, list or tuple of arrays. With `has_aux`, `function` returns `(loss, extra)`.
+    Ties in a max share the gradient equally.
     """
 
     @functools.wraps(function)

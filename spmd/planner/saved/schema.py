@@ -1,4 +1,30 @@
-"""The shape of the file, its limits, and the digest of what it computes."""
+"""The shape of the file, its limits, and the digest of what it computes.
+
+Version 1 is JSON in UTF-8 or UTF-16. `tests/saved/plan-v1.json` is a sample.
+
+- `format`, `version`, `name`, `digest`: `"spmd plan"`, 1, the function's name, and a SHA-256
+- `meshes`: `{"axes": "dp=2,tp=2"}`, with `ranks` unless they count from 0. The first is the plan's.
+- `pipeline`: If there is one: the whole `mesh`, the `axis` of the stages, the `cuts` between the ops' `place`s, and the
+  `ties` of results to arguments. The steps are then those of one stage's mesh.
+- `cluster`: a preset's `name`, or a name and a `profile`
+- `fuse`, `rewrites`: whether to fuse on loading, and the patterns that were applied before saving
+- `arguments`, `fixed`, `donated`: the parameters' names, the arguments that are part of the plan, and the donated paths
+- `inputs`: a value for each array among the arguments
+- `steps`: the steps below, in order
+- `outputs`, `results`: pairs of a result's path and an id, and how the results are nested
+
+A value has an `id`, a `name`, a `dtype`, a `shape` and a `layout`, and the number of its `mesh` unless that is 0.
+
+- `{"op": "matmul", "reads": [0, 1], "makes": [value]}`: An op, with its `attrs`. A user's is `declared`; a NumPy
+  function with no rule has the arguments of its `call`.
+- `{"reshard": 2, "makes": {"id": 3, "layout": "dp,_"}}`: The same value in another layout, and `why`.
+- `{"repeat": 4, "carries": [[5, 9]], "steps": [...]}`: A loop. After each round, the second value of each pair replaces
+  the first.
+
+Ops and reshards may give the file and line that they are `at`, and whether they are in the `backward` pass. In
+attributes a list stands for a tuple, and what JSON lacks is tagged, as in `{"float": "-inf"}`. An array is its dtype,
+its shape and its little-endian bytes in base64.
+"""
 
 from __future__ import annotations
 

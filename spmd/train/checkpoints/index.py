@@ -1,4 +1,30 @@
-"""A checkpoint's `index.json`: what it holds, and the checksums. It names no file, so it can reach none."""
+"""A checkpoint's `index.json`: what it holds, and the checksums. It names no file, so it can reach none.
+
+The format has version 2.
+
+```
+DIR/step-00000010/index.json
+DIR/step-00000010/rank-00000.safetensors
+DIR/step-00000010/rank-00001.safetensors
+```
+
+A rank's file is plain safetensors, with that rank's block of each tensor under the tensor's dotted path. Of ranks that
+hold the same block, one writes it.
+
+The keys of `index.json` are:
+
+- `format`, `version`: `"spmd-checkpoint"`, `2`
+- `step`: the step
+- `meshes`: each mesh's `axes`, as name and size, and its `ranks`
+- `tensors`: for each path, the `dtype`, the global `shape`, the number of its `mesh`, and its `layout` as text
+- `crc32`: for each rank, the CRC-32 of its file
+- `notes`: what `spmd train` remembers: the `recipe`, the `model`, a digest of the `tokenizer`, the `end_token`, and
+  `text_crc32` to notice another text
+- `index_crc32`: the CRC-32 of the other keys, as JSON with sorted keys and no spaces
+
+Version 1 has only `recipe` and `text_crc32` in its notes. It resumes by the shapes alone, and the run says so if its
+text now gets other tokens. `tests/train/run_v1` and `run_v2` are samples.
+"""
 
 from __future__ import annotations
 
