@@ -104,8 +104,6 @@ class Job:
     def _refuse_mistakes(self) -> None:
         if self.opened and self.exported:
             raise Error("--open and --export each take the options after --. Give one of them.")
-        if self.exported and self.lora:
-            raise Error("An export has the layouts of a model's own parameters, and no adapters. Leave --lora out.")
         if self.more and not (self.opened or self.exported):
             raise Error(f"{self.more[0]!r} is one argument too many. What follows -- is for --open or --export.")
         if self.exported and not any(word.partition("=")[0] in ("--to", "--for") for word in self.more or ()):

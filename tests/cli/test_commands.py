@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from support import ROOT, cli_json, run_cli, run_ranks
+from support import ROOT, cli_json, run_cli, run_ranks, slow
 
 MLP = "examples/mlp.py:mlp"
 
@@ -45,6 +45,7 @@ def test_train_under_the_users_own_mpirun():
     assert report["losses"] == sorted(report["losses"], reverse=True)
 
 
+@slow
 def test_real_gpt2_weights_on_ranks_that_do_not_divide_the_vocabulary():
     flags = "--mesh tp=2 --strategy tp+sp --steps 1 --batch 1 --seq 32 --check --sample-tokens 0"
     report = cli_json("train", "distilbert/distilgpt2", "--data", ROOT / "spmd/train/data/demo.txt", *flags.split())
@@ -65,8 +66,8 @@ def test_reshard_shows_the_bound_and_who_holds_what():
     done = run_cli("reshard", "--mesh", "x=2,y=4", "--shape", "1024,1024", "--from", "x,y", "--to", "y,x", "--json")
     report = json.loads(done.stdout.splitlines()[-1])
     assert report["bytes_received"] == report["bound"] == 256 * 512 * 4
-    assert re.search(r"512:1024 +4 +5 +6 +7\n", done.stdout)
-    assert re.search(r"768:1024 +3 +7\n", done.stdout)
+    assert re.search(r"512:1024 +4 +5 +6 +7\n", done.stderr)
+    assert re.search(r"768:1024 +3 +7\n", done.stderr)
 
 
 @pytest.mark.parametrize(

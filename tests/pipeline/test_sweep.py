@@ -74,7 +74,7 @@ def test_the_command_ranks_plots_and_opens_a_row(tmp_path):
     assert {(row["pp"], row["dp"], row["tp"]) for row in rows} == {(2, 1, 1), (1, 2, 1), (1, 1, 2)}
     assert [row["step_s"] for row in rows] == sorted(row["step_s"] for row in rows)
     assert all(0 < row["mfu"] < 0.7 for row in rows)
-    assert f"on {rows[1]['mesh']} " in " ".join(done.stdout.split()) and saved.exists()
+    assert f"on {rows[1]['mesh']} " in " ".join(done.stderr.split()) and saved.exists()
     text = page.read_text()
     plot = ElementTree.fromstring(text[text.index("<svg") : text.index("</svg>") + 6])
     heights = [float(dot.get("cy")) for dot in plot.iter("circle")]

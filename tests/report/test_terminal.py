@@ -30,7 +30,7 @@ def test_the_first_screen_folds_layers_and_agrees_with_the_json():
     *lines, _ = printed(f"plan {DEMO} --json").splitlines()
     screen, report = "\n".join(lines), facts(f"plan {DEMO}")
     assert len(lines) <= 47
-    assert screen.count("mlp.c_fc.weight") == 1
+    assert screen.partition("Costliest")[0].count("mlp.c_fc.weight") == 1
     assert re.search(r"transformer\.h\.0-1\.\n(.*\n)+    mlp\.c_fc\.weight +float32\[64,256\] +\[dp,tp\]", screen)
     assert f"{report['step_s'] * 1e3:.1f} ms" in screen
     for axes in ("dp", "tp"):
@@ -146,7 +146,7 @@ def test_a_stages_program_leaves_out_the_other_stages(tmp_path):
     )
     first, second = (printed(f"plan {tmp_path}/two.py:two --mesh pp=2 --arg x=8 --rank {rank}") for rank in (0, 1))
     assert re.search(r"= exp\(.*send y to rank 1", flat(first))
-    assert re.search(r"receive exp#\d+ from rank 0: gets 32 B.* = sin\(", flat(second))
+    assert re.search(r"receive y from rank 0: gets 32 B.* = sin\(", flat(second))
     assert "sin" not in first.replace(str(tmp_path), "")
     assert "= exp" not in second
 

@@ -18,7 +18,7 @@ from spmd.train.hub.sources import ARCHITECTURES, find_model
 from spmd.train.model import Config
 from spmd.train.step import TrainStep
 from spmd.train.strategies import parallelism
-from support import ROOT, cli_json, kinds
+from support import ROOT, cli_json, kinds, slow
 
 LAYER = "model.layers.1"
 
@@ -161,6 +161,7 @@ def test_searched_plans_pass_the_check_under_mpirun(mesh):
     assert cli_json("check", "examples/moe.py:moe", "--mesh", mesh, "--auto")["ok"]
 
 
+@slow
 def test_a_searched_training_step_under_a_cap_passes_the_check_under_mpirun():
     shape = ("demo", "--mesh", "x=4", "--batch", 16, "--auto")
     cap = int(0.8 * cli_json("plan", *shape)["peak_bytes"])

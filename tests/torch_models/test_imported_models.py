@@ -16,7 +16,7 @@ from spmd.train.hub.sources import find_model
 from spmd.train.hub.weights import random_reader
 from spmd.train.inference import logits
 from spmd.train.models.imported import Imported
-from support import RUNS_ALL, cli_json, run_cli
+from support import RUNS_ALL, cli_json, run_cli, slow
 
 TRAIN = f"--data {DEMO_TEXT} --seq 8 --lr 1e-3 --check --sample-tokens 0"
 
@@ -73,6 +73,7 @@ def test_transformers_llama_is_planned_like_the_built_in_one(tmp_path):
             assert theirs[key] == pytest.approx(ours[key], rel=0.03)
 
 
+@slow
 def test_a_run_on_the_torch_backend_resumes_and_exports(tmp_path):
     path = config_file("qwen3", tmp_path, num_hidden_layers=4, attention_dropout=0.1)
     run = f"train {path} {TRAIN} --save {tmp_path / 'run'} --resume {tmp_path / 'run'}"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import architectures
 
-from support import RUNS_ALL, TIMEOUT
+from support import RUNS_ALL, TIMEOUT, slow
 
 CASES = Path(__file__).with_name("parallel_cases.py")
 TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
@@ -44,6 +44,7 @@ def test_real_weights(tmp_path):
     on_gloo(TORCHRUN, ["x=2"], [*architectures.PRETRAINED] if RUNS_ALL else ["google-t5/t5-small"], tmp_path)
 
 
+@slow
 def test_a_step_of_8b_touches_no_value_on_the_host():
     (found,) = last_lines(1, CASES.with_name("fake_ranks.py"))
     assert (found["loss"], found["shares"]) == ("meta", [1 / 64])

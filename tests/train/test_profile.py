@@ -9,7 +9,7 @@ def test_a_profile_accounts_for_the_step_and_a_trace_has_every_rank(tmp_path):
     options = "--mesh tp=2 --strategy tp+sp --steps 5 --sample-tokens 0 --profile --json --trace"
     done = run_cli("train", "demo", *options.split(), tmp_path / "trace.json")
     assert done.returncode == 0, done.stderr
-    assert "waiting for other ranks" in done.stdout
+    assert "waiting for other ranks" in done.stderr
     profile = json.loads(done.stdout.splitlines()[-1])["profile"]
     ops, collectives = ({entry["name"]: entry for entry in profile[key]} for key in ("ops", "collectives"))
     assert (profile["steps"], ops["attention"]["calls"]) == (3, 2)

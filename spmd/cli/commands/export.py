@@ -55,6 +55,9 @@ def export(
     grad_dtype: options.GradDtype = None,
     dropout: options.Dropout = None,
     freeze: options.Freeze = None,
+    lora: options.Lora = 0,
+    lora_alpha: options.LoraAlpha = None,
+    lora_targets: options.LoraTargets = None,
     fuse: options.Fuse = True,
     auto: options.Auto = False,
     memory: options.Memory = None,
@@ -75,6 +78,8 @@ def export(
         raise Error(f"Say which framework to export to: --to {' or '.join(known)}.")
     if framework not in known:
         raise Error(f"{framework!r} is no framework that spmd exports to. {suggest(framework, known)}")
+    if lora:
+        raise Error("An export has the layouts of a model's own parameters, and no adapters. Leave --lora out.")
     if within and framework not in TRAINERS:
         dialect_named(within)
     request = Request.of(values | {"auto": within or auto})
