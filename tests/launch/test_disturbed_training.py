@@ -63,7 +63,7 @@ def test_a_signal_finishes_the_step_and_saves_and_the_same_command_goes_on(runni
     ):
         job = running("--mesh", mesh)
         os.kill(job.process.pid if rank is None else job.ranks()[rank], number)
-        assert job.end() == 128 + number and job.stderr.startswith("Training") and job.stderr.endswith("to go on.\n")
+        assert job.end() == 128 + number and "Traceback" not in job.stderr and job.stderr.endswith("to go on.\n")
         assert (job.report["stopped"], job.report["first_step"]) == (True, done + 1)
         done += len(job.report["losses"])
         assert max((tmp_path / "saved").iterdir()).name == f"step-{done:08d}"

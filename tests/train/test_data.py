@@ -129,6 +129,7 @@ def test_the_same_records_give_the_same_tokens_in_each_format(tmp_path, monkeypa
     [
         "id;text\r\n1;a, b\r\n;\r\n2;c\r\n",
         '\ufeffMy data\n\n"id","Text ",\n1,"a, b",\n2,c,\n',
+        'id, text\n1, "a, b"\n2, c\n',
         "sep=|\nid|text\n1|a, b\nid|text\n2|c",
     ],
 )

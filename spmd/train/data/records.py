@@ -167,7 +167,9 @@ def _table(path: Path, reading: Reading) -> Iterator[tuple[str, Any]]:
         line = next((line for line in first if line.strip()), "")
         raise _missing(str(path), filter(None, _cells(line, max(delimiters, key=line.count))), reading.key)
     csv.field_size_limit(MAX_RECORD)
-    rows = csv.reader(itertools.chain(first[header[0] :], lines), delimiter=header[1], strict=True)
+    # A space after the delimiter is part of a text, unless the header has one too.
+    is_spaced, rest = f"{header[1]} " in first[header[0]], itertools.chain(first[header[0] :], lines)
+    rows = csv.reader(rest, delimiter=header[1], skipinitialspace=is_spaced, strict=True)
     at = f"{path}, line {header[0] + 1},"
     advice = "Put a cell that has a delimiter, a line end or a quote between quotes, and double its own."
     try:
