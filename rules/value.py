@@ -54,6 +54,8 @@ def write_out(out: Any, result: Tensor) -> Tensor:
     return out
 
 
+# The option by which medians and quantiles may spoil their operand. They need not.
+MAY_OVERWRITE = "overwrite_input"
 _signature = cache(inspect.signature)
 
 
@@ -79,7 +81,7 @@ def call_numpy(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         # `out` may come by position, and what follows it is then taken by name.
         at = names.index("out")
         args, kwargs = args[:at], {**dict(zip(names[at:], args[at:])), **kwargs}
-    result, options = NotImplemented, {name: x for name, x in kwargs.items() if name != "out"}
+    result, options = NotImplemented, {name: x for name, x in kwargs.items() if name not in ("out", MAY_OVERWRITE)}
     if (handler := NUMPY.get(function)) and fits(handler, args, options):
         result = _handled(handler, *args, **options)
     if result is NotImplemented:

@@ -171,6 +171,16 @@ def test_a_write_that_would_show_unknown_strides_is_refused():
     assert flat.sum() == 48
 
 
+def test_a_write_that_would_not_reach_the_sharded_array_is_refused():
+    x = spmd.zeros((4, 3), mesh="x=2")
+    for alias in (np.asarray(x), np.asarray(x[1:], float), np.ascontiguousarray(x), np.asarray(x.flat)):
+        with pytest.raises(ValueError, match="read-only"):
+            alias[0] = 1
+    for copy in (np.array(x), np.asarray(x, np.float32), np.array(x.flat)):
+        copy[0] = 1
+    assert not x.any()
+
+
 def test_a_loop_over_elements_says_once_that_it_is_slow():
     x = spmd.zeros(200, mesh="x=2")
     with pytest.warns(spmd.SlowLoopWarning) as caught:

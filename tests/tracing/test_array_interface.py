@@ -326,7 +326,9 @@ def test_every_numpy_function_agrees_or_is_refused_and_its_views_are_views(part)
     # These give what happened to be in memory, or use files.
     left_out = ("empty", "save", "load", "genfromtxt", "fromfile", "ones", "zeros", "full", "eye", "tri", "identity")
     functions = {f"{x.__module__}.{x.__name__}": x for x in get_overridable_numpy_array_functions()}
-    names = sorted(name for name, x in functions.items() if inspect.getmodule(x) and "recfunctions" not in name)
+    # Those for records and text are listed only once something has imported them.
+    others = ("numpy.lib.recfunctions", "numpy.strings", "numpy.char")
+    names = sorted(name for name, x in functions.items() if inspect.getmodule(x) and not name.startswith(others))
     names = [x for x in names if not x.rpartition(".")[2].startswith(left_out) or x.endswith(("s_like", "l_like"))]
     public = (functools.reduce(getattr, name.split(".")[1:], np) for name in names)
     wrong, agreed = disagreements([*zip(names, public)][part::4])

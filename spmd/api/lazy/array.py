@@ -20,7 +20,7 @@ from spmd.errors import Error
 from spmd.mesh.block import Array, Shape
 from spmd.mesh.dist_attr import DistAttr
 from spmd.rules.recorder import RECORDER
-from spmd.rules.value import Value, fits
+from spmd.rules.value import MAY_OVERWRITE, Value, fits
 from spmd.runtime.arrays import own_blocks
 from spmd.runtime.collectives import Blocks
 
@@ -29,6 +29,7 @@ FAULTS = (ArithmeticError, IndexError, TypeError, ValueError)
 
 
 def _call(x: Lazy, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    kwargs.pop(MAY_OVERWRITE, None)
     try:
         handler = None if RECORDER.get() else AT_ONCE.get(function)
         if handler and fits(handler, args, kwargs) and (found := handler(*args, **kwargs)) is not NotImplemented:
@@ -143,8 +144,9 @@ def _with_positions(index: tuple[Any, ...], shape: Shape) -> tuple[Any, ...]:
 class ShardedArray(Lazy):
     """Its ops are recorded, and run when a value is needed. Every rank must do the same ops, in one order.
 
-    `shape`, `ndim` and `dtype` are those of the whole array. `np.asarray`, `item`, `float`, `int` and `bool` gather
-    it. `local` is read-only if another rank holds a copy, or if the array is a view.
+    `shape`, `ndim` and `dtype` are those of the whole array. `np.array`, `item`, `float`, `int` and `bool` gather
+    it, and so does `np.asarray`, whose result is read-only. `local` is read-only if another rank holds a copy, or if
+    the array is a view.
     """
 
     __hash__ = None  # type: ignore[assignment]
@@ -210,6 +212,7 @@ class ShardedArray(Lazy):
     def flags(self) -> Any:
         is_c, is_f = self._form.kind[2], self._form.model is not None and self._form.model.flags.f_contiguous
         facts = {"c_contiguous": is_c, "f_contiguous": is_f, "contiguous": is_c, "aligned": True}
+        facts |= {"fnc": is_f and not is_c, "forc": is_f or is_c}
         return _Flags(**facts, writeable=not self._form.is_read_only, owndata=self._base is None)
 
     @property
@@ -260,7 +263,10 @@ class ShardedArray(Lazy):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("Gathering a ShardedArray always copies.")
-        return np.asarray(whole(self), dtype)
+        found = np.asarray(whole(self), dtype)
+        # Where NumPy would give the array itself, a write to the copy would be lost.
+        found.flags.writeable = bool(copy) or found.dtype != self.dtype
+        return found
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
         return np
@@ -394,6 +400,9 @@ class ShardedArray(Lazy):
     def dot(self, b: Any, out: Any = None) -> Any:
         return np.dot(self, b, out)
 
+    def setflags(self, *args: Any, **kwargs: Any) -> None:
+        raise Error("The flags of a sharded array cannot be set.")
+
     def resize(self, *args: Any, **kwargs: Any) -> None:
         raise Error("A sharded array cannot be resized in place. Write x = np.resize(x, shape).")
 
@@ -433,8 +442,7 @@ class _Flags(SimpleNamespace):
     def __getitem__(self, name: str) -> Any:
         return getattr(self, name.lower())
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        raise Error("The flags of a sharded array cannot be set.")
+    __setattr__ = __setitem__ = ShardedArray.setflags
 
 
 class _Flat:
@@ -450,7 +458,7 @@ class _Flat:
         return (self.base[index] for index in np.ndindex(self.base.shape))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.asarray(self.base, dtype).ravel()
+        return self.base.__array__(dtype, copy).ravel()
 
     def __getitem__(self, index: Any) -> Any:
         return self.base.flatten()[index]

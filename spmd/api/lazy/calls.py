@@ -84,6 +84,7 @@ class Result(NamedTuple):
     dtype: DType
     in_c_order: bool
     is_scalar: bool
+    is_python_number: bool
     of: int | None = None
     is_operand: bool = False
     is_read_only: bool = False
@@ -130,7 +131,7 @@ def outcome_of(call: Call, kinds: tuple[Kind, ...]) -> Outcome | None:
 
 
 def _result(x: Traced, operands: list[Traced]) -> Result:
-    found, writes = Result(x.shape, x.dtype, x.in_c_order, x.is_scalar), []
+    found, writes = Result(x.shape, x.dtype, x.in_c_order, x.is_scalar, x.weak), []
     while isinstance(x, View) and x._base is not None:
         writes.append(x._write)
         x = x._base

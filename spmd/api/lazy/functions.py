@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -144,13 +145,16 @@ def _lstsq(a: Any, b: Any, rcond: float | None = None) -> Any:
     return distributed(root_of(a)._tape, x), *others
 
 
-@at_once(np.shares_memory, np.may_share_memory)
-def _shares_memory(a: Any, b: Any, max_work: Any = None) -> bool:
+def _overlap(function: Any, a: Any, b: Any, max_work: Any = None) -> bool:
     if not (isinstance(a, Lazy) and isinstance(b, Lazy) and root_of(a) is root_of(b)):
         return False
     if a._form.model is None or b._form.model is None:
         raise Error("Whether these views overlap depends on strides, which a transposed result does not have here.")
-    return np.shares_memory(a._form.model, b._form.model)
+    return function(a._form.model, b._form.model)
+
+
+for _function in (np.shares_memory, np.may_share_memory):
+    at_once(_function)(partial(_overlap, _function))
 
 
 @at_once(np.save)

@@ -328,7 +328,8 @@ def _recorded(tape: Tape, function: Any, template: Any, operands: list[Any], out
         call = call_of(function, template, tuple(made))
         results = tape.add(call, operands, [*made.values()], outer_frame(), outcome.written, outcome.may_fail)
         for number, x in zip(made, results):
-            values[number] = scalar(x) if outcome.results[number].is_scalar else x
+            result = outcome.results[number]
+            values[number] = scalar(x).item() if result.is_python_number else scalar(x) if result.is_scalar else x
             if number in doubtful:
                 _may_share(x, doubtful[number])
     return map_leaves(lambda _, number: values[number], outcome.nesting)

@@ -106,6 +106,23 @@ implements(np.triu)(lambda m, k=0: _triangle(m, np.greater_equal, k))
 implements(np.tril)(lambda m, k=0: _triangle(m, np.less_equal, k))
 
 
+def _indices_from(function: Any) -> Any:
+    # They depend on the shape alone.
+    return lambda arr, *args, **kwargs: function(np.broadcast_to(False, arr.shape), *args, **kwargs)
+
+
+for _function in (np.diag_indices_from, np.tril_indices_from, np.triu_indices_from):
+    implements(_function)(_indices_from(_function))
+
+
+@implements(np.vander)
+def _vander(x: Tensor, N: int | None = None, increasing: bool = False) -> Tensor:
+    if x.ndim != 1 or (count := len(x) if N is None else N) < 1:
+        return NotImplemented
+    factors = np.where(positions((len(x), count), 1) > 0, cast(x, np.promote_types(x.dtype, int))[:, None], 1)
+    return np.cumprod(factors, 1)[:, :: 1 if increasing else -1].copy()
+
+
 @implements(np.asarray, np.asanyarray)
 def _asarray(a: Any, dtype: Any = None) -> Tensor:
     if isinstance(a, Value) and not (a.weak or a.is_scalar):

@@ -54,6 +54,24 @@ implements(np.dstack)(lambda tup: _concatenate([np.atleast_3d(lift(x)) for x in 
 implements(np.append)(lambda arr, values, axis=None: _concatenate([arr, values], axis))
 
 
+@implements(np.block)
+def _block(arrays: Any) -> Tensor:
+    def found(x: Any, depth: int = 0) -> list[tuple[int, Any]]:
+        return [y for item in x for y in found(item, depth + 1)] if isinstance(x, list) and x else [(depth, x)]
+
+    depths, blocks = zip(*found(arrays))
+    if len({*depths}) > 1 or any(isinstance(x, list | tuple) for x in blocks):
+        return NotImplemented
+    ndim = max(depths[0], *map(np.ndim, blocks))
+
+    def joined(x: Any, axis: int) -> Tensor:
+        if isinstance(x, list):
+            return _concatenate([joined(item, axis + 1) for item in x], axis)
+        return reshaped(x := lift(x), (1,) * (ndim - x.ndim) + x.shape).copy("K")
+
+    return joined(arrays, ndim - depths[0])
+
+
 def _equal_parts(x: Tensor, parts: int, axis: int) -> list[Tensor]:
     """Views that are first read together, so that their gradients are joined and not added."""
     length, first_reads = x.shape[axis] // parts, split(x, parts=parts, axis=axis)
@@ -182,16 +200,32 @@ def _diff(a: Tensor, n: int = 1, axis: int = -1) -> Tensor:
     return a
 
 
+implements(np.ediff1d)(lambda ary: NotImplemented if ary.dtype == bool else _diff(ary.ravel()))
+
+
+def _edge_slopes(x: Tensor, dim: int, step: Any, order: int) -> list[Tensor]:
+    if order == 1:
+        return [_diff(_cut(x, dim, *bounds), 1, dim) / step for bounds in ((2,), (-2, None))]
+    ends = (0, (-1.5, 2.0, -0.5)), (x.shape[dim] - 3, (0.5, -2.0, 1.5))
+    terms = ((weight / step * _cut(x, dim, n, n + 1) for n, weight in enumerate(own, at)) for at, own in ends)
+    return [functools.reduce(np.add, own) for own in terms]
+
+
 @implements(np.gradient)
 def _gradient(f: Tensor, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
     axes = normalize_axis_tuple(range(f.ndim) if axis is None else axis, f.ndim)
-    if edge_order != 1 or any(map(np.ndim, varargs)) or len(varargs) not in (0, 1, len(axes)) or f.dtype == bool:
+    if (
+        edge_order not in (1, 2)
+        or any(map(np.ndim, varargs))
+        or len(varargs) not in (0, 1, len(axes))
+        or f.dtype == bool
+    ):
         return NotImplemented
-    if any(f.shape[dim] < 2 for dim in axes):
+    if any(f.shape[dim] <= edge_order for dim in axes):
         raise ValueError("Shape of array too small to calculate a numerical gradient")
     x, found = as_float(f), []
     for dim, step in zip(axes, (varargs or (1.0,)) * len(axes)):
-        ends = [_diff(_cut(x, dim, *bounds), 1, dim) / step for bounds in ((2,), (-2, None))]
+        ends = _edge_slopes(x, dim, step, edge_order)
         inside = (_cut(x, dim, 2, None) - _cut(x, dim, -2)) / (2.0 * step)
         found.append(_concatenate([ends[0], inside, ends[1]], dim, dtype=x.dtype))
     return tuple(found) if found[1:] else found[0]
@@ -212,6 +246,13 @@ def _convolve(a: Any, v: Any, mode: str = "full") -> Tensor:
     # Past the ends there is no product, which an infinite weight would show.
     terms = (np.where(inside[k : k + count], padded[k : k + count] * short[taps - 1 - k], False) for k in range(taps))
     return functools.reduce(np.add, terms)
+
+
+@implements(np.correlate)
+def _correlate(a: Any, v: Any, mode: str = "valid") -> Tensor:
+    if not (a := lift(a)).ndim == (v := lift(v)).ndim == 1 or len(v) > len(a):
+        return NotImplemented
+    return _convolve(a, (v.conj() if v.dtype.kind == "c" else v)[::-1], mode)
 
 
 @implements(np.trapezoid)

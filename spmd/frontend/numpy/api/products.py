@@ -34,7 +34,7 @@ def _matmul(x1: Any, x2: Any) -> Tensor:
     return matmul(x, y) if x.ndim > 1 and y.ndim > 1 else _dot(x, y)
 
 
-@implements(np.tensordot)
+@implements(np.tensordot, np.linalg.tensordot)
 def _tensordot_as_array(a: Any, b: Any, axes: Any = 2) -> Tensor:
     (product := _tensordot(a, b, axes)).is_scalar = False
     return product
@@ -67,10 +67,42 @@ def _conjugated(x: Any) -> Tensor:
 implements(np.vdot)(lambda a, b: _dot(_conjugated(a).ravel(), lift(b).ravel()))
 
 
-@implements(np.vecdot)
+@implements(np.vecdot, np.linalg.vecdot)
 def _vecdot(a: Any, b: Any) -> Tensor:
+    if np.shape(a)[-1:] != np.shape(b)[-1:]:
+        return NotImplemented
     dtype = np.vecdot.resolve_dtypes((lift(a).dtype, lift(b).dtype, None))[-1]
     return _einsum("...i,...i", _conjugated(a), b, dtype=dtype)
+
+
+@implements(np.kron)
+def _kron(a: Any, b: Any) -> Tensor:
+    ndim = max((a := lift(a)).ndim, (b := lift(b)).ndim)
+    pairs = [*zip((1,) * (ndim - a.ndim) + a.shape, (1,) * (ndim - b.ndim) + b.shape)]
+    outer, inner = ([size for pair in pairs for size in ((pair[0], 1), (1, pair[1]))[side]] for side in (0, 1))
+    return (a.reshape(outer) * b.reshape(inner)).reshape([m * n for m, n in pairs]).copy()[()]
+
+
+@implements(np.linalg.matrix_power)
+def _matrix_power(a: Tensor, n: Any) -> Tensor:
+    if a.ndim != 2 or a.shape[0] != a.shape[1] or not isinstance(n, int | np.integer) or n < 1:
+        return NotImplemented
+    return a if n == 1 else _matrix_power(a, n - 1) @ a if n % 2 else _matrix_power(a @ a, n // 2)
+
+
+@implements(np.linalg.multi_dot)
+def _multi_dot(arrays: Sequence[Any]) -> Tensor:
+    xs = [lift(x) for x in arrays]
+    if len(xs) < 2 or any(x.ndim != 2 for x in xs[1:-1]) or not {xs[0].ndim, xs[-1].ndim} <= {1, 2}:
+        return NotImplemented
+    while xs[1:]:
+        at = min(range(len(xs) - 1), key=lambda n: _size_guess([*xs[n].shape, *xs[n + 1].shape[1:]]))
+        xs[at : at + 2] = [_dot(xs[at], xs[at + 1])]
+    return xs[0]
+
+
+def _size_guess(shape: Sequence[int]) -> int:
+    return math.prod(1024 if is_symbolic([size]) else size for size in shape)
 
 
 def _spelled(subscripts: str, ndims: list[int]) -> tuple[list[str], str]:
@@ -90,10 +122,22 @@ def _spelled(subscripts: str, ndims: list[int]) -> tuple[list[str], str]:
     return terms, result
 
 
+def _from_sublists(*given: Any) -> tuple[str, tuple[Any, ...]]:
+    """Operands alternate with lists of their dims' numbers, and the result's list may follow."""
+
+    def term(numbers: Sequence[Any]) -> str:
+        if not all(x is ... or 0 <= x < len(LETTERS) for x in numbers):
+            raise ValueError(f"einsum: a subscript is not within the valid range [0, {len(LETTERS)})")
+        return "".join("..." if x is ... else sorted(LETTERS)[x] for x in numbers)
+
+    result = f"->{term(given[-1])}" if len(given) % 2 else ""
+    return ",".join(map(term, given[1::2])) + result, given[:-1:2]
+
+
 @implements(np.einsum)
 def _einsum(subscripts: Any, *operands: Any, dtype: Any = None, optimize: Any = False) -> Tensor:
     if not isinstance(subscripts, str):
-        return NotImplemented
+        subscripts, operands = _from_sublists(subscripts, *operands)
     arrays = _promoted(operands, dtype)
     terms, result = _spelled(subscripts, [x.ndim for x in arrays])
     if len(terms) == 1 and sorted(terms[0]) == sorted(result):
@@ -109,8 +153,7 @@ def _einsum(subscripts: Any, *operands: Any, dtype: Any = None, optimize: Any = 
         return "".join(dict.fromkeys(letter for letter in term if letter in others))
 
     def result_size(pair: tuple[int, int]) -> int:
-        shape = [sizes[letter] for letter in needed(pending[pair[0]][0] + pending[pair[1]][0], *pair)]
-        return math.prod(1024 if is_symbolic([size]) else size for size in shape)
+        return _size_guess([sizes[letter] for letter in needed(pending[pair[0]][0] + pending[pair[1]][0], *pair)])
 
     for index, (term, x) in enumerate(pending):
         if (kept := needed(term, index)) != term:

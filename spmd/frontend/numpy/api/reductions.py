@@ -80,6 +80,7 @@ implements(np.ptp)(
 )
 implements(np.count_nonzero)(lambda a, axis=None, *, keepdims=False: _sum(cast(a, bool), axis, keepdims=keepdims))
 implements(np.trace)(lambda a, offset=0, axis1=0, axis2=1: np.diagonal(a, offset, axis1, axis2).sum(-1))
+implements(np.linalg.trace)(lambda x, *, offset=0: np.trace(x, offset, -2, -1))
 
 
 def _average(a: Tensor, axis: Any, keepdims: bool, where: Any, ddof: float = 0) -> Tensor:

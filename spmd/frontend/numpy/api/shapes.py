@@ -164,10 +164,10 @@ def _broadcast_arrays(*args: Any) -> tuple[Tensor, ...]:
 
 
 @implements(np.meshgrid)
-def _meshgrid(*xi: Any, indexing: str = "xy") -> tuple[Tensor, ...]:
+def _meshgrid(*xi: Any, indexing: str = "xy", sparse: bool = False) -> tuple[Tensor, ...]:
     dims = [1, 0, *range(2, len(xi))] if indexing == "xy" and len(xi) > 1 else range(len(xi))
     lines = (lift(x).reshape([-1 if d == dim else 1 for d in range(len(xi))]) for x, dim in zip(xi, dims))
-    return tuple(grid.copy() for grid in _broadcast_arrays(*lines))
+    return tuple(grid.copy() for grid in (lines if sparse else _broadcast_arrays(*lines)))
 
 
 @implements(np.flip)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from spmd.frontend.numpy.api.creation import as_dtype, common_dtype, kind_of
 from spmd.frontend.numpy.api.shapes import READ_ONLY
@@ -120,10 +122,21 @@ def _nan_to_num(x: Tensor, *, nan: float = 0.0, posinf: Any = None, neginf: Any 
     return np.where(np.isnan(x), nan, np.where(x == np.inf, high, np.where(x == -np.inf, low, x))).astype(x.dtype)
 
 
-implements(np.allclose)(lambda a, b, rtol=1e-5, atol=1e-8: np.all(_isclose(a, b, rtol, atol)))
+def _all_as_bool(x: Tensor) -> Tensor:
+    (found := x.all()).weak = True
+    return found
+
+
+@implements(np.array_equal)
+def _array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
+    if (a := lift(a1)).shape != (b := lift(a2)).shape:
+        return False
+    return _all_as_bool((a == b) | ((a != a) & (b != b)) if equal_nan else a == b)
+
+
+implements(np.allclose)(lambda a, b, rtol=1e-5, atol=1e-8: _all_as_bool(_isclose(a, b, rtol, atol)))
 implements(np.isposinf)(lambda x: x == np.inf)
 implements(np.isneginf)(lambda x: x == -np.inf)
-implements(np.array_equal)(lambda a1, a2: np.shape(a1) == np.shape(a2) and np.all(np.equal(a1, a2)))
 implements(np.real)(lambda val: _complex_part(val, "real") if val.dtype.kind == "c" else val)
 
 
@@ -151,7 +164,9 @@ def _imag(val: Tensor) -> Tensor:
 
 implements(np.shape)(lambda a: a.shape)
 implements(np.ndim)(lambda a: a.ndim)
-implements(np.size)(lambda a, axis=None: a.size if axis is None else a.shape[axis])
+implements(np.size)(
+    lambda a, axis=None: a.size if axis is None else math.prod(a.shape[d] for d in normalize_axis_tuple(axis, a.ndim))
+)
 implements(np.result_type)(
     lambda *xs: np.result_type(*((x.stands_for() if x.weak else x.dtype) if isinstance(x, Value) else x for x in xs))
 )
