@@ -26,6 +26,12 @@ def partly_without_gradients(x):
     return x * top + x.data * x.sin()
 
 
+def turned(x):
+    z, turns = torch.view_as_complex(x.unflatten(-1, (3, 2))), torch.polar(x[0, 0, :, 3:].exp(), x[1, 1, :, :3])
+    w = (z * turns[None] * 0.5 - turns.conj() * (2 + 1j)) * x[..., :1] + torch.complex(x[..., :3], x[0, 0, 0, 3:])
+    return torch.view_as_real(torch.cat([w[:, [1, 0]], 1 - w[:, :1]], 1).mT), (w + x[..., :3]).sum(1).imag
+
+
 LABELS, CLASS_WEIGHTS = torch.tensor([0, 2, -100, 1]), torch.tensor([1.0, 2.0, 0.5])
 FUNCTIONS = {
     "activations": lambda x: [F.gelu(3 * x), F.elu(x), F.hardswish(x), F.softplus(x), x.clamp(-1, 0.5), x.erf()],
@@ -40,6 +46,8 @@ FUNCTIONS = {
         F.max_pool2d(x, 3, 2, 1, ceil_mode=True),
         F.avg_pool2d(x, 3, 2, 1),
         F.adaptive_avg_pool2d(x, 4),
+        F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), 1),
+        F.adaptive_avg_pool1d(x[0].mT, 1),
     ],
     "resizing": lambda x: [
         *(F.interpolate(x, scale_factor=1.7, mode=mode) for mode in ("nearest", "bilinear", "bicubic")),
@@ -56,6 +64,12 @@ FUNCTIONS = {
     "bags": lambda x: F.embedding_bag(LABELS.abs() % 5, x[0, 0], torch.tensor([0, 3, 3])),
     "distances": lambda x: [torch.cdist(x, x[:, :, :2] + 1, 3), F.pdist(x[0, 0]), x.unfold(3, 3, 2)],
     "norms": lambda x: [F.group_norm(x, 3), F.layer_norm(x, (5, 6)), F.rms_norm(x, (6,)), F.instance_norm(x)],
+    "running": lambda x: [*x.cummax(2), *x.round().cummin(-1), (x.round() + x * (x > 0)).cumprod(1)],
+    "searching": lambda x: [
+        x * torch.searchsorted(x.round().sort().values, x.flip(0).round()),
+        torch.searchsorted(x[0, 0, :, 0].round(), x.round(), side="right", sorter=x[0, 0, :, 0].argsort()),
+    ],
+    "complex": turned,
     "fewer queries": lambda x: F.scaled_dot_product_attention(x[:, :, :2], x, x, is_causal=True),
     "shared keys": lambda x: F.scaled_dot_product_attention(x, x[:, :1], x[:, 1:2], x[0, 0, :, :5], enable_gqa=True),
     "class weights": lambda x: F.cross_entropy(x[:, :, 0, 0], LABELS, CLASS_WEIGHTS, label_smoothing=0.1),
@@ -101,6 +115,9 @@ def hooked(register):
         (Applied(lambda x: ((y := 2 * x).register_hook(torch.neg), y)[1]), "register_hook"),
         (hooked(lambda x: x.register_full_backward_hook(lambda _, dx, dy: (-dx[0],))), "backward pass of its own"),
         (hooked(lambda x: x.register_forward_hook(lambda _, x, y: SEEN.append(y))), "changes a variable outside"),
+        (Applied(lambda x: torch.complex(x, x).exp().real), "no rule for aten.exp.default of complex"),
+        (Applied(lambda x: torch.complex(x, x)), "returns or stores a complex tensor"),
+        (Applied(lambda x: x[: (x > 0).sum().item()].sum()), "makes a shape from"),
         (Applied(lambda x: x * np.random.rand()), "draws from np.random"),
         (Applied(lambda x: (torch._assert_async(x.sum() > 0, "no"), x)[1]), "no rule for aten._assert_async"),
     ],
@@ -114,6 +131,13 @@ def test_a_parameter_that_only_lends_its_shape_or_its_order_gets_no_gradient():
     model = nn.Linear(3, 3)
     model.forward = lambda x: x * torch.ones_like(model.weight) + model.bias.argsort()
     assert_like_torch(model, {"x": torch.randn(3, 3, requires_grad=True)})
+
+
+@pytest.mark.parametrize("keep", [nn.Module.register_buffer, setattr])
+def test_a_table_of_complex_rotations(keep):
+    keep(model := nn.Linear(6, 6), "turns", torch.polar(torch.ones(4, 3), torch.randn(4, 3)))
+    model.forward = lambda x: torch.view_as_real(torch.view_as_complex((x @ model.weight).view(4, 3, 2)) * model.turns)
+    assert_like_torch(model, {"x": torch.randn(4, 6)})
 
 
 def test_a_number_is_not_rounded_to_half_precision():

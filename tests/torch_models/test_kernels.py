@@ -21,8 +21,7 @@ from spmd.sim.compare import mismatch
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 ON_HOST = {"cbrt", "spacing", "modf", "divmod", "bitwise_count"}
 # These serve NumPy programs alone.
-ON_HOST |= {"stencil", "dynamic_slice", "dynamic_set_slice", "accumulate", "histogram", "unless_empty"}
-ON_HOST |= {"complex_part", "set_complex_part"}
+ON_HOST |= {"stencil", "dynamic_slice", "dynamic_set_slice", "histogram", "unless_empty", "set_complex_part"}
 
 
 def test_only_a_few_ufuncs_run_on_the_host():

@@ -20,6 +20,7 @@ from spmd.frontend.numpy.tracer import current_tracer
 from spmd.mesh.reductions import DType, accumulator, is_float
 from spmd.rules.op import Function
 from spmd.rules.ops.activation import erf, exact_gelu, widened
+from spmd.rules.ops.creation import positions
 from spmd.rules.ops.elementwise import cast, detach
 from spmd.rules.ops.indexing import scatter_along_axis
 from spmd.rules.recorder import Tensor
@@ -230,6 +231,18 @@ aten("bucketize.Tensor")(
 )
 
 
+@aten("searchsorted")
+def _searchsorted(edges: Tensor, x: Any, *, right: bool, side: str | None, sorter: Any, out: TensorType) -> Tensor:
+    """By bisection, in each row of the edges if they have several."""
+    edges = edges if sorter is None else np.take_along_axis(edges, sorter, -1)
+    count, passed = edges.shape[-1], tensor(np.zeros(out.shape, np.int64))
+    for bit in reversed(range(count.bit_length())):
+        place = np.minimum(tried := passed + 2**bit, count) - 1
+        edge = np.take_along_axis(edges, place, -1) if edges.ndim > 1 else edges[place]
+        passed = np.where((tried > count) | (x < edge if right or side == "right" else x <= edge), passed, tried)
+    return passed
+
+
 @aten("gather")
 def _gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
     """The index may be smaller than `x` along the other dims."""
@@ -290,6 +303,7 @@ ATEN |= {"max.default": ATEN["amax"], "min.default": ATEN["amin"]}
 aten("argmax")(lambda x, dim, *, out: np.argmax(x, dim).reshape(out.shape))
 aten("argmin")(lambda x, dim, *, out: np.argmin(x, dim).reshape(out.shape))
 aten("cumsum")(lambda x, dim, *, out: np.cumsum(widened(tensor(x, out.dtype)), dim))
+aten("cumprod")(lambda x, dim, *, out: np.cumprod(widened(tensor(x, out.dtype)), dim))
 aten("topk")(lambda x, k, dim, largest: nn.top_k(x, k, dim, largest))
 aten("sort.default")(lambda x, dim, descending: nn.top_k(x, x.shape[dim], dim, descending))
 aten("sort.stable")(lambda x, *, dim, descending: nn.top_k(x, x.shape[dim], dim, descending))
@@ -337,6 +351,19 @@ def _extreme(place_of: Function) -> Function:
 
 
 ATEN |= {"max.dim": _extreme(np.argmax), "min.dim": _extreme(np.argmin)}
+
+
+def _running_extreme(ufunc: np.ufunc) -> Function:
+    def found(x: Tensor, dim: int) -> list[Tensor]:
+        """Of equal values, the last counts."""
+        values = ufunc.accumulate(x, dim)
+        places = np.where((x == values) | (x != x), positions(x.shape, dim % x.ndim), 0)
+        return [values, np.maximum.accumulate(places, dim)]
+
+    return found
+
+
+ATEN |= {"cummax": _running_extreme(np.maximum), "cummin": _running_extreme(np.minimum)}
 
 
 def unsupported(what: str) -> Error:

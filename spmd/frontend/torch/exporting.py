@@ -21,6 +21,7 @@ from torch.fx.operator_schemas import get_signature_for_torch_op
 from spmd.errors import Error, Source
 from spmd.frontend.torch.aten import unsupported
 from spmd.frontend.torch.calls import INPUT, Call, described, ordered, rule_for
+from spmd.frontend.torch.complex_numbers import ONLY_COMPLEX, with_real_parts
 from spmd.frontend.torch.equal_layers import ENTER, REPEAT, EqualLayers, NotRepeatable
 from spmd.frontend.torch.experts import routed_experts
 from spmd.frontend.torch.idioms import simplified
@@ -33,6 +34,7 @@ from spmd.rules.value import TensorType
 INNER = "inner"
 # Each kind of layer that its types do not tell apart costs an export.
 MOST_KINDS = 4
+USE_A_MASK = "Use torch.where or a mask instead."
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 
@@ -170,7 +172,9 @@ def _arguments(x: Any, calls: Mapping[Any, Any]) -> Any:
 
 def _call(node: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     op, source = _name(node.target), _source(node.meta.get("stack_trace") or "")
-    if not (rule := rule_for(op)) and op != ENTER:
+    if op == "_assert_scalar.default":
+        raise Error(f"This asserts a tensor's values, or makes a shape from them. {USE_A_MASK}", source)
+    if not (rule := rule_for(op)) and op != ENTER and op.partition(".")[0] not in ONLY_COMPLEX:
         # Such a call is there for its effect, as an assertion is. Those of types check what the export has fixed.
         if not node.users and not op.startswith("_assert_tensor_metadata"):
             raise Error(unsupported(str(node.target)).message, source)
@@ -205,9 +209,9 @@ def _tidied(outputs: list[Call], written: dict[str, Call]) -> Exported:
         if call.op == ENTER:
             # A value has left a layer in another way than as its result.
             raise NotRepeatable
-        if call.op != INPUT and not rule_for(call.op):
+        if call.op != INPUT and not rule_for(call.op) and call.name not in ONLY_COMPLEX:
             raise Error(unsupported(f"aten.{call.op}" if call.op.count(".") == 1 else call.op).message, call.source)
-    ends, new = simplified([*outputs, *written.values()]), dict[Call, Call]()
+    ends, new = simplified(with_real_parts([*outputs, *written.values()])), dict[Call, Call]()
     shared, numbers, rest = dict[str, Call](), dict[Call, int](), list[Call]()
     for old in ordered(ends):
         new[old] = call = old.reading(new.__getitem__)
@@ -228,7 +232,7 @@ def _schema(op: Any) -> inspect.Signature:
 
 def _source(stack: str) -> Source | None:
     """The innermost line outside PyTorch's own layers, if there is one."""
-    frames = [Source(file, int(line)) for file, line in _FRAME.findall(stack)]
+    frames = [Source(file, int(line)) for file, line in _FRAME.findall(stack) if not file.startswith("<eval_with_key")]
     own = [x for x in frames if not x.file.startswith((*torch.__path__, os.path.dirname(__file__)))]
     return next(reversed(own or frames), None)
 
@@ -237,5 +241,5 @@ def _type(fake: Any, source: Source | None = None) -> Any:
     if isinstance(fake, tuple | list):
         return [_type(x, source) for x in fake]
     if fake is not None and not all(type(size) is int for size in fake.shape):
-        raise Error("This makes a shape from a tensor's values. Use torch.where or a mask instead.", source)
+        raise Error(f"This makes a shape from a tensor's values. {USE_A_MASK}", source)
     return None if fake is None else TensorType(tuple(fake.shape), numpy_dtype(fake.dtype))

@@ -95,6 +95,8 @@ def _mixed(x: Tensor, axis: int, weights: Any) -> Tensor:
 
 
 def _adaptive_mean_pool(x: Tensor, sizes: Sequence[int]) -> Tensor:
+    if {*sizes} == {1}:
+        return x.mean(tuple(range(-len(sizes), 0)), keepdims=True)
     for axis, new in enumerate(sizes, x.ndim - len(sizes)):
         starts, places = np.arange(new) * (old := x.shape[axis]), np.arange(old)[:, None]
         inside = (starts // new <= places) & (places < -(-(starts + old) // new))
@@ -105,7 +107,8 @@ def _adaptive_mean_pool(x: Tensor, sizes: Sequence[int]) -> Tensor:
 for _dims in (2, 3):
     ATEN[f"max_pool{_dims}d_with_indices"] = partial(_max_pool, _dims)
     ATEN[f"avg_pool{_dims}d"] = partial(_mean_pool, _dims)
-    ATEN[f"_adaptive_avg_pool{_dims}d"] = _adaptive_mean_pool
+    # PyTorch would take the public op apart into `as_strided`, where the channels lie last in memory.
+    aten(f"adaptive_avg_pool{_dims}d _adaptive_avg_pool{_dims}d")(_adaptive_mean_pool)
 
 
 def _resampled(op: Any, *operands: Any, out: TensorType) -> Tensor:

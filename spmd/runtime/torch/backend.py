@@ -58,7 +58,7 @@ class TorchBackend(Backend):
             return None
         run = KERNELS[op.kernel].bound({"at": site, "device": self.device, **dict(attrs)})
         if op.view:
-            return lambda x: [DeviceArray(y, x.dtype) for y in run([x.tensor], ())]
+            return lambda x: [*map(DeviceArray, run([x.tensor], ()), site.output_dtypes)]
 
         def written(operands: Sequence[Any], outs: Sequence[Any]) -> None:
             for out, result in zip(outs, run(operands, outs)):

@@ -68,6 +68,7 @@ def _swiglu_grad(dy: Any, gate: Any, value: Any, *, out: Sequence[Any]) -> Seque
     return out
 
 
+kernel(elementwise.complex_part)(lambda z, *, part: getattr(z, part))
 kernel(shape.reshape)(lambda x, *, at: x.reshape(at.outputs[0].shape))
 kernel(shape.transpose)(lambda x, *, axes: x.permute(axes))
 kernel(shape.broadcast_to)(lambda x, *, at: x.expand(at.outputs[0].shape))

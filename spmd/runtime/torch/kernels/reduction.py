@@ -55,6 +55,11 @@ def _running(x: Any, *, axis: int, reverse: bool) -> Any:
     return x.flip(axis).cumsum(axis).flip(axis) if reverse else x.cumsum(axis)
 
 
+@kernel(ops.accumulate)
+def _accumulated(x: Any, *, axis: int, kind: str) -> Any:
+    return x.cumprod(axis) if kind == "prod" else (x.cummax if kind == "max" else x.cummin)(axis).values
+
+
 @kernel(ops.segment_totals, widens=True)
 def _segment_totals(x: Any, *, axis: int, edges: tuple[int, ...], at: Site, out: Any) -> Any:
     out.fill_(-0.0)
