@@ -63,7 +63,7 @@ class RetraceWarning(UserWarning):
 
 
 _PACKAGE = os.path.dirname(os.path.abspath(__file__))
-_MODELS = os.path.join(_PACKAGE, "train", "models")
+_MODELS = tuple(os.path.join(_PACKAGE, "train", "models", name) for name in ("gpt2.py", "llama.py"))
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")})
 
 

@@ -66,6 +66,11 @@ class Builder(ABC):
     def can_see(self, var: Var) -> bool:
         return self.scopes[var] == self.loops[: len(self.scopes[var])]
 
+    def is_made_each_round(self, var: Var) -> bool:
+        """Of the innermost scan that is open, if there is one."""
+        is_over_layers = self.loops and self.scans[self.loops[-1]].layers
+        return var in self.layered if is_over_layers else self.scopes[var] == self.loops
+
     def record(self, op: Op, inputs: tuple[Var, ...], attrs: Mapping[str, Any]) -> tuple[Tensor, ...]:
         if len(self.nodes) >= MAX_NODES:
             raise Error(f"The function has more than {MAX_NODES} ops. Replace Python loops with array operations.")

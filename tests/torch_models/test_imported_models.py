@@ -49,6 +49,22 @@ def test_a_causal_model_gives_transformers_logits_and_passes_the_check(name, tmp
 
 
 @pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        # Its graph reads a bias of the last layer first.
+        ("gpt2", {"n_layer": 3, "activation_function": "silu"}),
+        # Each layer writes its keys into a new tensor.
+        ("llama", architectures.LATENT | {"model_type": "minicpm3", "num_key_value_heads": 4, "num_hidden_layers": 3}),
+    ],
+    ids=["biases", "writes"],
+)
+def test_layers_that_are_scanned_pass_the_check(name, changes, tmp_path):
+    path = config_file(name, tmp_path, **changes)
+    assert isinstance(find_model(str(path), False).model, Imported)
+    assert facts(f"train {path} {TRAIN} --steps 1 --mesh tp=2 --virtual")["check"]["ok"]
+
+
+@pytest.mark.parametrize(
     ("name", "splits"),
     [
         ("qwen3", {"q_proj.weight": "(2:tp)(16),_", "o_proj.weight": "_,(2:tp)(16)", "down_proj.weight": "_,tp"}),

@@ -73,7 +73,7 @@ class Traced(Value):
         return self._var
 
     def assign(self, new: Tensor) -> None:
-        if self.tracer.scopes[self._var] != self.tracer.loops:
+        if not self.tracer.is_made_each_round(self._var):
             raise Error("The function of a scan cannot write to an array from outside it. Carry that array instead.")
         if any(shown() is not None for shown in self._shown):
             raise Error(

@@ -199,10 +199,11 @@ def _from_config(values: Mapping[str, Any], origin: str) -> ModelSource:
         raise Error(f"{origin} has no model_type, so it is no model's config. {suggest('model_type', values)}")
     try:
         config.one_of("is_causal", True, None)
-        for key in ("quantization_config", "per_layer_config", "transformers_weights", "configuration_files"):
+        for key in ("quantization_config", "transformers_weights", "configuration_files"):
             config.one_of(key, None)
         _refuse_odd_end(values.get("eos_token_id"), origin)
         try:
+            config.one_of("per_layer_config", None)
             source = ModelSource(ARCHITECTURES[config.one_of("model_type", *ARCHITECTURES)](config), values)
         except Lacking as error:
             source = ModelSource(_imported(Config(values, origin), error.message), values)

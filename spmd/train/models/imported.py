@@ -83,11 +83,13 @@ class Imported:
         own = Config({key: getattr(text, key, None) for key in ("num_hidden_layers", "vocab_size")}, given.origin)
         own.count("num_hidden_layers", limit=MAX_LAYERS, if_null=1)
         found = {path: x for path, x in leaves(config.to_dict()).items() if type(x) in (int, float)}
-        rates = {path: Config(found, given.origin).rate(path, 0) for path in sorted(found) if DROPOUT.match(path)}
+        # A zero keeps its type, which some configs check.
+        rate = Config(found, given.origin).rate
+        rates = {path: rate(path, 0) or x for path, x in sorted(found.items()) if DROPOUT.match(path)}
         limits = (
             getattr(text, key, None) for key in ("max_target_positions", "max_position_embeddings", "max_seq_len")
         )
-        values = map_leaves(lambda path, x: 0.0 if path in rates else x, values)
+        values = map_leaves(lambda path, x: 0 * x if path in rates else x, values)
         return Imported(
             config=tuple(
                 f"{json.dumps(key)}: {json.dumps(x)}" for key, x in sorted(values.items()) if key not in rates
@@ -280,6 +282,11 @@ def _structure(*key: Any) -> tuple[Stack, Roles]:
 
 
 def _anatomy(exported: Exported, stack: Stack, roles: Roles, built: hf.Built) -> _Anatomy:
+    def layer_of(call: Call) -> int:
+        """The optimizer names a group after its first weight, which must be the same where one layer stands for all."""
+        found = re.match(rf"{re.escape(stack.path)}\.(\d+)\.", call.parameter)
+        return int(found[1]) if found else 0
+
     linear = {name for name in roles.linear_weights if name.startswith(f"{stack.path}.")}
     frozen = {name for name, x in built.model.named_parameters() if not x.requires_grad}
     outputs = {name: x.outputs for name, x in roles.adaptable.items() if name.startswith(f"{stack.path}.")}
@@ -292,7 +299,7 @@ def _anatomy(exported: Exported, stack: Stack, roles: Roles, built: hf.Built) ->
             name in frozen,
             outputs.get(name),
         )
-        for call in exported.calls
+        for call in sorted(exported.calls, key=layer_of)
         if call.op == INPUT and (name := call.parameter)
     }
     counts = {(x.args[0].shape[2], x.args[1].shape[2]) for x in exported.calls if x.name == "attention"}
