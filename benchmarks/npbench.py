@@ -145,20 +145,29 @@ def launched(side, *arguments):
     return json.loads(last)
 
 
+def have_same_samples(first, second):
+    return all(agree(x, y) for x, y in zip(first["samples"], second["samples"], strict=True))
+
+
+def over_dask(checkout, name, numpy):
+    """None if Dask fails, takes too long, or gives other results, as where a kernel updates its arguments."""
+    try:
+        dask = launched("dask", checkout, "--only", name)
+    except (subprocess.CalledProcessError, subprocess.TimeoutExpired):
+        return None
+    return numpy["steady"] / dask["first"] if have_same_samples(dask, numpy) else None
+
+
 def speed(checkout, names, with_dask):
     rows = {}
     for name in names:
         numpy, _, ours = (launched(side, checkout, "--only", name) for side in ("numpy", "warm-up", "spmd"))
-        if not all(agree(x, y) for x, y in zip(ours["samples"], numpy["samples"], strict=True)):
+        if not have_same_samples(ours, numpy):
             raise SystemExit(f"{name} differs from NumPy.")
-        try:
-            dask = numpy["steady"] / launched("dask", checkout, "--only", name)["first"] if with_dask else None
-        except (subprocess.CalledProcessError, subprocess.TimeoutExpired):
-            dask = None
         ratios = {
             "steady": numpy["steady"] / ours["steady"],
             "first_call": numpy["first"] / ours["first"],
-            "dask": dask,
+            "dask": over_dask(checkout, name, numpy) if with_dask else None,
         }
         rows[name] = {"numpy_s": numpy["steady"], "spmd_s": ours["steady"], **ratios}
         print(f"{name:14}", *(f"{key} {x:.3g}" for key, x in rows[name].items() if x), sep="  ", flush=True)

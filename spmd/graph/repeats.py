@@ -10,6 +10,11 @@ import numpy as np
 
 # Only the most common distances between equal tokens are tried as the length of a round.
 LENGTHS_TRIED = 128
+# A round may have each token several times, as where every fourth layer lacks an op. Some must be there at most
+# this often.
+MOST_IN_A_ROUND = 8
+# Layers count as alike if this share of their tokens is in all of them.
+IN_ALL_LAYERS = 0.6
 
 
 def numbered(keys: Iterable[Hashable]) -> list[int]:
@@ -22,13 +27,11 @@ def repeats(tokens: Sequence[int], least: int, fewest_rounds: int = 2) -> Iterat
 
     Each saves at least `least` tokens, if only its first round is kept.
     """
-    seen: dict[int, int] = {}
-    distances: Counter[int] = Counter()
-    for index, token in enumerate(tokens):
-        if token in seen:
-            distances[index - seen[token]] += 1
-        seen[token] = index
     array, free = np.array(tokens), np.ones(len(tokens), bool)
+    places, distances = np.argsort(array, kind="stable"), Counter[int]()
+    for apart in range(1, MOST_IN_A_ROUND + 1):
+        first, second = places[:-apart], places[apart:]
+        distances.update((second - first)[array[first] == array[second]].tolist())
     heap: list[tuple[int, int, int, int]] = []
 
     def offer(length: int, start: int, stop: int) -> None:
@@ -46,6 +49,24 @@ def repeats(tokens: Sequence[int], least: int, fewest_rounds: int = 2) -> Iterat
         else:
             for begin, end in _runs(free[start:stop], 2 * length):
                 offer(length, start + begin, start + end)
+
+
+def places_in_layers(tokens: Sequence[int], period: int) -> list[Hashable]:
+    """For a repeat whose rounds are each several layers that differ a little, the place of each token in its layer.
+
+    A layer starts at a token that all have once. The list is empty if the rounds are not of that kind.
+    """
+    counts = Counter(tokens[:period])
+    ((layers, _),) = Counter(counts.values()).most_common(1)
+    first = next(x for x in tokens if counts[x] == layers)
+    places, seen, start = list[Hashable](), Counter[int](), tokens.index(first)
+    for token in tokens[start:] if layers > 1 else ():
+        if token == first:
+            seen.clear()
+        seen[token] += 1
+        places.append((token, seen[token]))
+    in_all = sum(count for count in Counter(places[:period]).values() if count == layers)
+    return [*range(start), *places] if in_all >= IN_ALL_LAYERS * period else []
 
 
 def _runs(flags: np.ndarray, least: int) -> list[list[int]]:

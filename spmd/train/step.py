@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from spmd.api.choosing import DEFAULT_TIME_LIMIT, DoesNotFit, best_of, goal_of
+from spmd.api.choosing import DEFAULT_TIME_LIMIT, SLOWER_STEP, DoesNotFit, best_of, goal_of
 from spmd.api.planning import Plan, plan
 from spmd.errors import Error
 from spmd.frontend.numpy import layers as nn
@@ -89,6 +89,8 @@ class TrainStep:
     padding: int = 0
 
     def __post_init__(self) -> None:
+        if self.seq > self.model.max_seq == 1:
+            raise Error("The model takes images, not sequences. Leave --seq out.")
         if self.seq > self.model.max_seq:
             raise Error(f"The model takes at most {self.model.max_seq} positions, not {self.seq}. Lower --seq.")
         if self.micro_batches > self.batch:
@@ -234,7 +236,8 @@ class TrainStep:
         alike = (x for x in named_strategies(parallel) if self.under(x).batch_shape == step.batch_shape)
         named = [x for x in alike if step._state_bytes(x) <= room]
         seconds = len(graph.nodes) * PER_TRACED_OP + len(searched._shown.graph.nodes) * PER_LOWERED_OP
-        if len(named) * seconds > (planning.get("time_limit") or DEFAULT_TIME_LIMIT):
+        is_proved = searched._shown.chosen.objective <= SLOWER_STEP * (searched._shown.chosen.lower_bound or 0)
+        if is_proved and len(named) * seconds > (planning.get("time_limit") or DEFAULT_TIME_LIMIT):
             return searched
         plans, too_large = [searched], list[object]()
         for strategy in (x for x in named if x.axes not in too_large):

@@ -1,5 +1,6 @@
 """What the search finds with no hints, and that its plans run."""
 
+import itertools
 import os
 import re
 import runpy
@@ -12,7 +13,7 @@ import pytest
 
 import spmd
 from spmd.planner.program import Compute, Move
-from spmd.planner.search import network
+from spmd.planner.search import model, network
 from spmd.train.defaults import PRESETS
 from spmd.train.hub.sources import ARCHITECTURES, find_model
 from spmd.train.model import Config
@@ -166,3 +167,38 @@ def test_a_searched_training_step_under_a_cap_passes_the_check_under_mpirun():
     shape = ("demo", "--mesh", "x=4", "--batch", 16, "--auto")
     cap = int(0.8 * cli_json("plan", *shape)["peak_bytes"])
     assert cli_json("train", *shape, "--memory", cap, "--steps", 2, "--check")["check"]["ok"]
+
+
+def test_layers_that_differ_in_one_op_share_their_variables(monkeypatch):
+    counts, fold = [], model.fold
+    monkeypatch.setattr(model, "fold", lambda x: counts.append(len((found := fold(x)).members)) or found)
+
+    def search(every):
+        def loss(ws, x):
+            for number, (up, down) in enumerate(ws, 1):
+                h = spmd.nn.gelu(spmd.nn.rms_norm(x, np.ones(512, "f4")) @ up)
+                x = x + (np.tanh(h) if number % every else h) @ down
+            return x.mean()
+
+        ws = [[spmd.ArraySpec(shape, "f4") for shape in ((512, 2048), (2048, 512))]] * 24
+        return spmd.plan(spmd.grad(loss), ws, spmd.ArraySpec((4096, 512), "f4"), mesh="a=2,b=4", auto=True)
+
+    equal, mixed = search(99), search(4)
+    assert counts[1] < 1.5 * counts[0]
+    assert mixed.objective_s < equal.objective_s
+
+
+@slow
+def test_a_graph_in_which_every_value_meets_every_other():
+    def products(xs):
+        return [np.einsum("i,j->ij", x, y) for x, y in itertools.combinations(xs, 2)]
+
+    xs = [np.arange(2.0 + n) for n in range(66)]
+    found = spmd.plan(products, xs, mesh="x=2", auto=True, time_limit=0.1)(xs)
+    np.testing.assert_array_equal(found[-1], np.outer(*xs[-2:]))
+
+
+def test_too_many_layouts_of_one_shape_are_refused(monkeypatch):
+    monkeypatch.setattr(model, "MOST_LAYOUTS", 2)
+    with pytest.raises(spmd.Error, match=r"shape \[4, 4\] are cut in too many ways"):
+        spmd.plan(np.sin, np.ones((4, 4)), mesh="x=2", auto=True)

@@ -10,8 +10,8 @@ The objective does not see overlap or fusion, so two things keep `step_s` low.
   higher than any baseline's. Where even that has a step over 1% slower than a baseline's, the fastest step wins,
   whatever its objective. A baseline that is taken gets its own gap.
 
-Baselines are left out if planning them would take longer than the time limit, which can happen where layers are written
-out.
+Baselines are left out only if the gap is below 1% and planning them would take longer than the time limit, which can
+happen where layers are written out.
 
 The search space:
 
@@ -36,7 +36,8 @@ The method:
 
 1. Each op's strategy is a decision variable, and so is the layout in which a value is shared or kept. Reshards are the
   edges between them (`network.py`). A scan's body counts once, weighted by its rounds. In a trace that is unrolled,
-  repeats in the sequence of ops share their variables (`spmd/graph/repeats.py`, `folding.py`).
+  repeats in the sequence of ops share their variables, and so do layers that differ in a few ops
+  (`spmd/graph/repeats.py`, `folding.py`).
 2. Reshard times start as vectorised lower bounds, and are worked out when a plan uses them (`bounds.py`, `prices.py`).
 3. Tree-reweighted message passing ranks each variable's candidates (`messages.py`). Variable elimination over the best
   of them gives a plan, and with the rest merged into one, a bound (`elimination.py`).

@@ -96,9 +96,11 @@ class Elimination:
 
     def _eliminate(self, buckets: Buckets) -> float:
         least = 0.0
-        for scope in self.scopes:
-            total: Array = np.zeros(())
-            for members, table in sorted(buckets[scope[0]], key=lambda term: term[1].size):
+        for first, *others in self.scopes:
+            # A class with one pick gets no dim, since a dense graph would need more than NumPy has.
+            joined = {n for members, _ in buckets[first] for n in members if self.widths[n] > 1}
+            scope, total = [first, *(n for n in others if n in joined)], np.zeros(())
+            for members, table in sorted(buckets[first], key=lambda term: term[1].size):
                 total = total + table.reshape([self.widths[n] if n in members else 1 for n in scope])
             if scope[1:]:
                 buckets[scope[1]].append((scope[1:], np.minimum.reduce(total)))

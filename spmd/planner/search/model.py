@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from spmd.errors import Error
 from spmd.mesh.block import Array, Shape
 from spmd.mesh.cluster import Cluster
 from spmd.mesh.dialects import Dialect
@@ -31,6 +32,8 @@ Picks = Ints
 HIDDEN = 0.02
 # An edge is light if it carries less than this share of what the heaviest does.
 LIGHT = 1e-3
+# Of arrays of one shape. There is a price for each pair.
+MOST_LAYOUTS = 4096
 
 
 class PortLayouts(NamedTuple):
@@ -156,6 +159,11 @@ class Model:
         for call, options in dict.fromkeys((self.problem.choices[i].call, x) for i, x in self._options.items()):
             for kind, layouts in zip(call.types + call.results, zip(*(x.inputs + x.outputs for x in options))):
                 found.setdefault((kind.shape, kind.itemsize), {}).update(dict.fromkeys(layouts))
+        for shape, _ in (key for key, layouts in found.items() if len(layouts) > MOST_LAYOUTS):
+            raise Error(
+                f"Arrays of shape {list(shape)} are cut in too many ways to search: over {MOST_LAYOUTS} layouts, as "
+                "where a loop in Python takes slice after slice. Give layouts or a --strategy in place of the search."
+            )
         return {key: Reshards(offered.waypoints(layouts), key[1], self.cluster) for key, layouts in found.items()}
 
     def _variable(self, members: list[int]) -> Variable:

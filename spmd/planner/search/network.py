@@ -19,7 +19,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from spmd.graph.ir import Layers, Var
-from spmd.graph.repeats import numbered, repeats
+from spmd.graph.repeats import numbered, places_in_layers, repeats
 from spmd.planner.problem import Problem
 from spmd.rules.strategies import Call
 
@@ -304,6 +304,9 @@ def roles_of(problem: Problem) -> list[int]:
     )
     roles: list[Hashable] = [*range(len(tokens))]
     for start, period, stop in repeats(tokens, FEWEST_SAVED, FEWEST_ROUNDS):
+        if places := places_in_layers(tokens[start:stop], period):
+            roles[start:stop] = [(start, x) for x in places]
+            continue
         stop -= (stop - start) % period
         roles[start:stop] = roles[start : start + period] * ((stop - start) // period)
     for index, choice in enumerate(choices):
