@@ -171,7 +171,7 @@ def reads_after_an_ambiguous_write(x):
         (lambda x: np.bincount(x[0].astype(int)), "Pass minlength"),
         (lambda x: ARGS[0][x.argmax()], r"np.take\(table, ids, 0\)"),
         (lambda x: np.add(x, 1, out=ARGS[0]), "array from outside the function"),
-        (lambda x: np.median(x, overwrite_input=True), "has no rule, and failed on sample operands"),
+        (lambda x: np.apply_along_axis(lambda y: y.sort() or y, 0, x), "has no rule, and failed on sample operands"),
         (lambda x: x @ x, "do not fit the signature"),
         (lambda x: x.reshape(7), "cannot reshape"),
         (lambda x: x[9], "out of bounds"),
