@@ -18,8 +18,8 @@ from spmd.runtime.commands import aligned_bytes
 
 # The allocator reuses smaller arrays by itself.
 LEAST_BYTES = 1 << 17
-# What is cached and what is in use may together be this many times the most that was ever in use.
-SLACK = 1.25
+# What is cached and what is in use may together be this many times the most that was ever in use, and these bytes.
+SLACK, SLACK_BYTES = 1.25, 1 << 26
 
 
 class _Cache:
@@ -42,7 +42,7 @@ class _Cache:
             self._cached -= size * bool(own)
             memory = own.pop() if own else aligned_bytes(size)
             for old in self._free.values():
-                while old and self._used + self._cached > SLACK * self._peak:
+                while old and self._used + self._cached > SLACK * self._peak + SLACK_BYTES:
                     self._cached -= len(old.pop())
         weakref.finalize(loan := Loan(memory), self._returned.append, memory).atexit = False
         return np.asarray(loan)
