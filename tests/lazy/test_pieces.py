@@ -181,6 +181,16 @@ def test_a_write_that_would_not_reach_the_sharded_array_is_refused():
     assert not x.any()
 
 
+@pytest.mark.filterwarnings("ignore:you are shuffling")
+@pytest.mark.parametrize("rng", [np.random.default_rng(0), np.random.RandomState(0)])
+def test_a_shuffle_that_would_lose_rows_is_refused(rng):
+    x = spmd.asarray(plain := np.arange(12.0).reshape(6, 2), "x=2")
+    with pytest.raises(spmd.Error, match="permutation"):
+        rng.shuffle(x)
+    x[0], plain[0] = x[1], plain[1]
+    np.testing.assert_array_equal(x, plain)
+
+
 def test_a_loop_over_elements_says_once_that_it_is_slow():
     x = spmd.zeros(200, mesh="x=2")
     with pytest.warns(spmd.SlowLoopWarning) as caught:

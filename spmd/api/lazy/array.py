@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -139,6 +140,13 @@ def _with_positions(index: tuple[Any, ...], shape: Shape) -> tuple[Any, ...]:
             found += np.nonzero(x) if _is_mask(x) else [x]
         dim += len(shape) - sum(spans) if x is ... else span
     return tuple(found)
+
+
+def _refuse_shuffle(caller: FrameType) -> None:
+    """NumPy's has no hook. It swaps rows as those of a list, and since ours are views, it would lose some."""
+    code = caller.f_code
+    if "shuffle" in code.co_names and dis.opname[code.co_code[caller.f_lasti]] != "STORE_SUBSCR":
+        raise Error("shuffle cannot swap the rows of a sharded array. Write x[:] = x[rng.permutation(len(x))].")
 
 
 class ShardedArray(Lazy):
@@ -321,6 +329,8 @@ class ShardedArray(Lazy):
                 view = recording.view_of(self, form)
                 if not form.shape:
                     recording.count_element(view._tape)
+                elif type(index) is int and isinstance(new, Lazy) and new._base is view._base:
+                    _refuse_shuffle(sys._getframe(1))
                 return assign(view, new, sys._getframe(1))
             new = np.asarray(new, self.dtype) if isinstance(new, list | tuple) else new
             if len(entries) > 1 or not _is_mask(mask := entries[0]):

@@ -46,7 +46,7 @@ The method:
 5. The result becomes an `Assignment` (`assigning.py`) and is lowered, and its true peak is checked against the cap
   (`solve.py`). The bound uses only memory that is sure to be held before fusion, so it errs low.
 
-The search ends at a gap of 0.7% (0.02% in its first quarter of a second), or when the gap stops shrinking even with
+The search ends at a gap of 0.9% (0.02% in its first quarter of a second), or when the gap stops shrinking even with
 more candidates. A graph of up to 40 variables is finished by branch and bound, fastest plans first, which is exact
 unless it runs out of time. `tests/search/test_exactness.py` compares that with brute force, with and without a cap and
 a backward pass.

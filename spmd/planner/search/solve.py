@@ -20,7 +20,7 @@ from spmd.planner.search.options import groupings
 from spmd.planner.search.relaxation import Relaxation, mixed_seconds
 
 # The search ends at this gap, or when so many rounds have narrowed it by less than this share of it.
-GAP, PATIENCE, PROGRESS = 0.007, 3, 0.1
+GAP, PATIENCE, PROGRESS = 0.009, 3, 0.1
 # Above this gap it has twice the patience.
 POOR_GAP = 0.01
 # While rounds have taken less than so many seconds, it goes on to this gap, as named strategies often lie within GAP.
