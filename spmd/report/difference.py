@@ -96,7 +96,7 @@ def _traffic(a: View, b: View) -> dict[str, list[tuple[float, ...]]]:
 
     def totals(view: View, kind: str) -> tuple[float, ...]:
         own = [(row, x) for row, x in view.collectives if row.title == kind]
-        _, times, size, seconds = grouped(view, own) if own else (None, 0, 0, 0.0)
+        times, size, seconds = grouped(view, own)[1:4] if own else (0, 0, 0.0)
         return times, size, round(seconds, 12)
 
     kinds = dict.fromkeys(row.title for view in (a, b) for row, _ in view.collectives)

@@ -24,12 +24,13 @@ class Figure(NamedTuple):
 
 
 class Group(NamedTuple):
-    """What some collectives cost the rank that they cost most. `row` is the largest of them."""
+    """What some collectives cost the rank that they cost most. `row` is the largest, and they move so many `values`."""
 
     row: Row
     times: int
     bytes: int
     seconds: float
+    values: int
 
 
 def sizes_text(sizes: Mapping[str, int], least: float = 0) -> str:
@@ -98,7 +99,7 @@ def _experts(view: View) -> list[Figure]:
     load += f"; priced for {factor:g} times that" if (factor := view.program.cluster.imbalance) > 1 and moves else ""
     if not moves:
         return [Figure("Experts", "0 B", [load])]
-    _, times, size, seconds = grouped(view, moves)
+    _, times, size, seconds, _ = grouped(view, moves)
     return [Figure("Experts", size_text(size), [f"{times:,} all-to-alls take {time_text(seconds)}", load])]
 
 
@@ -118,6 +119,7 @@ def grouped(view: View, members: Sequence[tuple[Row, Collective]]) -> Group:
         times=round(view.busiest([(row.mesh, x.count) for row, x in members])),
         bytes=round(view.busiest([(row.mesh, x.bytes * x.count) for row, x in members])),
         seconds=view.busiest([(row.mesh, row.seconds * row.rounds) for row, _ in members]),
+        values=len({view.program.slots[row.step.reads[0]].name for row, _ in members}),
     )
 
 

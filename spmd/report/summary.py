@@ -85,13 +85,16 @@ def _collectives(view: View) -> list[str]:
     if not groups:
         return []
     rows = [("no.", "", "times", "received", "time", "from")]
-    for row, times, size, seconds in groups:
+    for row, times, size, seconds, _ in groups:
         origin = view.origin(row) + " back" * row.step.backward
         rows.append((str(row.number), row.title, str(times), size_text(size), time_text(seconds), origin))
     if rest:
         rows.append(("", "all others", str(rest.times), size_text(rest.bytes), time_text(rest.seconds), ""))
     head, *body = table(rows, right=(0, 2, 3, 4))
-    names = [[Aside(f"{' ' * 7}{view.program.slots[x.row.step.reads[0]].name}")] for x in groups]
+    named = (
+        view.program.slots[x.row.step.reads[0]].name + f" and {x.values - 1} more" * (x.values > 1) for x in groups
+    )
+    names = [[Aside(" " * 7 + name)] for name in named]
     lines = (line for own, name in zip(body, [*names, []]) for line in (own, *name))
     return ["", Heading("Costliest collectives"), Aside(head), *lines]
 

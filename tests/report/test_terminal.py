@@ -194,3 +194,8 @@ def test_a_saved_plan_is_shown_and_compared(tmp_path):
 )
 def test_a_view_that_cannot_be_shown_is_refused(options, message):
     assert message in refusal(f"plan {MLP} {options}")
+
+
+def test_a_group_of_collectives_is_not_passed_off_as_one_values():
+    screen = printed("plan llama3-8b --mesh fsdp=8 --cluster h100 --batch 8 --seq 128")
+    assert re.search(r"all_gather over fsdp +224 .*\n +state\S+_proj.weight and 6 more", screen)
