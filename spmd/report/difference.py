@@ -96,8 +96,10 @@ def _traffic(a: View, b: View) -> dict[str, list[tuple[float, ...]]]:
 
     def totals(view: View, kind: str) -> tuple[float, ...]:
         own = [(row, x) for row, x in view.collectives if row.title == kind]
-        times, size, seconds = grouped(view, own)[1:4] if own else (0, 0, 0.0)
-        return times, size, round(seconds, 12)
+        if not own:
+            return 0, 0, 0.0
+        group = grouped(view, own)
+        return group.times, group.bytes, round(group.seconds, 12)
 
     kinds = dict.fromkeys(row.title for view in (a, b) for row, _ in view.collectives)
     return {kind: pair for kind in kinds if (pair := [totals(a, kind), totals(b, kind)])[0] != pair[1]}

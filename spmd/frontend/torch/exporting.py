@@ -170,16 +170,20 @@ def _arguments(x: Any, calls: Mapping[Any, Any]) -> Any:
     return calls.get(x) if isinstance(x, torch.fx.Node | torch.device) else x
 
 
+def _is_known(op: str) -> bool:
+    return bool(rule_for(op)) or op.partition(".")[0] in ONLY_COMPLEX
+
+
 def _call(node: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     op, source = _name(node.target), _source(node.meta.get("stack_trace") or "")
     if op == "_assert_scalar.default":
         raise Error(f"This asserts a tensor's values, or makes a shape from them. {USE_A_MASK}", source)
-    if not (rule := rule_for(op)) and op != ENTER and op.partition(".")[0] not in ONLY_COMPLEX:
+    if not _is_known(op) and op != ENTER:
         # Such a call is there for its effect, as an assertion is. Those of types check what the export has fixed.
         if not node.users and not op.startswith("_assert_tensor_metadata"):
             raise Error(unsupported(str(node.target)).message, source)
         return Call(op, args, None, kwargs, source)
-    if rule and node.target is not operator.getitem:
+    if (rule := rule_for(op)) and node.target is not operator.getitem:
         (bound := _schema(node.target).bind(*args, **kwargs)).apply_defaults()
         args, kwargs = bound.args, bound.kwargs
         if any(x.name == "common" for x in parameters_of(rule)):
@@ -209,7 +213,7 @@ def _tidied(outputs: list[Call], written: dict[str, Call]) -> Exported:
         if call.op == ENTER:
             # A value has left a layer in another way than as its result.
             raise NotRepeatable
-        if call.op != INPUT and not rule_for(call.op) and call.name not in ONLY_COMPLEX:
+        if call.op != INPUT and not _is_known(call.op):
             raise Error(unsupported(f"aten.{call.op}" if call.op.count(".") == 1 else call.op).message, call.source)
     ends, new = simplified(with_real_parts([*outputs, *written.values()])), dict[Call, Call]()
     shared, numbers, rest = dict[str, Call](), dict[Call, int](), list[Call]()

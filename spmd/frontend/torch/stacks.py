@@ -27,6 +27,9 @@ class Stack(NamedTuple):
     def prefix(self, layer: object) -> str:
         return f"{self.path}.{layer}."
 
+    def layer_of(self, name: str) -> int | None:
+        return place[1] if (place := _place(name)) and place[0] == self.path else None
+
     @property
     def has_equal_layers(self) -> bool:
         return bool(self.path) and not self.aside and not any(self.kinds)

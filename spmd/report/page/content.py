@@ -46,7 +46,9 @@ def content(view: View) -> dict[str, Any]:
         "fusions": fusions(view),
         "arguments": {"heading": heading, "rows": linked, "notes": notes},
         "prefix": trees_of(program).main,
-        "costliest": [[x.row.number, view.origin(x.row), *x[1:4]] for x in costliest(view, MOST_GROUPS)[0]],
+        "costliest": [
+            [x.row.number, view.origin(x.row), x.times, x.bytes, x.seconds] for x in costliest(view, MOST_GROUPS)[0]
+        ],
         "sections": [_section(view, section) for section in sections_of(view)],
         "slots": _columns("name type layout itemsize given", slots),
         "aliases": [(name, slot) for name, slot in names.items() if name != program.slots[slot].name],

@@ -282,11 +282,8 @@ def _structure(*key: Any) -> tuple[Stack, Roles]:
 
 
 def _anatomy(exported: Exported, stack: Stack, roles: Roles, built: hf.Built) -> _Anatomy:
-    def layer_of(call: Call) -> int:
-        """The optimizer names a group after its first weight, which must be the same where one layer stands for all."""
-        found = re.match(rf"{re.escape(stack.path)}\.(\d+)\.", call.parameter)
-        return int(found[1]) if found else 0
-
+    # The optimizer names a group after its first weight, which must be the same where one layer stands for all.
+    by_layer = sorted(exported.calls, key=lambda call: stack.layer_of(call.parameter) or 0)
     linear = {name for name in roles.linear_weights if name.startswith(f"{stack.path}.")}
     frozen = {name for name, x in built.model.named_parameters() if not x.requires_grad}
     outputs = {name: x.outputs for name, x in roles.adaptable.items() if name.startswith(f"{stack.path}.")}
@@ -299,7 +296,7 @@ def _anatomy(exported: Exported, stack: Stack, roles: Roles, built: hf.Built) ->
             name in frozen,
             outputs.get(name),
         )
-        for call in sorted(exported.calls, key=layer_of)
+        for call in by_layer
         if call.op == INPUT and (name := call.parameter)
     }
     counts = {(x.args[0].shape[2], x.args[1].shape[2]) for x in exported.calls if x.name == "attention"}
